@@ -1,0 +1,62 @@
+"""The [model] table: which model is trained, where it starts, and which parts of it learn."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from veilfed.plan.section import Section
+
+MAX_WIDTH = 16_384
+MAX_HIDDEN_LAYERS = 16
+MAX_LORA_RANK = 1_024
+MAX_LORA_TOKENS = 32_768
+
+
+def _check_reference(reference: str) -> str:
+    module, _, function = reference.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), function)):
+        raise ValueError('write it as "module:function", such as "my_models:build"')
+    return reference
+
+
+Reference = Annotated[str, AfterValidator(_check_reference)]
+Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
+
+
+class LoraPlan(Section):
+    """Low-rank adapters on a Hugging Face text model. Only they and the head are trained."""
+
+    base: str = Field(min_length=1)  # a folder beside the plan, or else a name on the hub
+    rank: int = Field(8, ge=1, le=MAX_LORA_RANK)
+    alpha: float = Field(16.0, gt=0)
+    targets: tuple[str, ...] = ()  # layer names; peft's choice for the architecture if empty
+    last_layers: int | None = Field(None, ge=1)  # adapt only this many blocks, from the top
+    freeze_a: bool = False  # FFA-LoRA: the random first factor stays fixed
+    max_tokens: int = Field(128, ge=4, le=MAX_LORA_TOKENS)
+
+
+class ModelPlan(Section):
+    """With none of name, factory and lora, the kind of input picks a built-in model."""
+
+    name: Literal["linear", "mlp", "cnn", "scattering", "text"] | None = None
+    hidden: tuple[Width, ...] | None = Field(None, max_length=MAX_HIDDEN_LAYERS)
+    norm: bool = False  # per-record norm layers in a built-in model, for sites to keep (FedBN)
+    factory: Reference | None = None
+    lora: LoraPlan | None = None
+    loss: Reference | None = None
+    weights: str | None = Field(None, min_length=1)
+    fresh: tuple[str, ...] = ()  # layers that do not take the starting weights, such as a new head
+    freeze: tuple[str, ...] = ()  # layers that are not trained
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = [key for key in ("name", "factory", "lora") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each choose a model: keep one of them")
+        if (self.factory or self.lora) and (self.hidden is not None or self.norm):
+            raise ValueError(f"hidden and norm shape a built-in model: remove them, or {given[0]}")
+        if self.name == "linear" and (self.hidden or self.norm):
+            raise ValueError('a linear model has no hidden or norm layers: use name = "mlp"')
+        if self.fresh and self.weights is None:
+            raise ValueError("fresh names layers to leave out of weights, but weights is not set")
+        return self
