@@ -1,0 +1,13 @@
+"""The errors that this package raises."""
+
+
+class DpError(Exception):
+    """A request that cannot be met privately. The text names the cause and the remedy."""
+
+
+class BudgetError(DpError):
+    """A budget that no noise can meet, or a spend that does not fit one."""
+
+
+class LedgerError(DpError):
+    """A ledger that cannot be read or written, or that is not as its site signed it."""
