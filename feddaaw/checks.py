@@ -1,0 +1,32 @@
+"""Checks for numbers that arrive from peers."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+from feddaaw.errors import FeddaawError
+
+Record = TypeVar("Record")
+
+# Above any real round number, standard deviation or bytes a second, and safe to square.
+LARGEST = 10**12
+
+
+def check_number(name: str, value: object, low: float, high: float = LARGEST) -> None:
+    """Refuse anything but a number from `low` to `high`; NaN fails the comparison."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        raise FeddaawError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
+
+
+def check_count(name: str, value: object) -> None:
+    if type(value) is not int or not 0 <= value <= LARGEST:
+        raise FeddaawError(
+            f"{name} must be a whole number from 0 to {LARGEST:g}, not {value!r:.40}"
+        )
+
+
+def from_fields(kind: type[Record], fields: Any) -> Record:
+    """The inverse of `dataclasses.asdict` for parsed JSON: exactly the fields of `kind`."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    if not isinstance(fields, dict) or fields.keys() != set(names):
+        raise FeddaawError(f"a {kind.__name__} must have exactly the fields {', '.join(names)}")
+    return kind(**fields)
