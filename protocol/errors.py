@@ -1,0 +1,9 @@
+"""Errors of identities, rosters and connections."""
+
+
+class ProtocolError(Exception):
+    """A bad key, roster or connection. The text names the cause and the remedy."""
+
+
+class Refused(ProtocolError):
+    """The other side will not work with us, and trying again would change nothing."""
