@@ -1,0 +1,130 @@
+"""Reading a plan from TOML, with overrides, and saying what is wrong with it."""
+
+import copy
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from veilfed.errors import VeilfedError
+from veilfed.plan.plan import Plan
+
+MAX_PLAN_BYTES = 4 * 2**20
+PATH_KEYS = ("simulation.data", "simulation.test", "model.weights", "aggregation.public_data")
+
+PlanSource = Plan | Mapping[str, Any] | Path | str
+
+
+def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Check a plan given as a TOML file, a dict or a Plan; overrides have dotted keys."""
+    if isinstance(source, Plan):
+        tables, folder, name = source.model_dump(exclude_unset=True), source.folder, "plan"
+    elif isinstance(source, Mapping):
+        tables, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "plan"
+    else:
+        tables, folder, name = _read_toml(Path(source)), Path(source).absolute().parent, str(source)
+    for key, value in (overrides or {}).items():
+        _override(tables, key, _locate(value, folder) if key in PATH_KEYS else value)
+    if "folder" in tables:
+        raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
+    try:
+        return Plan.model_validate({**tables, "folder": folder})
+    except ValidationError as error:
+        raise VeilfedError(f"{name}: {describe_error(error, Plan)}") from None
+
+
+def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
+    """Turn `section.key=value` texts into overrides."""
+    overrides = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals or not key.strip():
+            raise VeilfedError(f"{setting!r} is not of the form section.key=value.")
+        overrides[key.strip()] = parse_value(value.strip())
+    return overrides
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, or else the bare word or path as a string."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text
+
+
+def describe_error(error: ValidationError, model: type[BaseModel], prefix: str = "") -> str:
+    """One sentence on the first fault. An unknown key comes first, as it often causes the rest."""
+    fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    key = ".".join(str(part) for part in fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {prefix + key!r}. {_suggest(key, list(_keys(model)), prefix)}"
+    if fault["type"] == "missing":
+        return f"{prefix + key!r} is missing."
+    if fault["type"] == "value_error":
+        reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        return f"{prefix + key}: {reason}." if prefix + key else f"{reason}."
+    reason = fault["msg"].replace("Input should", "it should")
+    return f"{prefix + key} is {fault['input']!r:.80}, but {reason[0].lower()}{reason[1:]}."
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_PLAN_BYTES + 1)
+        if len(content) > MAX_PLAN_BYTES:
+            raise VeilfedError(f"{path} is over the limit of {MAX_PLAN_BYTES:,} bytes for a plan.")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise VeilfedError(f"Cannot read the plan {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise VeilfedError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise VeilfedError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise VeilfedError(f"{path} nests its values too deeply for a plan.") from None
+
+
+def _override(tables: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        tables = tables.setdefault(section, {})
+        if not isinstance(tables, dict):
+            raise VeilfedError(f"Cannot set {key!r}: {section!r} is a value, not a table.")
+    tables[last] = value
+
+
+def _locate(value: Any, folder: Path) -> Any:
+    """A path typed outside the plan may also start at the working folder."""
+    if isinstance(value, list):
+        return [_locate(item, folder) for item in value]
+    if not isinstance(value, str | Path):
+        return value
+    elsewhere = Path(value).exists() and not (folder / value).exists()
+    return str(Path(value).absolute() if elsewhere else value)
+
+
+def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            if not field.exclude:
+                yield prefix + name
+                yield from _keys(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(annotation):
+        yield from _keys(argument, prefix)
+
+
+def _suggest(key: str, known: list[str], prefix: str) -> str:
+    table, _, name = key.rpartition(".")
+    # Under a map such as task.columns, the user's own name stands between the table and its keys.
+    own_tables = (table, table.rpartition(".")[0]) if table.count(".") else (table,)
+    siblings = sorted({k.rpartition(".")[2] for k in known if k.rpartition(".")[0] in own_tables})
+    elsewhere = [k for k in known if k.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.8 if elsewhere else 0.6)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    if elsewhere:
+        return f"Did you mean {prefix + elsewhere[0]!r}?"
+    return f"The keys there are: {', '.join(siblings)}." if siblings else "No keys go there."

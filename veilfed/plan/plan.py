@@ -1,0 +1,44 @@
+"""The plan: everything that the parties to a run agree on."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from veilfed.plan.aggregation import AggregationPlan
+from veilfed.plan.model import ModelPlan
+from veilfed.plan.privacy import PrivacyPlan
+from veilfed.plan.section import Section
+from veilfed.plan.simulation import SimulationPlan
+from veilfed.plan.task import TaskPlan
+from veilfed.plan.training import TrainingPlan
+
+MAX_ROUNDS = 1_000_000
+
+
+class Plan(Section):
+    version: int = Field(1, ge=1, le=1)
+    rounds: int = Field(40, ge=1, le=MAX_ROUNDS)
+    task: TaskPlan
+    model: ModelPlan = Field(default_factory=ModelPlan)
+    site_models: dict[str, ModelPlan] = Field(default_factory=dict)
+    training: TrainingPlan = Field(default_factory=TrainingPlan)
+    privacy: PrivacyPlan = Field(default_factory=PrivacyPlan)
+    aggregation: AggregationPlan = Field(default_factory=AggregationPlan)
+    simulation: SimulationPlan = Field(default_factory=SimulationPlan)
+    # Where the plan's paths start. Each party has its own, so it is no part of the agreement.
+    folder: Path = Field(Path(), exclude=True)
+
+    @property
+    def unit(self) -> str:
+        """What the guarantee hides: one record, all rows of one person, or a whole site."""
+        if self.privacy.unit == "site":
+            return "site"
+        return "person" if self.task.id else "record"
+
+    def with_values(self, section: str, **values: Any) -> Self:
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def for_site(self, site: str) -> Self:
+        """The plan with the site's own model, where it has one."""
+        return self.model_copy(update={"model": self.site_models.get(site, self.model)})
