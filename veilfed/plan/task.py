@@ -1,0 +1,172 @@
+"""The plan's [task] table: what is predicted, and the public facts that encode a record."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from veilfed.plan.section import Section
+
+MAX_CLASSES = 100_000
+MAX_CATEGORIES = 10_000
+MAX_COLUMNS = 50_000
+MAX_TOKENS = 16_384
+MAX_BUCKETS = 1 << 22
+
+Value = str | int | float | bool
+Interval = tuple[float, float]
+Shape = tuple[Annotated[int, Field(ge=1)], ...]
+
+
+def comparable(value: object) -> str | float:
+    """The form in which cells and the plan's values are matched.
+
+    Letter case and spacing do not count, and 1, 1.0 and "1" are one value.
+    """
+    text = " ".join(str(value).split()).casefold()
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    # Codes such as "1e3", "nan" or a 20-digit number must stay apart from their neighbours.
+    plain = abs(number) < 2**53 and "_" not in text and ("e" not in text or type(value) is float)
+    return number if plain else text
+
+
+def _check_distinct(values: Iterable[Value], what: str) -> None:
+    seen = set()
+    for value in values:
+        if comparable(value) in seen:
+            raise ValueError(f"{what} lists {value!r} twice (letter case does not count)")
+        seen.add(comparable(value))
+
+
+def _check_interval(interval: Interval | None, what: str) -> None:
+    if interval is not None and not 0 < interval[1] - interval[0] < 1e300:
+        raise ValueError(f"{what} must be [low, high] with low below high")
+
+
+class Column(Section):
+    """One input column: a number with a range, a category, or text."""
+
+    range: Interval | None = None
+    typical: Interval | None = None
+    log: bool = False
+    categories: Annotated[list[Value], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
+    missing: list[Value] = Field(default=[], max_length=MAX_CATEGORIES)
+    flag_missing: bool = False
+    text: bool = False
+    length: int = Field(default=512, ge=1, le=MAX_TOKENS)
+    buckets: int = Field(default=1 << 15, ge=2, le=MAX_BUCKETS)
+    tokenizer: str | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.range is not None) + (self.categories is not None) + self.text != 1:
+            raise ValueError(
+                "give exactly one of range = [low, high], categories = [...] and text = true"
+            )
+        _check_interval(self.range, "range")
+        _check_interval(self.typical, "typical")
+        _check_distinct(self.categories or [], "categories")
+        if self.range is None and (self.log or self.typical):
+            raise ValueError("log and typical need a range")
+        if self.range and self.typical:
+            (low, high), (first, last) = self.range, self.typical
+            if first < low or last > high:
+                raise ValueError("typical must lie inside range")
+        if self.text and (self.missing or self.flag_missing):
+            raise ValueError("missing and flag_missing do not apply to text")
+        if not self.text and self.tokenizer:
+            raise ValueError("tokenizer needs text = true")
+        return self
+
+    @property
+    def width(self) -> int:
+        """How many numbers this column adds to a record's features."""
+        if self.text:
+            return 0
+        count = len(self.categories) if self.categories else 1
+        return (1 if count == 2 else count) + self.flag_missing
+
+
+class TaskPlan(Section):
+    kind: Literal["classification", "multilabel", "regression"] = "classification"
+    label: str | None = None
+    classes: Annotated[list[Value], Field(max_length=MAX_CLASSES)] | None = None
+    thresholds: list[float] | None = None
+    range: Interval | None = None
+    class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
+    id: str | None = None
+    columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
+    shape: Shape | dict[str, Shape] | None = None
+    header: Annotated[list[str], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _count_means_numbers(cls, value: Any) -> Any:
+        if type(value) is int:
+            if value > MAX_CLASSES:
+                raise ValueError(f"at most {MAX_CLASSES:,} classes are supported")
+            return list(range(value))
+        return value
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if self.kind == "regression":
+            if self.range is None:
+                raise ValueError("regression needs the label's public range = [low, high]")
+            if self.classes or self.thresholds or self.class_weights:
+                raise ValueError("classes, thresholds and class_weights do not apply to regression")
+            _check_interval(self.range, "range")
+            return self
+        if self.range is not None:
+            raise ValueError('range is for a numeric label; add kind = "regression"')
+        least = 2 if self.kind == "classification" else 1
+        if self.classes is None or len(self.classes) < least:
+            raise ValueError(f'{self.kind} needs its classes, such as classes = ["no", "yes"]')
+        _check_distinct(self.classes, "classes")
+        if self.class_weights is not None and len(self.class_weights) != len(self.classes):
+            raise ValueError(
+                f"class_weights needs one weight for each of the {len(self.classes)} classes"
+            )
+        if self.thresholds is not None:
+            rising = all(low < high for low, high in pairwise(self.thresholds))
+            fits = self.kind == "classification" and len(self.thresholds) == len(self.classes) - 1
+            if not (rising and fits):
+                raise ValueError(
+                    "thresholds must rise, and number one fewer than a classification's classes"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if not self.columns:
+            return self
+        if not self.label_columns:
+            raise ValueError('a table needs the name of its label column: label = "..."')
+        _check_distinct(self.header or [], "header")
+        roles: dict[str | float, str] = {}
+        named = [("label", name) for name in self.label_columns]
+        named += [("id", self.id)] if self.id else []
+        for role, name in named + [("an input", name) for name in self.columns]:
+            if comparable(name) in roles:
+                raise ValueError(f"column {name!r} is both {roles[comparable(name)]} and {role}")
+            roles[comparable(name)] = role
+        if sum(column.text for column in self.columns.values()) > 1:
+            raise ValueError("only one column can be text; join the others into it")
+        return self
+
+    @property
+    def label_columns(self) -> list[str]:
+        """A multi-label task without `label` has one yes-or-no column for each class."""
+        if self.label is not None:
+            return [self.label]
+        return [str(name) for name in self.classes or []] if self.kind == "multilabel" else []
+
+    @property
+    def text_column(self) -> Column | None:
+        return next((column for column in self.columns.values() if column.text), None)
