@@ -1,0 +1,232 @@
+"""Masked vectors under BFV encryption, so that the coordinator adds what it cannot read.
+
+The sites share one symmetric key. BFV is exact, and its plaintext modulus is so large that a
+cohort's masked integers never wrap in it, so the result equals the plain masked sum bit for bit.
+
+On the wire, a vector is a SHA-256 checksum followed by length-prefixed SEAL ciphertexts. Each
+ciphertext holds a block of values and, in its first slot, a keyed check value.
+"""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from secure_agg.errors import PeerError, SecureAggError
+from secure_agg.masks import Mask, apply_masks, derive_key
+from secure_agg.session import KEY_BYTES, Session, digest
+from secure_agg.total import Buffer
+
+# 128-bit security allows a coefficient modulus of up to 109 bits at this degree.
+DEGREE = 4096
+COEFFICIENT_BITS = 60
+# A batching prime just under 2**41: room for MAX_COHORT + 1 values of 32 bits.
+PLAIN_MODULUS = 2199023190017
+BLOCK_VALUES = DEGREE - 1
+
+_CHECKSUM_BYTES = 32
+_LENGTH_BYTES = 4
+# SEAL's header and a seed, with room for compression that does not compress.
+_CIPHERTEXT_SLACK = 1024
+
+
+def require_tenseal() -> Any:
+    """TenSEAL's binding of SEAL, or an error that says how to get it."""
+    try:
+        from tenseal import sealapi
+    except ImportError:
+        raise SecureAggError(
+            "Homomorphic encryption needs TenSEAL, which is not installed. "
+            "Install the `he` extra: pip install 'veilfed[he]'"
+        ) from None
+    return sealapi
+
+
+def encrypted_bytes(size: int) -> int:
+    """An upper bound on one site's upload of `size` values. A total takes up to twice as much."""
+    return _CHECKSUM_BYTES + _block_count(size) * (8 * DEGREE + _CIPHERTEXT_SLACK)
+
+
+class SharedKey:
+    """The sites' key: 32 bytes, from which SEAL's secret key is derived in memory.
+
+    SEAL draws its key from a seeded generator, so all sites need the same release of SEAL.
+    `fingerprint` covers the derived key, so comparing it shows any difference.
+    """
+
+    def __init__(self, secret: bytes) -> None:
+        if len(secret) != KEY_BYTES:
+            raise PeerError(f"A shared key has {KEY_BYTES} bytes, not {len(secret)}.")
+        seal = require_tenseal()
+        self._secret = secret
+        seed = b"".join(derive_key(secret, b"", b"bfv seed %d" % half) for half in range(2))
+        # Only the key comes from the seeded context. Encryption must draw fresh randomness.
+        seeded = _make_context(seal.Blake2xbPRNGFactory(np.frombuffer(seed, "<u8").tolist()))
+        generator = seal.KeyGenerator(seeded)
+        key = generator.secret_key()
+        self._encryptor = seal.Encryptor(_context(), key)
+        self._decryptor = seal.Decryptor(_context(), key)
+        sample = np.array([key.data()[i] for i in range(8)], "<u8").tobytes()
+        self.fingerprint = digest("shared key", secret, sample)
+
+    @classmethod
+    def generate(cls) -> "SharedKey":
+        return cls(os.urandom(KEY_BYTES))
+
+    @classmethod
+    def from_bytes(cls, secret: bytes) -> "SharedKey":
+        return cls(bytes(secret))
+
+    def to_bytes(self) -> bytes:
+        return self._secret
+
+    def encrypt(self, masked: np.ndarray, session: Session) -> bytes:
+        session.check_vector(masked)
+        checks = self._check_values(session)
+        # Saved this way, a ciphertext's random half is replaced by its seed.
+        return _pack(map(self._encryptor.encrypt_symmetric, _encode(masked, checks)))
+
+    def decrypt(self, total: Buffer, session: Session, survivors: int) -> np.ndarray:
+        """The sum of `survivors` uploads to this session, or PeerError.
+
+        A wrong key or a changed coefficient scrambles every slot of a block, the check included.
+        This finds damage, not forgery: anyone can add a chosen number to a slot.
+        """
+        seal = require_tenseal()
+        encoder, plain = seal.BatchEncoder(_context()), seal.Plaintext()
+        blocks = _unpack(total, session, "The encrypted total")
+        result = np.empty((_block_count(session.size), BLOCK_VALUES), session.dtype)
+        for row, block, check in zip(result, blocks, self._check_values(session), strict=True):
+            self._decryptor.decrypt(block, plain)
+            slots = np.fromiter(encoder.decode_uint64(plain), np.uint64, DEGREE)
+            if slots[0] != survivors * check % PLAIN_MODULUS:
+                raise PeerError(
+                    f"The encrypted total is not a sum of {survivors} uploads to this attempt "
+                    "under this key: a key is wrong, or a ciphertext is damaged."
+                )
+            row[:] = slots[1:]
+        return result.reshape(-1)[: session.size]
+
+    def _check_values(self, session: Session) -> list[int]:
+        key = derive_key(self._secret, session.id, b"bfv check")
+        tags = (hmac.digest(key, b"%d" % i, "sha256") for i in range(_block_count(session.size)))
+        return [int.from_bytes(tag, "big") % PLAIN_MODULUS for tag in tags]
+
+
+class EncryptedTotal:
+    """A running total of ciphertexts. It holds no key."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._evaluator = require_tenseal().Evaluator(_context())
+        self._blocks: list[Any] = []
+
+    def add(self, site: str, upload: Buffer) -> None:
+        what = f"The encrypted vector of {site}"
+        blocks = list(_unpack(upload, self._session, what))
+        # The sum grows in the new blocks, so a failure halfway leaves the old total as it was.
+        try:
+            for block, earlier in zip(blocks, self._blocks, strict=False):
+                self._evaluator.add_inplace(block, earlier)
+        except (ValueError, RuntimeError):
+            raise PeerError(f"{what} cannot be added to the total.") from None
+        self._blocks = blocks
+
+    def finish(self, masks: Sequence[Mask]) -> bytes:
+        correction = np.zeros(self._session.size, self._session.dtype)
+        apply_masks(correction, masks)
+        plains = _encode(correction, checks=[0] * len(self._blocks))
+        for block, plain in zip(self._blocks, plains, strict=True):
+            self._evaluator.add_plain_inplace(block, plain)
+        return _pack(self._blocks)
+
+
+def _block_count(size: int) -> int:
+    return -(-size // BLOCK_VALUES)
+
+
+def _make_context(random_generator: Any = None) -> Any:
+    seal = require_tenseal()
+    parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
+    parameters.set_poly_modulus_degree(DEGREE)
+    parameters.set_coeff_modulus(seal.CoeffModulus.Create(DEGREE, [COEFFICIENT_BITS]))
+    parameters.set_plain_modulus(PLAIN_MODULUS)
+    if random_generator is not None:
+        parameters.set_random_generator(random_generator)
+    return seal.SEALContext(parameters, False, seal.SEC_LEVEL_TYPE.TC128)
+
+
+@cache
+def _context() -> Any:
+    return _make_context()
+
+
+def _encode(vector: np.ndarray, checks: Sequence[int]) -> Iterator[Any]:
+    seal = require_tenseal()
+    encoder = seal.BatchEncoder(_context())
+    for start, check in zip(range(0, vector.size, BLOCK_VALUES), checks, strict=True):
+        plain = seal.Plaintext()
+        encoder.encode([check, *vector[start : start + BLOCK_VALUES].tolist()], plain)
+        yield plain
+
+
+@contextmanager
+def _scratch_file() -> Iterator[Path]:
+    """The binding saves and loads only by path. Nothing but ciphertext passes through here."""
+    with TemporaryDirectory(prefix="veilfed-bfv-") as folder:
+        yield Path(folder, "ciphertext")
+
+
+def _pack(ciphertexts: Iterable[Any]) -> bytes:
+    parts, checksum = [], hashlib.sha256()
+    with _scratch_file() as path:
+        for ciphertext in ciphertexts:
+            ciphertext.save(str(path))
+            raw = path.read_bytes()
+            # Rewriting a file in place makes some file systems flush it to disk first.
+            path.unlink()
+            parts.append(len(raw).to_bytes(_LENGTH_BYTES, "big") + raw)
+            checksum.update(parts[-1])
+    return b"".join([checksum.digest(), *parts])
+
+
+def _unpack(packed: Buffer, session: Session, what: str) -> Iterator[Any]:
+    seal = require_tenseal()
+    with _scratch_file() as path:
+        for raw in _split(packed, session, what):
+            path.write_bytes(raw)
+            block = seal.Ciphertext()
+            try:
+                block.load(_context(), str(path))
+            except (ValueError, RuntimeError):
+                raise PeerError(f"{what} holds something that is not a ciphertext.") from None
+            path.unlink()
+            if block.size() != 2 or block.is_ntt_form() or block.is_transparent():
+                raise PeerError(f"{what} holds a ciphertext of the wrong form.")
+            yield block
+
+
+def _split(packed: Buffer, session: Session, what: str) -> list[memoryview]:
+    view = np.frombuffer(packed, np.uint8).data
+    if len(view) > 2 * encrypted_bytes(session.size):
+        raise PeerError(f"{what} is too long for {session.size} values.")
+    rest = view[_CHECKSUM_BYTES:]
+    if hashlib.sha256(rest).digest() != view[:_CHECKSUM_BYTES]:
+        raise PeerError(f"{what} is damaged: its checksum does not match.")
+    parts = []
+    for _ in range(_block_count(session.size)):
+        end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES], "big")
+        if end > len(rest):
+            raise PeerError(f"{what} is too short for {session.size} values.")
+        parts.append(rest[_LENGTH_BYTES:end])
+        rest = rest[end:]
+    if rest:
+        raise PeerError(f"{what} is too long for {session.size} values.")
+    return parts
