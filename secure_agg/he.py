@@ -9,7 +9,6 @@ ciphertext holds a block of values and, in its first slot, a keyed check value.
 
 import hashlib
 import hmac
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -21,15 +20,17 @@ import numpy as np
 
 from secure_agg.errors import PeerError, SecureAggError
 from secure_agg.masks import Mask, apply_masks, derive_key
-from secure_agg.session import KEY_BYTES, Session, digest
+from secure_agg.session import Session, digest
 from secure_agg.total import Buffer
 
 # 128-bit security allows a coefficient modulus of up to 109 bits at this degree.
 DEGREE = 4096
-COEFFICIENT_BITS = 60
+# Ciphertexts use the first prime alone. SEAL keeps the last for key switching, which sums never do.
+COEFFICIENT_BITS = [60, 49]
 # A batching prime just under 2**41: room for MAX_COHORT + 1 values of 32 bits.
 PLAIN_MODULUS = 2199023190017
 BLOCK_VALUES = DEGREE - 1
+MAX_KEY_BYTES = 80_000
 
 _CHECKSUM_BYTES = 32
 _LENGTH_BYTES = 4
@@ -38,15 +39,15 @@ _CIPHERTEXT_SLACK = 1024
 
 
 def require_tenseal() -> Any:
-    """TenSEAL's binding of SEAL, or an error that says how to get it."""
+    """TenSEAL, or an error that says how to get it."""
     try:
-        from tenseal import sealapi
+        import tenseal.sealapi
     except ImportError:
         raise SecureAggError(
             "Homomorphic encryption needs TenSEAL, which is not installed. "
             "Install the `he` extra: pip install 'veilfed[he]'"
         ) from None
-    return sealapi
+    return tenseal
 
 
 def encrypted_bytes(size: int) -> int:
@@ -55,33 +56,44 @@ def encrypted_bytes(size: int) -> int:
 
 
 class SharedKey:
-    """The sites' key: 32 bytes, from which SEAL's secret key is derived in memory.
-
-    SEAL draws its key from a seeded generator, so all sites need the same release of SEAL.
-    `fingerprint` covers the derived key, so comparing it shows any difference.
-    """
+    """The secret key that the sites share. It never touches the disk here."""
 
     def __init__(self, secret: bytes) -> None:
-        if len(secret) != KEY_BYTES:
-            raise PeerError(f"A shared key has {KEY_BYTES} bytes, not {len(secret)}.")
-        seal = require_tenseal()
+        tenseal = require_tenseal()
+        try:
+            # A TenSEAL context is the one form of a key that can be read from memory.
+            self._holder = tenseal.context_from(secret, n_threads=1)
+            key = self._holder.secret_key().data
+            self._encryptor = tenseal.sealapi.Encryptor(_context(), key)
+            self._decryptor = tenseal.sealapi.Decryptor(_context(), key)
+        except (ValueError, RuntimeError):
+            raise PeerError("The shared key is damaged, or made for other parameters.") from None
         self._secret = secret
-        seed = b"".join(derive_key(secret, b"", b"bfv seed %d" % half) for half in range(2))
-        # Only the key comes from the seeded context. Encryption must draw fresh randomness.
-        seeded = _make_context(seal.Blake2xbPRNGFactory(np.frombuffer(seed, "<u8").tolist()))
-        generator = seal.KeyGenerator(seeded)
-        key = generator.secret_key()
-        self._encryptor = seal.Encryptor(_context(), key)
-        self._decryptor = seal.Decryptor(_context(), key)
-        sample = np.array([key.data()[i] for i in range(8)], "<u8").tobytes()
-        self.fingerprint = digest("shared key", secret, sample)
+        self.fingerprint = digest("shared key", secret)
 
     @classmethod
     def generate(cls) -> "SharedKey":
-        return cls(os.urandom(KEY_BYTES))
+        tenseal = require_tenseal()
+        holder = tenseal.context(
+            tenseal.SCHEME_TYPE.BFV,
+            DEGREE,
+            PLAIN_MODULUS,
+            COEFFICIENT_BITS,
+            encryption_type=tenseal.ENCRYPTION_TYPE.SYMMETRIC,
+            n_threads=1,
+        )
+        secret = holder.serialize(
+            save_public_key=False,
+            save_secret_key=True,
+            save_galois_keys=False,
+            save_relin_keys=False,
+        )
+        return cls(secret)
 
     @classmethod
     def from_bytes(cls, secret: bytes) -> "SharedKey":
+        if len(secret) > MAX_KEY_BYTES:
+            raise PeerError(f"A shared key has at most {MAX_KEY_BYTES} bytes, not {len(secret)}.")
         return cls(bytes(secret))
 
     def to_bytes(self) -> bytes:
@@ -99,7 +111,7 @@ class SharedKey:
         A wrong key or a changed coefficient scrambles every slot of a block, the check included.
         This finds damage, not forgery: anyone can add a chosen number to a slot.
         """
-        seal = require_tenseal()
+        seal = require_tenseal().sealapi
         encoder, plain = seal.BatchEncoder(_context()), seal.Plaintext()
         blocks = _unpack(total, session, "The encrypted total")
         result = np.empty((_block_count(session.size), BLOCK_VALUES), session.dtype)
@@ -125,7 +137,7 @@ class EncryptedTotal:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._evaluator = require_tenseal().Evaluator(_context())
+        self._evaluator = require_tenseal().sealapi.Evaluator(_context())
         self._blocks: list[Any] = []
 
     def add(self, site: str, upload: Buffer) -> None:
@@ -152,24 +164,18 @@ def _block_count(size: int) -> int:
     return -(-size // BLOCK_VALUES)
 
 
-def _make_context(random_generator: Any = None) -> Any:
-    seal = require_tenseal()
+@cache
+def _context() -> Any:
+    seal = require_tenseal().sealapi
     parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.BFV)
     parameters.set_poly_modulus_degree(DEGREE)
-    parameters.set_coeff_modulus(seal.CoeffModulus.Create(DEGREE, [COEFFICIENT_BITS]))
+    parameters.set_coeff_modulus(seal.CoeffModulus.Create(DEGREE, COEFFICIENT_BITS))
     parameters.set_plain_modulus(PLAIN_MODULUS)
-    if random_generator is not None:
-        parameters.set_random_generator(random_generator)
     return seal.SEALContext(parameters, False, seal.SEC_LEVEL_TYPE.TC128)
 
 
-@cache
-def _context() -> Any:
-    return _make_context()
-
-
 def _encode(vector: np.ndarray, checks: Sequence[int]) -> Iterator[Any]:
-    seal = require_tenseal()
+    seal = require_tenseal().sealapi
     encoder = seal.BatchEncoder(_context())
     for start, check in zip(range(0, vector.size, BLOCK_VALUES), checks, strict=True):
         plain = seal.Plaintext()
@@ -198,7 +204,7 @@ def _pack(ciphertexts: Iterable[Any]) -> bytes:
 
 
 def _unpack(packed: Buffer, session: Session, what: str) -> Iterator[Any]:
-    seal = require_tenseal()
+    seal = require_tenseal().sealapi
     with _scratch_file() as path:
         for raw in _split(packed, session, what):
             path.write_bytes(raw)
@@ -208,7 +214,8 @@ def _unpack(packed: Buffer, session: Session, what: str) -> Iterator[Any]:
             except (ValueError, RuntimeError):
                 raise PeerError(f"{what} holds something that is not a ciphertext.") from None
             path.unlink()
-            if block.size() != 2 or block.is_ntt_form() or block.is_transparent():
+            form = block.size(), block.coeff_modulus_size(), block.is_ntt_form()
+            if form != (2, 1, False) or block.is_transparent():
                 raise PeerError(f"{what} holds a ciphertext of the wrong form.")
             yield block
 
