@@ -1,0 +1,86 @@
+"""`nn.MultiheadAttention` spelled out, so that the tuned path sees its linear layers."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dp.sgd.rules import Unsupported
+
+
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    if mask.is_floating_point():
+        return mask
+    return like.new_zeros(mask.shape).masked_fill_(mask, float("-inf"))
+
+
+def multi_head_attention(
+    run: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor | None,
+    in_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Tensor | None = None,
+    k_proj_weight: Tensor | None = None,
+    v_proj_weight: Tensor | None = None,
+    static_k: Tensor | None = None,
+    static_v: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Stand in for `F.multi_head_attention_forward`. `run(function, *args)` makes a watched call.
+
+    Sequences come and go as (positions, rows, width). `is_causal` only describes `attn_mask`.
+    """
+    if add_zero_attn or any(extra is not None for extra in (bias_k, bias_v, static_k, static_v)):
+        raise Unsupported("attention with added keys has no rule")
+    if query is key and key is value and not use_separate_proj_weight:
+        projected = run(F.linear, query.transpose(0, 1), in_weight, in_bias).chunk(3, -1)
+    else:
+        thirds = [slice(part * width, (part + 1) * width) for part in range(3)]
+        separate = (q_proj_weight, k_proj_weight, v_proj_weight)
+        projected = tuple(
+            run(
+                F.linear,
+                source.transpose(0, 1),
+                run(Tensor.__getitem__, in_weight, third) if weight is None else weight,
+                None if in_bias is None else run(Tensor.__getitem__, in_bias, third),
+            )
+            for source, weight, third in zip((query, key, value), separate, thirds, strict=True)
+        )
+    queries, keys, values = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in projected)
+
+    mask = None
+    if attn_mask is not None:
+        mask = _additive(attn_mask, queries)
+        mask = mask.unflatten(0, (-1, heads)) if mask.dim() == 3 else mask
+    if key_padding_mask is not None:
+        padding = _additive(key_padding_mask, queries)[:, None, None]
+        mask = padding if mask is None else mask + padding
+
+    dropout_p = dropout_p if training else 0.0
+    if need_weights:
+        scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        shares = torch.softmax(scores if mask is None else scores + mask, -1)
+        shares = run(F.dropout, shares, dropout_p)
+        mixed, weights = shares @ values, shares.mean(1) if average_attn_weights else shares
+    else:
+        mixed = run(F.scaled_dot_product_attention, queries, keys, values, mask, dropout_p)
+        weights = None
+    output = run(F.linear, mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+    return output.transpose(0, 1), weights

@@ -1,0 +1,217 @@
+"""The sum of clipped per-unit gradients, by the fastest path that is exact for the model."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dp.errors import DpError
+from dp.sgd import preflight
+from dp.sgd.batch import Batch, Chunk, chunks
+from dp.sgd.objective import FlatGradient, Loss, Objective, seeded_torch, trainable
+from dp.sgd.reference import ReferencePath
+from dp.sgd.rules import Unsupported
+from dp.sgd.tuned import TunedPath
+
+# A ReLU or a maximum that rounds the other way moves a gradient by less than this.
+GRADIENT_TOLERANCE = 1e-2
+PLAIN_CHUNK_ROWS = 256
+# Running out of memory is the machine's fault and not a record's, so it must stop the run.
+_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
+
+
+class Path(Protocol):
+    name: str
+    most_rows: int
+
+    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
+        """Add the chunk's clipped gradients to the total, or raise before changing it."""
+
+
+class Engine:
+    """Runs the preflight on records made up from `example`, and chooses a path.
+
+    `loss(outputs, targets)` gives one loss for each row. `notes` tell what was chosen and why;
+    neither they nor any error depend on real records. One engine serves one thread at a time.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        example: Batch,
+        kind: Literal["tuned", "opacus"] = "tuned",
+    ) -> None:
+        self._parameters = trainable(model)
+        if not self._parameters:
+            raise DpError("The model has no trainable parameter. Unfreeze at least one layer.")
+        self._device = self._parameters[0].device
+        self._objective = Objective(model.train(), loss)
+        self._reference = ReferencePath(self._objective)
+        self._signature = _signature(example)
+        self.notes: list[str] = []
+        with seeded_torch(0, self._device), torch.enable_grad(), preflight.shaken(model):
+            probe = preflight.make_probe(example.to(self._device))
+            try:
+                self._path = self._choose(probe, kind)
+            except (DpError, *_OUT_OF_MEMORY):
+                raise
+            except Exception as error:
+                raise DpError(
+                    f"The model or its loss fails on made-up records: {_summary(error)}. "
+                    "Check that it takes inputs of the plan's shape and gives the task's outputs."
+                ) from error
+
+    @property
+    def path(self) -> str:
+        return self._path.name
+
+    def clipped_sum(self, batch: Batch, clip: float, seed: int | None = None) -> Tensor:
+        """The flat sum over units of gradients clipped to norm `clip`, without noise.
+
+        A unit whose gradient is not finite, or on which the model raises, adds zero. `seed`
+        drives dropout, and must be as secret as the noise; without it, the system's entropy does.
+        """
+        if not 0 < clip < math.inf:
+            raise DpError(f"The clip is {clip}. Give a positive, finite number.")
+        if _signature(batch) != self._signature:
+            raise DpError(
+                f"The records are {_signature(batch)}, but the model was checked on "
+                f"{self._signature}. Give records of the agreed types and shape."
+            )
+        batch = batch.to(self._device)
+        if batch.weights is not None:
+            weights = batch.weights.float().nan_to_num(0).clamp_(0, 1)
+            batch = Batch(batch.inputs, batch.targets, batch.owners, weights)
+        if not self._objective.model.training:
+            self._objective.model.train()
+        self._objective.seeds = _seeds(seed) if self._draws else None
+        total = FlatGradient(self._parameters)
+        with torch.enable_grad():
+            for chunk in chunks(batch, self._path.most_rows):
+                self._add(chunk, clip, total)
+        return total.vector
+
+    def _add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
+        # An error would tell of the record that caused it, so that record alone is left out.
+        fits = self._path is not self._reference and len(chunk.records) <= self._path.most_rows
+        if fits and _succeeds(self._path, chunk, clip, total):
+            return
+        for index in range(chunk.units):
+            _succeeds(self._reference, chunk.unit(index), clip, total)
+
+    def _choose(self, probe: Batch, kind: str) -> Path:
+        objective = self._objective
+        state = _generator_state(self._device)
+        objective.outputs(probe)
+        self._draws = not torch.equal(state, _generator_state(self._device))
+        with preflight.WithoutChance() as calls:
+            preflight.check_loss(objective, probe)
+            self.notes += preflight.check_state(objective, probe)
+            preflight.check_memory(objective, probe)
+            objective.least_rows = preflight.least_rows(objective, probe)
+            mixes = preflight.mixes_records(objective, probe)
+        if mixes or calls.packs_sequences:
+            reason = "packs sequences" if calls.packs_sequences else "lets records meet in a batch"
+            self.notes.append(f"Training one record at a time, because the model {reason}.")
+            return self._reference
+
+        def opacus() -> Path:
+            # Opacus takes seconds to import, and most models never get here.
+            from dp.sgd.stock import OpacusPath
+
+            return OpacusPath(objective)
+
+        candidates: list[tuple[str, Callable[[], Path]]] = [
+            ("the tuned path", lambda: TunedPath(objective, probe, self._device.type == "cpu")),
+            ("the tuned path", lambda: TunedPath(objective, probe, channels_last=False)),
+            ("Opacus", opacus),
+        ]
+        failures: dict[str, str] = {}
+        chosen: Path = self._reference
+        with preflight.WithoutChance():
+            expected = self._probe_sum(self._reference, probe)
+            for name, build in candidates if kind == "tuned" else candidates[-1:]:
+                try:
+                    path = build()
+                    self._compare(self._probe_sum(path, probe), expected)
+                except _OUT_OF_MEMORY:
+                    raise
+                except Exception as error:
+                    failures[name] = f"{name} does not fit ({_summary(error)})"
+                else:
+                    failures.pop(name, None)
+                    chosen = path
+                    break
+        if failures:
+            self.notes.append(f"Training with {chosen.name}: {'; '.join(failures.values())}.")
+        return chosen
+
+    def _probe_sum(self, path: Path, probe: Batch) -> FlatGradient:
+        # With a tiny clip each record's own norm matters, and with unequal weights its own place.
+        weights = torch.linspace(0.25, 1, len(probe), device=self._device)
+        total = FlatGradient(self._parameters)
+        path.add(Chunk(probe, len(probe), weights), 1e-6, total)
+        return total
+
+    def _compare(self, found: FlatGradient, expected: FlatGradient) -> None:
+        names = [name for name, p in self._objective.model.named_parameters() if p.requires_grad]
+        floor = 1e-3 * expected.vector.norm()
+        errors = torch.stack(
+            [
+                (mine - true).norm() / (true.norm() + floor + 1e-30)
+                for mine, true in zip(found.views, expected.views, strict=True)
+            ]
+        ).nan_to_num(math.inf)
+        if errors.max() > GRADIENT_TOLERANCE:
+            raise Unsupported(f"its gradient of {names[errors.argmax()]} is wrong")
+
+
+def plain_sum(model: nn.Module, loss: Loss, batch: Batch, seed: int | None = None) -> Tensor:
+    """The flat sum over units of their gradients, unclipped: a baseline without privacy."""
+    parameters = trainable(model)
+    objective = Objective(model if model.training else model.train(), loss, seeds=_seeds(seed))
+    total = FlatGradient(parameters)
+    with torch.enable_grad():
+        for chunk in chunks(batch.to(parameters[0].device), PLAIN_CHUNK_ROWS):
+            losses = objective.losses(chunk.records).view(chunk.units, -1).mean(1)
+            weighted = losses if chunk.weights is None else losses * chunk.weights
+            total.add_gradient(weighted.sum(), parameters)
+    return total.vector
+
+
+def _succeeds(path: Path, chunk: Chunk, clip: float, total: FlatGradient) -> bool:
+    try:
+        path.add(chunk, clip, total)
+    except _OUT_OF_MEMORY:
+        raise
+    except Exception:
+        return False
+    return True
+
+
+def _seeds(seed: int | None) -> Iterator[int]:
+    generator = random.Random(seed)
+    while True:
+        yield generator.getrandbits(63)
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+def _signature(batch: Batch) -> str:
+    """Types and shapes, which are public. Sequences of token ids may have any length."""
+    inputs = batch.inputs if isinstance(batch.inputs, dict) else {"inputs": batch.inputs}
+    return ", ".join(
+        f"{name} {values.dtype} {tuple(values.shape[1:]) if values.is_floating_point() else ''}".strip()
+        for name, values in [*sorted(inputs.items()), ("targets", batch.targets)]
+    )
+
+
+def _summary(error: Exception) -> str:
+    text = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    return text if isinstance(error, Unsupported) else f"{type(error).__name__}: {text}"

@@ -1,0 +1,250 @@
+"""Checks of a model and its loss on made-up records, before any real one is seen."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dp.errors import DpError
+from dp.sgd.batch import Batch, map_inputs
+from dp.sgd.objective import Objective, trainable
+
+PROBE_ROWS = 4
+# Another order of summation moves an output by less than this, relative to the largest.
+OUTPUT_TOLERANCE = 1e-4
+
+_DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
+_CONSTANT_DRAWS = {
+    torch.rand: 0.75,
+    torch.rand_like: 0.75,
+    torch.randn: 0.25,
+    torch.randn_like: 0.25,
+    torch.bernoulli: 1.0,
+    Tensor.bernoulli_: 1.0,
+    Tensor.uniform_: 0.75,
+    Tensor.normal_: 0.25,
+}
+
+
+class WithoutChance(TorchFunctionMode):
+    """Turns dropout off and fixes other draws, so that two ways of running a record can agree."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.packs_sequences = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            return args[0]
+        if func is F.multi_head_attention_forward:
+            kwargs = {**kwargs, "training": False}
+        elif func is F.scaled_dot_product_attention:
+            if len(args) > 4:
+                args = (*args[:4], 0.0, *args[5:])
+            else:
+                kwargs = {**kwargs, "dropout_p": 0.0}
+        elif func in _CONSTANT_DRAWS:
+            return func(*args, **kwargs).fill_(_CONSTANT_DRAWS[func])
+        elif func is torch._pack_padded_sequence:
+            self.packs_sequences = True
+        return func(*args, **kwargs)
+
+
+def _made_up(example: Tensor) -> Tensor:
+    """Rows that all differ, with values that are valid wherever the example's are."""
+    shape = (PROBE_ROWS, *example.shape[1:])
+    shares = torch.rand(shape, device=example.device)
+    if example.is_floating_point():
+        low, high = example.min(), example.max()
+        return low + shares * (high - low) if high > low else shares
+    values = (shares * example.amax(0)).ceil().to(example.dtype)
+    if values.dim() == 2:
+        # Sequences of several lengths, padded with zeros.
+        for row in range(1, PROBE_ROWS):
+            values[row, 1 + values.shape[1] * row // (PROBE_ROWS + 1) :] = 0
+    return values
+
+
+def make_probe(example: Batch) -> Batch:
+    """Records shaped like the example. Targets are the example's own: only the task knows them."""
+    targets = example.targets[[row % len(example) for row in range(PROBE_ROWS)]]
+    return Batch(map_inputs(_made_up, example.inputs), targets)
+
+
+@contextmanager
+def shaken(model: nn.Module) -> Iterator[None]:
+    """Try the model on nearby weights, then put back its own weights and buffers.
+
+    A layer that starts at zero, as in LoRA, would hide whatever is wrong before it.
+    """
+    weights = [(parameter, parameter.data) for parameter in trainable(model)]
+    buffers = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in module.named_buffers(recurse=False)
+    ]
+    try:
+        for parameter, values in weights:
+            size = values.square().mean().sqrt().item() or 0.1
+            parameter.data = values + torch.randn_like(values) * (0.1 * size)
+        for module, name, value in buffers:
+            setattr(module, name, value.clone())
+        yield
+    finally:
+        for parameter, values in weights:
+            parameter.data = values
+        for module, name, value in buffers:
+            setattr(module, name, value)
+
+
+def _same(first: Any, second: Any) -> bool:
+    for left, right in zip(tree_leaves(first), tree_leaves(second), strict=True):
+        if not isinstance(left, Tensor):
+            continue
+        if left.numel() != right.numel():
+            return False
+        left, right = left.detach().flatten().double(), right.detach().flatten().double()
+        scale = left.nan_to_num(0, 0, 0).abs().max().item() if len(left) else 0
+        if not torch.allclose(left, right, 0, OUTPUT_TOLERANCE * scale, equal_nan=True):
+            return False
+    return True
+
+
+def _rows_of(outputs: Any, rows: list[int]) -> Any:
+    return tree_map_only(
+        Tensor, lambda part: part[rows] if part.shape[:1] == (PROBE_ROWS,) else part, outputs
+    )
+
+
+def check_loss(objective: Objective, probe: Batch) -> None:
+    """Refuse a loss that is not one number for each record, from that record alone."""
+    outputs = objective.outputs(probe)
+    losses = objective.loss(outputs, probe.targets)
+    if not isinstance(losses, Tensor) or losses.shape not in {(PROBE_ROWS,), (PROBE_ROWS, 1)}:
+        shape = tuple(getattr(losses, "shape", ()))
+        raise DpError(
+            f"The loss gives shape {shape} for {PROBE_ROWS} records, but clipping needs one loss "
+            "for each record. Use reduction='none', and sum over every axis but the first."
+        )
+    if not losses.requires_grad:
+        raise DpError("The loss depends on no trainable parameter. Unfreeze a layer that is used.")
+    if not losses.isfinite().all():
+        raise DpError(
+            "The loss is not finite on made-up records. Check the starting weights, and any "
+            "logarithm or division in the model and the loss."
+        )
+    alone = [
+        objective.loss(_rows_of(outputs, [row, row]), probe.targets[[row, row]])[0]
+        for row in range(PROBE_ROWS)
+    ]
+    if not _same(losses, torch.stack(alone)):
+        raise DpError(
+            "The loss couples records: one record's loss changes with the others in its batch, "
+            "so clipping cannot bound a record's influence. Compute each loss from that "
+            "record's own output and target."
+        )
+
+
+def least_rows(objective: Objective, probe: Batch) -> int:
+    try:
+        alone = objective.losses(probe.rows([0]))
+    except Exception:  # whatever the user's code makes of a lost batch axis
+        return 2
+    return 1 if _same(alone, objective.losses(probe.rows([0, 0]))[0]) else 2
+
+
+def check_state(objective: Objective, probe: Batch) -> list[str]:
+    """Refuse a model that keeps anything of its records; hold buffers that change regardless."""
+    model = objective.model
+    # Frozen weights can be large, so only their version counters are compared.
+    versions = {name: value._version for name, value in model.named_parameters()}
+    before = {name: value.clone() for name, value in model.named_buffers()}
+
+    def run(records: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        losses, after = objective.losses(records), dict(model.named_buffers())
+        for name, value in before.items():
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, value.clone())
+        return losses, after
+
+    _, one = run(probe.rows([0, 1]))
+    _, other = run(probe.rows([2, 3, 3]))
+    changed = [name for name, value in model.named_parameters() if value._version != versions[name]]
+    changed += [name for name, value in one.items() if not torch.equal(value, other[name])]
+    if changed:
+        raise DpError(
+            f"{changed[0]} changes with the records that pass through the model, and would leave "
+            "the site without noise. Make it a constant or a trainable parameter."
+        )
+    held = [name for name, value in before.items() if not torch.equal(value, one[name])]
+    for name in held:
+        owner, _, leaf = name.rpartition(".")
+        objective.held_buffers.append((model.get_submodule(owner), leaf, before[name]))
+    return [f"{name} changes on every call, and is held at its starting value." for name in held]
+
+
+def check_memory(objective: Objective, probe: Batch) -> None:
+    """Refuse a model that carries something from one call to the next outside its buffers."""
+    results = []
+    for earlier in ([0, 1], [2, 3]):
+        objective.losses(probe.rows(earlier))
+        state = torch.get_rng_state()
+        torch.default_generator.manual_seed(0)
+        results.append(_layer_outputs(objective, probe.rows([1, 2])))
+        torch.set_rng_state(state)
+    for (name, first), (_, second) in zip(*results, strict=False):
+        if not _same(first, second):
+            raise DpError(
+                f"{name} gives another output for the same records after it has seen others, so "
+                "one record would affect the gradients of many. Keep no state between calls, "
+                "and draw random numbers from torch alone."
+            )
+
+
+def _layer_outputs(objective: Objective, records: Batch) -> list[tuple[str, Any]]:
+    """Each layer's output, innermost first."""
+    seen: list[tuple[str, Any]] = []
+
+    def keep(name: str) -> Any:
+        return lambda layer, inputs, output: seen.append(
+            (name, tree_map_only(Tensor, lambda part: part.detach().clone(), output))
+        )
+
+    hooks = [
+        layer.register_forward_hook(keep(f"Layer {name}" if name else "The model"))
+        for name, layer in objective.model.named_modules()
+    ]
+    try:
+        objective.outputs(records)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return seen
+
+
+def mixes_records(objective: Objective, probe: Batch) -> bool:
+    """Whether a record's loss depends on its company, be that ordinary, huge or NaN."""
+    together = objective.losses(probe)
+    alone = torch.cat([objective.losses(probe.rows([row])) for row in range(PROBE_ROWS)])
+    if not _same(together, alone):
+        return True
+    for extreme in (1e6, float("nan")):
+
+        def spoiled(values: Tensor, extreme: float = extreme) -> Tensor:
+            if not values.is_floating_point():
+                return values
+            return torch.cat([values[:1] * extreme, values[1:]])
+
+        try:
+            losses = objective.losses(Batch(map_inputs(spoiled, probe.inputs), probe.targets))
+        except Exception:  # a chunk that raises is run again one unit at a time
+            continue
+        if not _same(together[1:], losses[1:]):
+            return True
+    return False
