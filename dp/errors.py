@@ -11,3 +11,11 @@ class BudgetError(DpError):
 
 class LedgerError(DpError):
     """A ledger that cannot be read or written, or that is not as its site signed it."""
+
+
+class RestoredLedgerError(LedgerError):
+    """A ledger that lacks a line which its own site signed."""
+
+
+class AccountError(DpError):
+    """A lifetime account that is missing or in use, or a request that its history forbids."""
