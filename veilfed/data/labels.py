@@ -1,0 +1,135 @@
+"""Turn labels and person ids into targets and units."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+from numpy.dtypes import StringDType
+
+from veilfed.data.cells import MISSING, UNKNOWN, NumberReader, is_missing, positions
+from veilfed.data.table import Table, distinct, listing, quoted
+from veilfed.data.tasks import Regression
+from veilfed.errors import VeilfedError
+from veilfed.plan.task import TaskPlan, Value, comparable
+
+Describe = Callable[[int], str]
+"""Names a row's place and value, to start an error."""
+Targets = tuple[np.ndarray, np.ndarray]
+"""The targets, and a flag for each row that has a label."""
+
+_CLASS_SEPARATOR = re.compile(r"[|;,]")
+
+
+def has_numeric_label(task: TaskPlan) -> bool:
+    return task.kind == "regression" or task.thresholds is not None
+
+
+def table_targets(
+    table: Table, task: TaskPlan, numbers: NumberReader, counts: Counter[str]
+) -> Targets:
+    name = task.label_columns[0]
+    if has_numeric_label(task):
+        return _from_numbers(numbers.read(name), task, counts)
+    if task.kind == "classification":
+        found = _find(
+            table.columns[name], task.classes or [], lambda row: table.describe(name, row)
+        )
+        return found, found != MISSING
+    if task.label is not None:
+        return _from_lists(table, name, task.classes or [])
+    flags = np.stack([_flags(table, name) for name in task.label_columns], axis=1)
+    return flags.astype(np.float32), (flags != MISSING).all(axis=1)
+
+
+def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counter[str]) -> Targets:
+    classes = task.classes or []
+    if task.kind == "multilabel":
+        numeric = labels.dtype.kind in "biuf" and labels.shape[1:] == (len(classes),)
+        if not numeric or not np.isin(labels, (0, 1)).all():
+            raise VeilfedError(
+                f"{place}: multi-label y must hold 0 or 1 in one column for each of the "
+                f"{len(classes)} classes; it has shape {labels.shape}. Correct y or task.classes."
+            )
+        return labels.astype(np.float32), np.ones(len(labels), dtype=bool)
+    if labels.size != len(labels):
+        raise VeilfedError(
+            f"{place}: y has shape {labels.shape}, but {task.kind} takes one label a record. "
+            'Give each record one value, or use kind = "multilabel".'
+        )
+    labels = labels.reshape(-1)
+    numeric = labels.dtype.kind in "biuf"
+    if has_numeric_label(task):
+        if not numeric:
+            raise VeilfedError(f"{place}: y holds text, but the task needs numbers. Convert it.")
+        return _from_numbers(labels.astype(np.float64), task, counts)
+    if numeric and all(isinstance(comparable(name), str) for name in classes):
+        # Numbers cannot be these classes' names, so they are positions among them.
+        classes = list(range(len(classes)))
+    different, codes = np.unique(labels, return_inverse=True)
+
+    def describe(at: int) -> str:
+        return f"{place}, y[{np.argmax(codes == at)}]: {quoted(different[at])}"
+
+    found = _find(different.astype(StringDType()), classes, describe)[codes]
+    return found, found != MISSING
+
+
+def person_codes(ids: np.ndarray, describe: Describe) -> np.ndarray:
+    """One integer a person. Ids that differ only in case, spacing or 7 and 7.0 are one person."""
+    different, codes = distinct(ids.astype(StringDType()))
+    for at, cell in enumerate(different):
+        if is_missing(cell):
+            raise VeilfedError(
+                f"{describe(int(np.argmax(codes == at)))} names no person. Privacy per person "
+                "needs an id in every row: fill it in or remove the row."
+            )
+    seen: dict[str | float, int] = {}
+    return np.array([seen.setdefault(comparable(cell), len(seen)) for cell in different])[codes]
+
+
+def _find(cells: np.ndarray, classes: list[Value], describe: Describe) -> np.ndarray:
+    found = positions(cells, classes)
+    if (found == UNKNOWN).any():
+        raise VeilfedError(
+            f"{describe(int(np.argmax(found == UNKNOWN)))} is not one of the plan's classes "
+            f"({listing(classes)}). Correct the label, or add it to task.classes."
+        )
+    return found
+
+
+def _from_numbers(labels: np.ndarray, task: TaskPlan, counts: Counter[str]) -> Targets:
+    labelled = np.isfinite(labels)
+    if task.range is None:
+        return np.searchsorted(task.thresholds or [], labels, side="left"), labelled
+    outside = labelled & ((labels < task.range[0]) | (labels > task.range[1]))
+    counts["with a label outside task.range (clamped in training)"] += int(outside.sum())
+    return Regression(task).scaled(labels), labelled
+
+
+def _flags(table: Table, name: str) -> np.ndarray:
+    found = positions(table.columns[name], [0, 1])
+    if (found == UNKNOWN).any():
+        raise VeilfedError(
+            f"{table.describe(name, int(np.argmax(found == UNKNOWN)))} does not say whether the "
+            "class applies. Write 1 or 0, yes or no, or true or false."
+        )
+    return found
+
+
+def _from_lists(table: Table, name: str, classes: list[Value]) -> Targets:
+    """Cells such as "cough|fever". An empty one means that no class applies."""
+    different, codes = distinct(table.columns[name])
+    lists = [_CLASS_SEPARATOR.split(cell) for cell in different]
+    owners = np.repeat(np.arange(len(lists)), [len(parts) for parts in lists])
+    found = _find(
+        np.array([part for parts in lists for part in parts], dtype=StringDType()),
+        classes,
+        lambda at: table.describe(name, int(np.argmax(codes == owners[at]))),
+    )
+    flags = np.zeros((len(lists), len(classes)), dtype=np.float32)
+    flags[owners[found >= 0], found[found >= 0]] = 1
+    empty = np.array(
+        [not is_missing(cell) or comparable(cell) in ("", "none") for cell in different]
+    )
+    return flags[codes], (empty | flags.any(axis=1))[codes]

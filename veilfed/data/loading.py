@@ -1,0 +1,159 @@
+"""From a file, a folder or a Python object to encoded records.
+
+Errors and counts from here quote or count records. They are for the site's own operator, and
+never travel.
+"""
+
+import logging
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from veilfed.data.arrays import Arrays, read_memory, read_npz
+from veilfed.data.cells import NumberReader
+from veilfed.data.features import encode_inputs
+from veilfed.data.labels import array_targets, has_numeric_label, person_codes, table_targets
+from veilfed.data.records import Inputs, Records, map_inputs, shape_of
+from veilfed.data.table import Layout, Table, quoted
+from veilfed.data.table_files import read_frame, read_table
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.plan.task import TaskPlan
+
+logger = logging.getLogger(__name__)
+
+Source = Any
+"""A path, a pandas data frame, (x, y) arrays, or a torch Dataset of (x, y) items."""
+
+
+def load_records(source: Source, task: TaskPlan, folder: Path = Path()) -> Records:
+    """Encode labelled records. `folder` is the plan's, where a tokenizer's files may lie."""
+    return load_grouped(source, task, None, folder)[0]
+
+
+def load_grouped(
+    source: Source, task: TaskPlan, column: str | None, folder: Path = Path()
+) -> tuple[Records, np.ndarray]:
+    """The records, and each one's cell in `column` (empty without a column)."""
+    counts: Counter[str] = Counter()
+    extra = [name for name in (task.id, column) if name]
+    data = _read(source, task, [*task.columns, *task.label_columns, *extra])
+    if isinstance(data, Table):
+        numbers = _number_reader(data, task, task.label_columns if has_numeric_label(task) else [])
+        targets, labelled = table_targets(data, task, numbers, counts)
+        inputs = encode_inputs(data, task, numbers, folder, counts)
+    else:
+        inputs = _array_inputs(data, task, counts)
+        if data.labels is None:
+            raise VeilfedError(f"{data.place} has no labels. Give them as y, beside the inputs x.")
+        if column:
+            raise VeilfedError(f"{data.place} is not a table, so it has no column {column!r}.")
+        targets, labelled = array_targets(data.labels, task, data.place, counts)
+    rows = np.flatnonzero(labelled)
+    if not len(rows):
+        raise VeilfedError(
+            f"{data.place} has no record with a label. Fill in the label column or, for images, "
+            "put them in one subfolder for each class."
+        )
+    counts["without a label (left out)"] += len(labelled) - len(rows)
+    persons = _persons(data, task, rows)
+    if persons is not None:
+        order = np.argsort(persons, kind="stable")
+        rows, persons = rows[order], persons[order]
+    if persons is not None or len(rows) < len(labelled):
+        inputs, targets = map_inputs(lambda array: array[rows], inputs), targets[rows]
+    _report(data.place, counts)
+    cells = data.columns[column][rows] if column and isinstance(data, Table) else np.empty(0)
+    return Records(inputs, targets, persons), cells
+
+
+def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs:
+    """Encode records for prediction: all of them, in the source's order, with no need of labels."""
+    counts: Counter[str] = Counter()
+    data = _read(source, task, list(task.columns))
+    if isinstance(data, Table):
+        inputs = encode_inputs(data, task, _number_reader(data, task, []), folder, counts)
+    else:
+        inputs = _array_inputs(data, task, counts)
+    _report(data.place, counts)
+    return inputs
+
+
+def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
+    layout = Layout(list(dict.fromkeys(wanted)), task.header, task.sheet)
+    if not isinstance(source, str | os.PathLike):
+        if not hasattr(source, "iloc"):
+            return read_memory(source)
+        _need_columns(task, "The data frame")
+        return read_frame(source, layout)
+    path = Path(source)
+    # os.path, unlike pathlib, answers False for a name that is too long or not permitted.
+    if not os.path.exists(path):  # noqa: PTH110
+        raise VeilfedError(
+            f"There is no data at {path}. Check the path; one in a plan is relative to the plan."
+        )
+    if path.is_dir():
+        from veilfed.data.images import read_images
+
+        return read_images(path, task.shape)
+    if path.suffix.lower() == ".npz":
+        return read_npz(path, task.id)
+    _need_columns(task, str(path))
+    return read_table(path, layout)
+
+
+def _need_columns(task: TaskPlan, place: str) -> None:
+    if not task.columns:
+        raise VeilfedError(
+            f"{place} is a table, but the plan lists no inputs under [task.columns]. "
+            "`veilfed init` drafts them from a public sample."
+        )
+
+
+def _number_reader(table: Table, task: TaskPlan, labels: list[str]) -> NumberReader:
+    names = [name for name, column in task.columns.items() if column.range]
+    return NumberReader(table, names + labels, task.decimal)
+
+
+def _array_inputs(data: Arrays, task: TaskPlan, counts: Counter[str]) -> Inputs:
+    if task.columns:
+        raise VeilfedError(
+            f"{data.place} is not a table, but the plan lists [task.columns]. "
+            "Give a table, or remove them."
+        )
+    inputs = data.model_inputs(counts)
+    if task.shape is not None and shape_of(inputs) != task_for(task).input_shape:
+        raise VeilfedError(
+            f"{data.place} has records of shape {shape_of(inputs)}, where the plan's are "
+            f"{task.shape}. Reshape the data or correct task.shape."
+        )
+    return inputs
+
+
+def _persons(data: Table | Arrays, task: TaskPlan, rows: np.ndarray) -> np.ndarray | None:
+    if isinstance(data, Table):
+        if (name := task.id) is None:
+            return None
+        return person_codes(data.columns[name][rows], lambda at: data.describe(name, rows[at]))
+    if task.id is None and data.ids is None:
+        return None
+    if task.id is None:
+        raise VeilfedError(
+            f"{data.place} has a third part after x and y. If it holds person ids, set task.id to "
+            "any name, so that privacy is per person; otherwise leave it out."
+        )
+    if data.ids is None or data.ids.size != len(data.ids):
+        raise VeilfedError(
+            f"{data.place} does not give one person id a record, which task.id asks for. Add an "
+            f"array {task.id!r} to an .npz file, or give (x, y, ids) from Python."
+        )
+    ids = data.ids.reshape(-1)[rows]
+    return person_codes(ids, lambda at: f"{data.place}, id {rows[at]}: {quoted(ids[at])}")
+
+
+def _report(place: str, counts: Counter[str]) -> None:
+    if found := [f"{count:,} {what}" for what, count in counts.items() if count]:
+        logger.warning("%s: %s. These counts stay at this site.", place, "; ".join(found))
