@@ -111,7 +111,7 @@ def _search(target: float, delta: float, rate: float, steps: int) -> float:
     return enough
 
 
-@lru_cache(maxsize=2**14)
+@lru_cache(maxsize=8192)
 def _composed(totals: tuple[tuple[tuple[float, float], int], ...], delta: float) -> float:
     # Imported here because scipy and dp_accounting take most of a second to load.
     from dp import privacy_loss

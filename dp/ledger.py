@@ -158,7 +158,7 @@ class _LedgerFile:
                     if self._sync:
                         os.fsync(file.fileno())
                         if not self.length:
-                            _sync_folder(self.path.parent)
+                            sync_folder(self.path.parent)
                 except OSError:
                     file.truncate(self._size)
                     raise
@@ -239,7 +239,7 @@ class LedgerCopy(_LedgerFile):
         return entries
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make a new file's name durable. Windows cannot open a folder, and journals names itself."""
     if os.name != "nt":
         descriptor = os.open(folder, os.O_RDONLY)

@@ -147,7 +147,7 @@ class _Composition:
         return np.log(np.maximum(np.abs(spectra), 1e-300)), np.angle(spectra)
 
 
-_prepare = lru_cache(maxsize=128)(_Composition)
+_prepare = lru_cache(maxsize=64)(_Composition)
 
 
 def _first_spacing(rate: float, noise: float) -> float:
@@ -175,6 +175,9 @@ def _survival(
     bounds = loss.connect_dots_bounds()
     below, above = _nodes(-bounds.epsilon_lower / spacing), _nodes(bounds.epsilon_upper / spacing)
     nodes = np.concatenate([-below[:0:-1], above])
+    if rate < 1:
+        # dp_accounting raises for a point that rounding leaves astride the least possible loss.
+        nodes = nodes[np.abs(np.abs(nodes) * spacing + math.log1p(-rate)) > 1e-14]
     deltas = np.asarray(loss.get_delta_for_epsilon(nodes * spacing))
     beyond = deltas + np.append(-np.diff(deltas) / np.expm1(np.diff(nodes) * spacing), 0)
     # Rounding can leave this slightly out of order; the repair only moves mass to larger losses.
