@@ -33,11 +33,11 @@ def table_targets(
         return _from_numbers(numbers.read(name), task, counts)
     if task.kind == "classification":
         found = _find(
-            table.columns[name], task.classes or [], lambda row: table.describe(name, row)
+            table.columns[name], task.classes or [], task, lambda row: table.describe(name, row)
         )
         return found, found != MISSING
     if task.label is not None:
-        return _from_lists(table, name, task.classes or [])
+        return _from_lists(table, name, task)
     flags = np.stack([_flags(table, name) for name in task.label_columns], axis=1)
     return flags.astype(np.float32), (flags != MISSING).all(axis=1)
 
@@ -71,7 +71,7 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
     def describe(at: int) -> str:
         return f"{place}, y[{np.argmax(codes == at)}]: {quoted(different[at])}"
 
-    found = _find(different.astype(StringDType()), classes, describe)[codes]
+    found = _find(different.astype(StringDType()), classes, task, describe)[codes]
     return found, found != MISSING
 
 
@@ -88,12 +88,17 @@ def person_codes(ids: np.ndarray, describe: Describe) -> np.ndarray:
     return np.array([seen.setdefault(comparable(cell), len(seen)) for cell in different])[codes]
 
 
-def _find(cells: np.ndarray, classes: list[Value], describe: Describe) -> np.ndarray:
+def _find(
+    cells: np.ndarray, classes: list[Value], task: TaskPlan, describe: Describe
+) -> np.ndarray:
     found = positions(cells, classes)
+    if task.other_labels == "skip":
+        return np.maximum(found, MISSING)
     if (found == UNKNOWN).any():
         raise VeilfedError(
             f"{describe(int(np.argmax(found == UNKNOWN)))} is not one of the plan's classes "
-            f"({listing(classes)}). Correct the label, or add it to task.classes."
+            f"({listing(classes)}). Correct the label, add it to task.classes, or leave such "
+            'records out with task.other_labels = "skip".'
         )
     return found
 
@@ -117,14 +122,16 @@ def _flags(table: Table, name: str) -> np.ndarray:
     return found
 
 
-def _from_lists(table: Table, name: str, classes: list[Value]) -> Targets:
+def _from_lists(table: Table, name: str, task: TaskPlan) -> Targets:
     """Cells such as "cough|fever". An empty one means that no class applies."""
+    classes = task.classes or []
     different, codes = distinct(table.columns[name])
     lists = [_CLASS_SEPARATOR.split(cell) for cell in different]
     owners = np.repeat(np.arange(len(lists)), [len(parts) for parts in lists])
     found = _find(
         np.array([part for parts in lists for part in parts], dtype=StringDType()),
         classes,
+        task,
         lambda at: table.describe(name, int(np.argmax(codes == owners[at]))),
     )
     flags = np.zeros((len(lists), len(classes)), dtype=np.float32)

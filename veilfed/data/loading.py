@@ -58,7 +58,7 @@ def load_grouped(
             f"{data.place} has no record with a label. Fill in the label column or, for images, "
             "put them in one subfolder for each class."
         )
-    counts["without a label (left out)"] += len(labelled) - len(rows)
+    counts["without a label of the plan (left out)"] += len(labelled) - len(rows)
     persons = _persons(data, task, rows)
     if persons is not None:
         order = np.argsort(persons, kind="stable")

@@ -74,8 +74,10 @@ class Column(Section):
             raise ValueError("log and typical need a range")
         if self.range and self.typical:
             (low, high), (first, last) = self.range, self.typical
-            if first < low or last > high:
-                raise ValueError("typical must lie inside range")
+            if last < low or first > high:
+                raise ValueError("typical lies outside range")
+            if self.log and first <= 0 < low:
+                raise ValueError("on the log scale of a range above 0, typical must be above 0")
         if self.text and (self.missing or self.flag_missing):
             raise ValueError("missing and flag_missing do not apply to text")
         if not self.text and self.tokenizer:
@@ -95,6 +97,7 @@ class TaskPlan(Section):
     kind: Literal["classification", "multilabel", "regression"] = "classification"
     label: str | None = None
     classes: Annotated[list[Value], Field(max_length=MAX_CLASSES)] | None = None
+    other_labels: Literal["refuse", "skip"] = "refuse"
     thresholds: list[float] | None = None
     range: Interval | None = None
     class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
