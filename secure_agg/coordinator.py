@@ -171,12 +171,13 @@ class CoordinatorSum:
             raise PeerError(f"{site} sent its {what} twice.")
 
     def _close(self, stage: int) -> None:
-        if self._stage < stage:
-            raise SecureAggError(f"This sum is still waiting for each {_STAGES[self._stage]}.")
-        count = len(self._received[stage])
+        current = min(stage, self._stage)
+        count = len(self._received[current])
         if count < self.session.threshold:
             raise Aborted(
-                f"Only {count} of {len(self.session.cohort)} sites sent their {_STAGES[stage]}, "
+                f"Only {count} of {len(self.session.cohort)} sites sent their {_STAGES[current]}, "
                 f"fewer than the threshold of {self.session.threshold}."
             )
+        if current < stage:
+            raise SecureAggError(f"This sum is still collecting the sites' {_STAGES[current]}.")
         self._stage = max(self._stage, stage + 1)

@@ -116,20 +116,21 @@ class Grid:
 
 def next_bound(grid: Grid, total: np.ndarray, survivors: int, overflowed: int) -> float:
     """The bound for the next sum, from this one's decoded total and how many sites overflowed."""
-    # A total of zeros says only that the values were below the rounding error.
-    peak = max(_peak(total), grid.step * survivors / 2)
+    peak = _peak(total)
     if grid.dtype.itemsize == 4:
-        # There are bits to spare, for sites whose values cancel and for sudden growth.
-        bound = 256 * grid.bound if overflowed else 16 * peak
+        # There are bits to spare, for sites whose values cancel and for sudden growth. A total of
+        # zeros says only that the values were below the rounding error.
+        bound = 256 * grid.bound if overflowed else 16 * max(peak, grid.step * survivors)
     else:
-        # Independent values add up to sqrt(n) times their size. Where that guess is too low,
-        # the bound comes down by halves until a site says so.
-        margin = 1 if grid.dtype.itemsize == 1 else 8
+        # Independent values add up to sqrt(n) times their size. Where that guess is too low, the
+        # bound comes down gently until a site objects, unless it is far above the whole total.
+        margin = 1 if grid.dtype.itemsize == 1 else 16
         guess = margin * peak / math.sqrt(survivors)
         if overflowed:
             bound = max(guess, grid.bound * (2 if overflowed < survivors else 4))
         else:
-            bound = min(max(guess, grid.bound / 2), 2 * margin * peak, grid.bound * margin)
+            ceiling = 16 * margin * peak or min(grid.bound / 16, 16 * grid.step)
+            bound = min(max(guess, 0.7 * grid.bound), ceiling, margin * grid.bound)
     return min(max(bound, MIN_BOUND), MAX_BOUND)
 
 

@@ -94,7 +94,15 @@ class Cohort:
         return self.play(*STAGES[STAGES.index(stage) + 1 :])
 
     def result(self):
-        return self.play(*STAGES).coordinator.unmask()
+        c = self.coordinator
+        outcomes = c.key_list, self.first_inbox, c.survivors, c.confirmations, c.unmask
+        for stage, outcome in zip(STAGES, outcomes, strict=True):
+            self.play(stage)
+            result = outcome()
+        return result
+
+    def first_inbox(self):
+        return self.coordinator.inbox([*self.present("shares"), None][0])
 
     def plain_sum(self, names):
         total = sum(self.vectors[name].astype(object) for name in names)
