@@ -207,7 +207,9 @@ def _signature(batch: Batch) -> str:
     """Types and shapes, which are public. Sequences of token ids may have any length."""
     inputs = batch.inputs if isinstance(batch.inputs, dict) else {"inputs": batch.inputs}
     return ", ".join(
-        f"{name} {values.dtype} {tuple(values.shape[1:]) if values.is_floating_point() else ''}".strip()
+        f"{name} {values.dtype} {tuple(values.shape[1:])}"
+        if values.is_floating_point()
+        else f"{name} {values.dtype}"
         for name, values in [*sorted(inputs.items()), ("targets", batch.targets)]
     )
 

@@ -14,16 +14,25 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from dp.sgd.products import add_product
+
 # Squares below float32's range vanish, which matters when the other factor is huge.
 UNDERFLOW = 1e-30
 # Terms of a ghost norm can cancel; its error is relative to the sum of their sizes.
 CANCELLATION = 1e-6
 # Writing a value to memory and reading it twice costs about this many multiplications.
-MEMORY_COST = 24
+MEMORY_COST = 16
 
 
 def squared_norms(values: Tensor) -> Tensor:
     return vector_norm(values, dim=-1).square_()
+
+
+def ghost_is_cheaper(positions: int, outputs: int, inputs: int) -> bool:
+    # Small Gram matrices run at half the speed of a unit's own product, and the one large product
+    # for the sum at twice that speed.
+    ghost = 2 * positions**2 * (outputs + inputs) + positions * outputs * inputs / 2
+    return positions == 1 or ghost < (positions + MEMORY_COST) * outputs * inputs
 
 
 def _zeroed(values: Tensor, keep: Tensor) -> Tensor:
@@ -89,9 +98,11 @@ class Outer:
             inputs = inputs * factors.view(-1, 1, 1)
         left, right = gradients.flatten(0, 1).T, inputs.flatten(0, 1)
         if self.channels_last:
-            _add_flat(total, left @ right, channels_last=True)
+            product = total.new_zeros(len(left), right.shape[1])
+            add_product(product, left, right)
+            _add_flat(total, product, channels_last=True)
         else:
-            total.view(len(left), -1).addmm_(left, right)
+            add_product(total.view(len(left), -1), left, right)
 
     def only(self, keep: Tensor) -> Self:
         gradients, inputs = _zeroed(self.gradients, keep), _zeroed(self.inputs, keep)
@@ -104,10 +115,12 @@ class Outer:
         return self.written_out().dense(shape)
 
     def cheapest(self) -> "Outer | Dense":
-        positions, outputs, inputs = *self.gradients.shape[1:], self.inputs.shape[2]
-        if positions == 1 or positions**2 * (outputs + inputs) < MEMORY_COST * outputs * inputs:
-            return self
-        return self.written_out()
+        _, positions, outputs = self.gradients.shape
+        return (
+            self
+            if ghost_is_cheaper(positions, outputs, self.inputs.shape[2])
+            else self.written_out()
+        )
 
 
 @dataclass(slots=True)

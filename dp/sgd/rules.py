@@ -13,9 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dp.sgd.gradients import Dense, Lookups, Outer, UnitGradients
+from dp.sgd.gradients import Dense, Lookups, Outer, UnitGradients, ghost_is_cheaper
+from dp.sgd.products import linear_without_weight_gradient
 
 Found = Iterator[tuple[Tensor, UnitGradients]]
+
+# With fewer output positions, copying patches beats a grouped convolution.
+FEW_POSITIONS = 36
 
 
 class Unsupported(Exception):
@@ -58,9 +62,10 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None
             yield bias, _summed(gradient)
 
     if input.dim() == 2:
-        return call.watch(F.linear(input, weight, bias), found)
+        return call.watch(linear_without_weight_gradient(input, weight, bias), found)
     # On more axes torch returns a view, and changing that in place would bypass the watch.
-    return call.watch(F.linear(input.reshape(-1, inputs), weight, bias), found).view(shape)
+    output = linear_without_weight_gradient(input.reshape(-1, inputs), weight, bias)
+    return call.watch(output, found).view(shape)
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
@@ -87,6 +92,12 @@ def _margins(padding: Any, kernel: Sequence[int], dilation: Sequence[int]) -> li
     return [side for span in reversed(spans) for side in (span // 2, span - span // 2)]
 
 
+def _units_as_groups(values: Tensor, units: int) -> Tensor:
+    """(rows, channels, *space) as (a unit's rows, units * channels, *space), channels last."""
+    side_by_side = values.movedim(1, -1).unflatten(0, (units, -1)).movedim(0, -2)
+    return side_by_side.flatten(-2).contiguous().movedim(-1, 1)
+
+
 def convolution(
     function: Callable[..., Tensor],
     call: Call,
@@ -105,21 +116,37 @@ def convolution(
         # `contiguous` leaves a single channel as it is, and the output would be channels-first.
         input = input.to(memory_format=torch.channels_last)
 
-    def found(gradient: Tensor) -> Found:
-        gradient = _positions(call, gradient.movedim(1, -1), outputs)
-        if call.trains(weight):
+    def weight_gradients(gradient: Tensor, by_position: Tensor) -> UnitGradients:
+        units, positions, width = call.units, by_position.shape[1], channels * math.prod(kernel)
+        if groups == 1 and (
+            positions <= FEW_POSITIONS or ghost_is_cheaper(positions, outputs, width)
+        ):
             padded = F.pad(input, margins) if any(margins) else input
-            patches = _patches(padded, kernel, stride, dilation)
-            patches = _positions(call, patches, groups * channels * math.prod(kernel))
-            if groups == 1:
-                yield weight, Outer(gradient, patches, channels_last=True)
-            else:
-                left = gradient.unflatten(2, (groups, -1))
-                right = patches.unflatten(2, (-1, groups, channels))
-                values = torch.einsum("upgo,upkgc->ugokc", left, right)
-                yield weight, Dense(values.reshape(call.units, -1), channels_last=True)
+            patches = _positions(call, _patches(padded, kernel, stride, dilation), width)
+            return Outer(by_position, patches, channels_last=True)
+        # With one group for each unit, the ordinary weight gradient keeps the units apart.
+        even = margins[::2] == margins[1::2]
+        _, values, _ = torch.ops.aten.convolution_backward(
+            _units_as_groups(gradient, units),
+            _units_as_groups(input if even else F.pad(input, margins), units),
+            weight.new_empty(units * outputs, *kernel, channels).movedim(-1, 1),
+            None,
+            stride,
+            margins[::-2] if even else [0] * len(kernel),
+            dilation,
+            False,
+            [0] * len(kernel),
+            units * groups,
+            (False, True, False),
+        )
+        return Dense(values.movedim(1, -1).reshape(units, -1), channels_last=True)
+
+    def found(gradient: Tensor) -> Found:
+        by_position = _positions(call, gradient.movedim(1, -1), outputs)
+        if call.trains(weight):
+            yield weight, weight_gradients(gradient, by_position)
         if bias is not None and call.trains(bias):
-            yield bias, _summed(gradient)
+            yield bias, _summed(by_position)
 
     return call.watch(function(input, weight, bias, stride, padding, dilation, groups), found)
 

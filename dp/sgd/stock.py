@@ -1,6 +1,7 @@
 """Opacus's per-sample gradients: for one layer inside the tuned path, or for a whole model."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import torch
 from opacus.grad_sample import GradSampleModule
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
-from opacus.layers import DPMultiheadAttention
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dp.sgd.attention import AttentionOfLayers
 from dp.sgd.batch import Chunk
 from dp.sgd.gradients import Dense, add_clipped
 from dp.sgd.objective import FlatGradient, Objective, trainable
@@ -61,77 +62,32 @@ class _OutOfPlace(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _Attention(nn.Module):
-    """Opacus's attention layer in the place of torch's, on views of the same weights."""
-
-    # Torch's transformer layers read these to choose their inference shortcut.
-    in_proj_bias = None
-    _qkv_same_embed_dim = False
-
-    def __init__(self, plain: nn.MultiheadAttention) -> None:
-        super().__init__()
-        self.batch_first = plain.batch_first
-        self.inner = DPMultiheadAttention(
-            plain.embed_dim,
-            plain.num_heads,
-            plain.dropout,
-            bias=plain.in_proj_bias is not None,
-            batch_first=plain.batch_first,
-        )
-        self.inner.out_proj.weight = plain.out_proj.weight
-        self.inner.out_proj.bias = plain.out_proj.bias
-        # (the third, the parameter that it is a third of, which third)
-        self.thirds: list[tuple[nn.Parameter, nn.Parameter, int]] = []
-        for part, layer in enumerate((self.inner.qlinear, self.inner.klinear, self.inner.vlinear)):
-            for name, packed in (("weight", plain.in_proj_weight), ("bias", plain.in_proj_bias)):
-                if packed is not None:
-                    third = nn.Parameter(packed.data.chunk(3)[part], packed.requires_grad)
-                    setattr(layer, name, third)
-                    self.thirds.append((third, packed, part))
-
-    def forward(self, *args: Any, is_causal: bool = False, **kwargs: Any) -> Any:
-        return self.inner(*args, **kwargs)
-
-
 class OpacusPath:
     """Opacus's hooks sit on a twin that shares the model's storage, never on the model."""
 
     name = "Opacus's per-sample gradients"
 
     def __init__(self, objective: Objective) -> None:
+        # Opacus's hook on the first layer always causes this warning, and is right.
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
         model = objective.model
-        self.parameters = trainable(model)
-        shared: dict[int, Any] = {id(value): value for value in model.buffers()}
-        shared |= {id(value): value for value in model.parameters()}
-        shared |= {id(value): nn.Parameter(value.data) for value in self.parameters}
-        places = {id(shared[id(value)]): index for index, value in enumerate(self.parameters)}
-        twin = copy.deepcopy(model, shared)
-        # (the twin's parameter, the index of the model's, which third of it or None)
-        self._links: list[tuple[Any, int, int | None]] = []
-        for name, layer in list(twin.named_modules()):
-            if type(layer) is nn.MultiheadAttention:
-                attention = _Attention(layer)
-                twin.set_submodule(name, attention)
-                self._links += [
-                    (third, places[id(packed)], part)
-                    for third, packed, part in attention.thirds
-                    if third.requires_grad
-                ]
-        self._links += [
-            (own, places[id(own)], None) for own in trainable(twin) if id(own) in places
-        ]
-        self._hooked = GradSampleModule(twin, loss_reduction="sum", strict=False)
-        self.objective = objective
-        self._twin = twin
+        self.objective, self.parameters = objective, trainable(model)
+        self._own: list[Any] = [nn.Parameter(value.data) for value in self.parameters]
+        shared: dict[int, Any] = {
+            id(value): value for value in (*model.buffers(), *model.parameters())
+        }
+        shared |= {id(value): own for value, own in zip(self.parameters, self._own, strict=True)}
+        self._twin = copy.deepcopy(model, shared)
+        for name, layer in list(self._twin.named_modules()):
+            if AttentionOfLayers.fits(layer):
+                self._twin.set_submodule(name, AttentionOfLayers(layer))
+        self._hooks = GradSampleModule(self._twin, loss_reduction="sum", strict=False)
         weights = sum(parameter.numel() for parameter in self.parameters)
         self.most_rows = min(max(CHUNK_VALUES // weights, 2), MOST_CHUNK_ROWS)
 
     def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
-        totals = []
-        for own, index, third in self._links:
-            source, view = self.parameters[index].data, total.views[index]
-            own.data = source if third is None else source.chunk(3)[third]
-            totals.append(view if third is None else view.chunk(3)[third])
+        for own, parameter in zip(self._own, self.parameters, strict=True):
+            own.data = parameter.data
         try:
             with _OutOfPlace():
                 losses = replace(self.objective, model=self._twin).losses(chunk.records)
@@ -139,7 +95,7 @@ class OpacusPath:
             rows = max(len(chunk.records), self.objective.least_rows)
             parts = [
                 (_by_unit(own.grad_sample, rows, chunk.units), view)
-                for (own, _, _), view in zip(self._links, totals, strict=True)
+                for own, view in zip(self._own, total.views, strict=True)
                 if own.grad_sample is not None
             ]
             with torch.no_grad():
@@ -149,7 +105,7 @@ class OpacusPath:
 
     def _forget(self) -> None:
         """Drop all that Opacus keeps of a pass, which a failed pass would leave half done."""
-        for own, _, _ in self._links:
+        for own in self._own:
             own.grad = own.grad_sample = None
             own._forward_counter = 0
             vars(own).pop("_current_grad_sample", None)

@@ -21,13 +21,15 @@ from dp.sgd.attention import multi_head_attention
 from dp.sgd.batch import Batch, Chunk
 from dp.sgd.gradients import Dense, UnitGradients, add_clipped, combine
 from dp.sgd.objective import FlatGradient, Objective, trainable
+from dp.sgd.products import linear_without_weight_gradient
 from dp.sgd.rules import RULES, Found, Unsupported
 
 # A chunk's watched outputs should fit the processor's caches...
-CHUNK_VALUES = 1_000_000
+CHUNK_VALUES = 2_000_000
 # ...but every chunk also streams all weights, and a GPU wants much more work at once.
 GPU_CHUNK_VALUES = 64_000_000
 MOST_CHUNK_ROWS = 1024
+REUSED_BYTES = 31 * 2**20
 
 Function = Callable[..., Any]
 # A call is known by its function, its first parameter and the number of axes of its input.
@@ -61,9 +63,11 @@ class _Interceptor(TorchFunctionMode):
         for value in itertools.chain(args, kwargs.values()) if kwargs else args:
             roots += self.roots.get(id(value), ())
         if not roots or not torch.is_grad_enabled():
-            # A channels-last tensor cannot always be viewed as the model's author expected.
             if function is Tensor.view and not isinstance(args[-1], torch.dtype):
+                # A channels-last tensor cannot always be viewed as the model's author expected.
                 function = Tensor.reshape
+            elif function is F.linear and not kwargs and not _differentiable(args[1:]):
+                function = linear_without_weight_gradient
             return function(*args, **kwargs)
         axes = args[0].dim() if args and isinstance(args[0], Tensor) else 0
         return self.with_parameter((function, roots[0], axes), roots, args, kwargs)
@@ -169,6 +173,9 @@ class TunedPath:
     def __init__(self, objective: Objective, probe: Batch, channels_last: bool) -> None:
         self.objective, self.channels_last = objective, channels_last
         self.parameters = trainable(objective.model)
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise each
+        # chunk takes its memory from the system again, page by page.
+        torch.empty(REUSED_BYTES, dtype=torch.uint8)
         with _Sizes() as sizes:
             objective.losses(probe.rows([0]))
         rows = next(

@@ -1,0 +1,67 @@
+"""Large matrix products through oneDNN.
+
+Torch hands float32 products to MKL, which on AMD's AVX-512 processors runs at less than half the
+speed of the oneDNN kernels that torch also ships. The choice follows from shapes and the
+instruction set, never from a timing.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below this many multiplications, preparing the kernel costs more than it saves.
+LEAST_MULTIPLICATIONS = 3_000_000
+
+_AVAILABLE = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+
+
+def _is_large(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        _AVAILABLE
+        and rows.numel() * weight.shape[0] >= LEAST_MULTIPLICATIONS
+        and rows.is_cpu
+        and rows.dtype == weight.dtype == torch.float32
+    )
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # With any other strides oneDNN falls back to a loop that is hundreds of times slower.
+    if not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, outside autograd."""
+    if _is_large(left, right.T):
+        total.add_(_onednn_linear(left, right.T, None))
+    else:
+        total.addmm_(left, right)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _onednn_linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        (weight,) = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[0]
+        return _onednn_linear(gradient, weight.T, None) if wanted else None, None, None
+
+
+def linear_without_weight_gradient(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`F.linear` for a caller that wants no gradient of the weight or the bias from autograd."""
+    if weight.dim() == 2 and _is_large(input, weight):
+        return _Linear.apply(input, weight, bias)
+    return F.linear(input, weight, bias)
