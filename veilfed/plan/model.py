@@ -5,21 +5,16 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from veilfed.plan.section import Section
+from veilfed.plan.task import TaskPlan
+from veilfed.plan.user_code import check_reference
 
 MAX_WIDTH = 16_384
 MAX_HIDDEN_LAYERS = 16
 MAX_LORA_RANK = 1_024
-MAX_LORA_TOKENS = 32_768
+LEAST_IMAGE_SIDE = 12
+MOST_IMAGE_CHANNELS = 4
 
-
-def _check_reference(reference: str) -> str:
-    module, _, function = reference.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), function)):
-        raise ValueError('write it as "module:function", such as "my_models:build"')
-    return reference
-
-
-Reference = Annotated[str, AfterValidator(_check_reference)]
+Reference = Annotated[str, AfterValidator(check_reference)]
 Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 
@@ -32,7 +27,6 @@ class LoraPlan(Section):
     targets: tuple[str, ...] = ()  # layer names; peft's choice for the architecture if empty
     last_layers: int | None = Field(None, ge=1)  # adapt only this many blocks, from the top
     freeze_a: bool = False  # FFA-LoRA: the random first factor stays fixed
-    max_tokens: int = Field(128, ge=4, le=MAX_LORA_TOKENS)
 
 
 class ModelPlan(Section):
@@ -60,3 +54,14 @@ class ModelPlan(Section):
         if self.fresh and self.weights is None:
             raise ValueError("fresh names layers to leave out of weights, but weights is not set")
         return self
+
+
+def builtin_for(task: TaskPlan) -> str:
+    """The built-in model that suits the kind of input."""
+    if task.text_column is not None:
+        return "text"
+    if isinstance(task.shape, tuple) and not task.columns and len(task.shape) in (2, 3):
+        channels, *sides = (1, *task.shape)[-3:]
+        if channels <= MOST_IMAGE_CHANNELS and min(sides) >= LEAST_IMAGE_SIDE:
+            return "scattering"
+    return "mlp"

@@ -1,0 +1,42 @@
+"""`veilfed predict`."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from veilfed.errors import VeilfedError
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a model in one.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Records; no label is needed.")],
+    plan: Annotated[
+        Path | None, typer.Option(metavar="PLAN", help="The plan, for a factory's or a LoRA model.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="A new file, in place of standard output.")
+    ] = None,
+) -> None:
+    """Predict with a trained model: one line of CSV for each record, in the file's order."""
+    if out is not None and out.exists():
+        raise VeilfedError(f"{out} already exists. Choose a new name for the predictions.")
+
+    import numpy as np
+
+    from veilfed.data.images import image_files
+    from veilfed.models import prediction
+    from veilfed.runs.files import write_atomically
+
+    columns = prediction.predict(run, file, plan)
+    if file.is_dir():
+        names = [path.relative_to(file).as_posix() for path in image_files(file)]
+        columns = {"file": np.array(names, dtype=object), **columns}
+    if out is None:
+        prediction.write_predictions(columns, sys.stdout)
+    else:
+        content = io.StringIO()
+        prediction.write_predictions(columns, content)
+        write_atomically(out, content.getvalue())

@@ -1,0 +1,111 @@
+"""From a plan to a model that can train privately: build, load, freeze, repair."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from dp.sgd.batch import Batch
+from dp.sgd.objective import seeded_torch
+from dp.sgd.repair import make_trainable
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.models import weights
+from veilfed.models.builtin import build_builtin
+from veilfed.models.example import made_up_example
+from veilfed.models.lora import build_lora, load_adapter
+from veilfed.plan.plan import Plan
+from veilfed.plan.user_code import describe_failure, load_reference
+
+
+@dataclass(frozen=True)
+class Assembled:
+    model: nn.Module
+    example: Batch
+    notes: list[str]
+
+
+def assemble(
+    plan: Plan, seed: int, module: nn.Module | None = None, trained: Path | None = None
+) -> Assembled:
+    """Every starting value follows from the seed. `module` is copied, never changed.
+
+    `trained` is a finished run's file, which takes the place of the plan's starting weights.
+    """
+    with seeded_torch(seed % 2**63):
+        model = _build(plan, module).cpu().float()
+        example = made_up_example(model, task_for(plan.task))  # also gives lazy layers their shape
+    _freeze(model, plan.model.freeze)
+    path = trained or (plan.folder / plan.model.weights if plan.model.weights else None)
+    if path is not None and plan.model.lora is None:
+        return _from_weights(model, example, path, None if trained else plan.model.fresh)
+    if path is not None:
+        load_adapter(model, weights.read_tensors(path), path)
+    model, changes = make_trainable(model, example)
+    return Assembled(model, example, changes)
+
+
+def _from_weights(
+    model: nn.Module, example: Batch, path: Path, fresh_layers: tuple[str, ...] | None
+) -> Assembled:
+    """`fresh_layers` is None for a finished run's file, which must fill the whole model."""
+    tensors, names = weights.read_tensors(path), model.state_dict().keys()
+    fresh = weights.matching(fresh_layers or (), names, "model.fresh")
+    # Loading comes first, since a BatchNorm with statistics keeps them. Checking comes last,
+    # since a run's own file lacks the statistics of the layers that were replaced.
+    model.load_state_dict(weights.fitting(model, tensors, fresh), strict=False)
+    model, notes = make_trainable(model, example)
+    if reason := weights.misfit(model, tensors, fresh):
+        remedy = "Name the layers that start anew in model.fresh, or give another file"
+        if fresh_layers is None:
+            remedy = "Give the model that the run trained"
+        raise VeilfedError(f"{path} does not fit the model: {reason}. {remedy}.")
+    if unused := sorted(tensors.keys() - names):
+        notes.append(f"The model has no place for these weights: {weights.listed(unused)}.")
+    return Assembled(model, example, notes)
+
+
+def _build(plan: Plan, module: nn.Module | None) -> nn.Module:
+    if module is not None:
+        return _copied(module)
+    if plan.model.lora is not None:
+        return build_lora(plan)
+    if plan.model.factory is None:
+        return build_builtin(plan)
+    factory, task = load_reference(plan.folder, plan.model.factory), task_for(plan.task)
+    shape = task.input_shape
+    try:
+        model = factory(shape, task.outputs)
+    except Exception as error:
+        raise VeilfedError(
+            f"model.factory: {plan.model.factory}({shape}, {task.outputs}) failed: "
+            f"{describe_failure(error)}."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise VeilfedError(
+            f"model.factory: {plan.model.factory} returned a {type(model).__name__}. "
+            "It must return a torch.nn.Module."
+        )
+    # A factory may hand out one module again and again.
+    return _copied(model)
+
+
+def _copied(module: nn.Module) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise VeilfedError(f"The model is a {type(module).__name__}. Give a torch.nn.Module.")
+    try:
+        return copy.deepcopy(module)
+    except Exception as error:
+        raise VeilfedError(
+            f"The model cannot be copied: {describe_failure(error)}. Keep open files, locks and "
+            "tensors that were computed from parameters out of its attributes."
+        ) from error
+
+
+def _freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in weights.matching(patterns, parameters, "model.freeze"):
+        parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise VeilfedError("The model has no trainable parameter. Leave a layer unfrozen.")

@@ -1,0 +1,171 @@
+"""The built-in models. They are small and use tanh, whose bounded outputs suit clipping."""
+
+import math
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dp.sgd.batch import Inputs
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.models.forward import call
+from veilfed.models.scattering import Scattering
+from veilfed.plan.model import builtin_for
+from veilfed.plan.plan import Plan
+
+MAX_PARAMETERS = 500_000_000
+MLP_HIDDEN = (32,)
+CNN_HIDDEN = (32,)
+CNN_CHANNELS = (16, 32)
+CNN_LAST_SIDE = 4
+NORM_GROUPS = 4
+# The norm of a text's word vector. With a clip of 1, only well-fitted records go unclipped.
+WORDS_NORM = 4.0
+
+
+class WithFeatures(nn.Module):
+    """Fixed features, which a site computes once for a run, and the head that is trained."""
+
+    def __init__(self, features: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.features = features
+        self.head = head
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        return call(self.head, self.features(*inputs, **named))
+
+
+class DistinctWords(nn.Module):
+    """Each token id once, then padding: a word's presence says more than its count."""
+
+    def forward(self, tokens: Tensor, features: Tensor | None = None) -> Inputs:
+        ordered = tokens.sort(descending=True).values
+        repeats = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0))
+        distinct = ordered.masked_fill(repeats, 0).sort(descending=True).values
+        return distinct if features is None else {"tokens": distinct, "features": features}
+
+
+class BagOfWords(nn.Module):
+    """One row of weights for each hashed word, and a linear term for a table's other columns."""
+
+    def __init__(
+        self, buckets: int, columns: int, hidden: tuple[int, ...], outputs: int, norm: bool
+    ) -> None:
+        super().__init__()
+        width = hidden[0] if hidden else outputs
+        self.words = nn.EmbeddingBag(buckets, width, mode="sum", padding_idx=0)
+        nn.init.zeros_(self.words.weight)
+        self.columns = nn.Linear(columns, width, bias=False) if columns else None
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.rest = nn.Sequential()
+        if hidden:
+            self.rest.extend([*_activation(width, norm), *_dense(width, hidden[1:], outputs, norm)])
+
+    def forward(self, tokens: Tensor, features: Tensor | None = None) -> Tensor:
+        counts = tokens.count_nonzero(1).clamp(min=1)
+        total = self.words(tokens) * (WORDS_NORM * counts.rsqrt())[:, None] + self.bias
+        if self.columns is not None:
+            total = total + self.columns(features)
+        return self.rest(total)
+
+
+def build_builtin(plan: Plan) -> nn.Module:
+    task, model = task_for(plan.task), plan.model
+    name, shape = model.name or builtin_for(plan.task), task.input_shape
+    text = plan.task.text_column
+    if text is not None and text.tokenizer:
+        raise VeilfedError(
+            "A text column with a tokenizer needs the model that goes with it: add [model.lora] "
+            "or model.factory. For the built-in text model, remove the tokenizer."
+        )
+    if (name == "text") != (text is not None):
+        raise VeilfedError(
+            f'model.name is "{name}", but a column with text = true and model.name = "text" go '
+            "together. Remove model.name to get the model that fits the task."
+        )
+    if text is not None:
+        columns = sum(column.width for column in plan.task.columns.values())
+        hidden = model.hidden or ()
+        _check_size(text.buckets, hidden, task.outputs)
+        bag = BagOfWords(text.buckets, columns, hidden, task.outputs, model.norm)
+        return WithFeatures(DistinctWords(), bag)
+    if isinstance(shape, dict):
+        raise VeilfedError(
+            f"The records have several inputs ({', '.join(shape)}), and a built-in model takes "
+            "one. Give your own model, in model.factory or as a module."
+        )
+    if name in ("linear", "mlp"):
+        hidden = () if name == "linear" else _or(model.hidden, MLP_HIDDEN)
+        return nn.Sequential(
+            nn.Flatten(), *_dense(math.prod(shape), hidden, task.outputs, model.norm)
+        )
+    image = _image_shape(name, shape)
+    if name == "cnn":
+        layers = _cnn(image, _or(model.hidden, CNN_HIDDEN), task.outputs, model.norm)
+        return nn.Sequential(*([nn.Unflatten(1, image[:2])] if len(shape) == 2 else []), *layers)
+    features = Scattering(*image)
+    head = _dense(features.width, model.hidden or (), task.outputs, model.norm)
+    return WithFeatures(features, nn.Sequential(*head))
+
+
+def _or(hidden: tuple[int, ...] | None, default: tuple[int, ...]) -> tuple[int, ...]:
+    return default if hidden is None else hidden
+
+
+def _image_shape(name: str, shape: tuple[int, ...]) -> tuple[int, int, int]:
+    if len(shape) not in (2, 3):
+        raise VeilfedError(
+            f'model.name is "{name}", which takes images of shape (channels, height, width), but '
+            f'a record has shape {shape}. Use "mlp" or "linear".'
+        )
+    channels, height, width = (1, *shape)[-3:]
+    if width <= 4 < channels:
+        raise VeilfedError(
+            f"The images have shape {shape}, which puts the colour channels last. Save them as "
+            "(channels, height, width): x.transpose(0, 3, 1, 2)."
+        )
+    return channels, height, width
+
+
+def _check_size(inputs: int, hidden: tuple[int, ...], outputs: int) -> None:
+    count = sum(before * after for before, after in pairwise((inputs, *hidden, outputs)))
+    if count > MAX_PARAMETERS:
+        raise VeilfedError(
+            f"The model would have {count:,} parameters, over the limit of {MAX_PARAMETERS:,} for "
+            "a built-in one. Use smaller inputs or model.hidden."
+        )
+
+
+def _activation(width: int, norm: bool) -> list[nn.Module]:
+    return [nn.LayerNorm(width), nn.Tanh()] if norm else [nn.Tanh()]
+
+
+def _dense(inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool) -> list[nn.Module]:
+    _check_size(inputs, hidden, outputs)
+    widths = (inputs, *hidden)
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after), *_activation(after, norm)]
+    last = nn.Linear(widths[-1], outputs)
+    if not hidden:
+        # A lone linear layer has no symmetry to break, so random weights would only be noise.
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+    return [*layers, last]
+
+
+def _cnn(
+    image: tuple[int, int, int], hidden: tuple[int, ...], outputs: int, norm: bool
+) -> list[nn.Module]:
+    """Strided convolutions halve the image until it is small; dense layers follow."""
+    channels, height, width = image
+    layers: list[nn.Module] = []
+    while not layers or max(height, width) > CNN_LAST_SIDE:
+        kernel, after = (3, CNN_CHANNELS[1]) if layers else (5, CNN_CHANNELS[0])
+        convolution = nn.Conv2d(channels, after, kernel, stride=2, padding=kernel // 2)
+        nn.init.kaiming_normal_(convolution.weight, nonlinearity="tanh")
+        layers += [convolution, *([nn.GroupNorm(NORM_GROUPS, after)] if norm else []), nn.Tanh()]
+        channels, height, width = after, math.ceil(height / 2), math.ceil(width / 2)
+    return [*layers, nn.Flatten(), *_dense(channels * height * width, hidden, outputs, norm)]

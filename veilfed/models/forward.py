@@ -1,0 +1,96 @@
+"""Between numpy records and a model: types, chunks and the shape of outputs."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dp.sgd.batch import Inputs as Tensors
+from dp.sgd.batch import map_inputs as map_tensors
+from veilfed.data.records import Inputs, map_inputs
+from veilfed.data.tasks import Task
+
+# Rows go through a model in chunks of about this many input values, within these row counts.
+CHUNK_VALUES = 1 << 16
+LEAST_ROWS, MOST_ROWS = 16, 4096
+_DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
+
+
+def call(model: nn.Module, inputs: Tensors) -> Any:
+    return model(**inputs) if isinstance(inputs, dict) else model(inputs)
+
+
+def scores(outputs: Any, rows: int, task: Task) -> Tensor:
+    """A model's outputs as (rows, task.outputs). Raises ValueError with what they were instead."""
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        outputs = outputs["logits"]
+    elif isinstance(outputs, tuple | list) and outputs:
+        outputs = outputs[0]
+    if not isinstance(outputs, Tensor):
+        raise ValueError(f"a {type(outputs).__name__}")
+    if outputs.shape == (rows, task.outputs):
+        return outputs
+    # Rows must stay first, but a bare `squeeze()` takes that axis from a single row.
+    if rows == 1 or outputs.shape[:1] == (rows,):
+        if outputs.numel() == rows * task.outputs:
+            return outputs.reshape(rows, -1)
+        if outputs.numel() == rows and task.plan.kind == "classification" and task.outputs == 2:
+            return F.pad(outputs.reshape(rows, 1), (1, 0))  # one logit, for the second class
+    raise ValueError(f"shape {tuple(outputs.shape)}")
+
+
+def task_loss(task: Task, outputs: Any, targets: Tensor) -> Tensor:
+    return task.loss(scores(outputs, len(targets), task), targets)
+
+
+def as_tensors(inputs: Inputs, like: Tensors) -> Tensors:
+    """With the types of `like`. Bytes that become floats are scaled to [0, 1]."""
+    if isinstance(inputs, dict):
+        assert isinstance(like, dict)
+        return {name: as_tensor(array, like[name].dtype) for name, array in inputs.items()}
+    assert isinstance(like, Tensor)
+    return as_tensor(inputs, like.dtype)
+
+
+def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(np.require(array, _DTYPES[dtype], ["C", "W"]))
+    return tensor.div_(255) if array.dtype == np.uint8 and dtype == torch.float32 else tensor
+
+
+def row_count(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+
+
+def chunk_rows(inputs: Inputs) -> int:
+    """How many rows to run at once, so that a model's activations stay small."""
+    arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
+    values = sum(math.prod(array.shape[1:]) for array in arrays)
+    return min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS)
+
+
+def rows_of(inputs: Inputs, rows: slice | list[int]) -> Inputs:
+    return map_inputs(lambda array: array[rows], inputs)
+
+
+@torch.no_grad()
+def apply_features(
+    features: nn.Module, inputs: Inputs, like: Tensors, device: torch.device
+) -> Inputs:
+    """A built-in model's fixed features of every row. `like` is an example of its inputs."""
+    count, step = row_count(inputs), chunk_rows(inputs)
+
+    def run(tensors: Tensors) -> dict[str, np.ndarray]:
+        found = call(features, map_tensors(lambda values: values.to(device), tensors))
+        named = found if isinstance(found, dict) else {"": found}
+        return {name: values.cpu().numpy() for name, values in named.items()}
+
+    result = {name: np.empty((count, *a.shape[1:]), a.dtype) for name, a in run(like).items()}
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
+        for name, array in run(as_tensors(rows_of(inputs, rows), like)).items():
+            result[name][rows] = array
+    return result.get("", result)

@@ -1,0 +1,168 @@
+"""A PyTorch model behind a flat numpy vector: all that the round logic knows of a model."""
+
+import copy
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from dp.sgd.batch import Batch, even_slices
+from dp.sgd.engine import Engine, plain_sum
+from dp.sgd.objective import FlatGradient, Loss, seeded_torch, trainable
+from veilfed.data.records import Records
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.models import forward, lora
+from veilfed.models.assembly import assemble
+from veilfed.models.builtin import WithFeatures
+from veilfed.models.evaluator import Evaluator
+from veilfed.models.layout import Layout, TensorSlot
+from veilfed.models.weights import write_tensors
+from veilfed.plan.plan import Plan
+from veilfed.plan.user_code import load_reference
+
+_NORM = re.compile(r"Norm(\dd)?$")
+
+
+class TorchLearner:
+    """One learner serves any number of sites, since every call says where it is: `at`.
+
+    It serves one thread at a time; see `copy`. `model` and `loss` take the place of the plan's.
+    Neither the caller's module nor torch's global generator is ever changed.
+    """
+
+    def __init__(
+        self, plan: Plan, seed: int, model: nn.Module | None = None, loss: Loss | None = None
+    ) -> None:
+        self._plan, self._task = plan, task_for(plan.task)
+        self._device = choose_device(plan.training.device)
+        self._loss = loss or _plans_loss(plan) or partial(forward.task_loss, self._task)
+        self._is_lora = model is None and plan.model.lora is not None
+        built = assemble(plan, seed, model)
+        self._raw_example = built.example
+        self._adopt(built.model.to(self._device))
+        self.layout = _layout(self._model)
+        self.notes = built.notes + (self._engine.notes if plan.privacy.enabled else [])
+        self._start = torch.cat([p.detach().flatten() for p in self._parameters]).cpu().numpy()
+
+    def copy(self) -> Self:
+        """A learner for another thread. The two share frozen weights, which nothing writes."""
+        frozen = {id(p): p for p in self._model.parameters() if not p.requires_grad}
+        twin = copy.copy(self)
+        twin._adopt(copy.deepcopy(self._model, frozen))
+        return twin
+
+    def start(self) -> np.ndarray:
+        return self._start.copy()
+
+    def prepare(self, records: Records) -> Records:
+        """Apply the model's fixed features, if it has any. Other methods take the result."""
+        if not isinstance(self._model, WithFeatures):
+            return records
+        like = self._raw_example.inputs
+        inputs = forward.apply_features(self._model.features, records.inputs, like, self._device)
+        return Records(inputs, records.targets, records.persons)
+
+    def gradient_sum(
+        self, at: np.ndarray, records: Records, clip: float | None, seed: int
+    ) -> np.ndarray:
+        """The sum of the units' gradients, each clipped unless `clip` is None.
+
+        `seed` drives dropout. With privacy it must be as secret as the noise.
+        """
+        self._move_to(at)
+        weights = self._task.weights(records.targets)
+        batch = Batch(
+            forward.as_tensors(records.inputs, self._example.inputs),
+            forward.as_tensor(records.targets, self._example.targets.dtype),
+            None if records.owners is None else torch.from_numpy(records.owners),
+            None if weights is None else torch.from_numpy(weights),
+        )
+        if clip is None:
+            total = plain_sum(self._trained, self._loss, batch, seed)
+        else:
+            total = self._engine.clipped_sum(batch, clip, seed)
+        return total.cpu().numpy()
+
+    def outputs(self, at: np.ndarray, records: Records) -> np.ndarray:
+        """Raw outputs of shape (rows, the task's outputs), each from its own row alone."""
+        self._move_to(at)
+        return self._evaluator.outputs(records.inputs)
+
+    def losses(self, at: np.ndarray, records: Records) -> np.ndarray:
+        self._move_to(at)
+        return self._evaluator.losses(records.inputs, records.targets)
+
+    def backpropagate(
+        self, at: np.ndarray, records: Records, output_gradients: np.ndarray
+    ) -> np.ndarray:
+        """The gradient of sum(outputs * output_gradients). Unclipped: for public records only."""
+        self._move_to(at)
+        total, given = FlatGradient(self._parameters), torch.tensor(output_gradients)
+        self._trained.eval()
+        with torch.enable_grad(), seeded_torch(0, self._device):
+            for rows in even_slices(len(records), forward.chunk_rows(records.inputs)):
+                inputs = forward.as_tensors(records.select_rows(rows).inputs, self._example.inputs)
+                batch = Batch(inputs, given[rows]).to(self._device)
+                outputs = forward.call(self._trained, batch.inputs)
+                weighted = forward.scores(outputs, len(batch), self._task) * batch.targets
+                total.add_gradient(weighted.sum(), self._parameters)
+        return total.vector.cpu().numpy()
+
+    def save(self, at: np.ndarray, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+        """The whole model under its own key names. With LoRA: adapters and head, also for peft."""
+        self._move_to(at)
+        if self._is_lora:
+            lora.save_adapter(self._model, path.with_name(f"{path.stem}-adapter"))
+        state = lora.adapter_tensors(self._model) if self._is_lora else self._model.state_dict()
+        write_tensors(path, state, metadata)
+
+    def _adopt(self, model: nn.Module) -> None:
+        self._model = model
+        self._trained, self._example = model, self._raw_example
+        if isinstance(model, WithFeatures):
+            with torch.no_grad():
+                inputs = forward.call(model.features, self._example.to(self._device).inputs)
+            self._trained, self._example = model.head, Batch(inputs, self._example.targets)
+        self._parameters = trainable(self._trained)
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+        self._engine = Engine(self._trained, self._loss, self._example, self._plan.training.engine)
+        self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
+        # Such a model borrows torch's one generator, so its copies take turns.
+        self.is_random = self._evaluator.draws
+
+    def _move_to(self, at: np.ndarray) -> None:
+        parts = forward.as_tensor(at, torch.float32).split_with_sizes(self._sizes)
+        for parameter, part in zip(self._parameters, parts, strict=True):
+            parameter.data.copy_(part.view(parameter.shape))
+
+
+def choose_device(name: str) -> torch.device:
+    available = name != "cpu" and torch.cuda.is_available()
+    if name == "cuda" and not available:
+        raise VeilfedError(
+            'training.device is "cuda", but PyTorch finds no CUDA device here. Use "auto" or "cpu".'
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if available else torch.device("cpu")
+
+
+def _plans_loss(plan: Plan) -> Loss | None:
+    return None if plan.model.loss is None else load_reference(plan.folder, plan.model.loss)
+
+
+def _layout(model: nn.Module) -> Layout:
+    slots, start = [], 0
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            # By class name, so that a library's own RMSNorm or LayerNorm2d counts too.
+            kinds = type(model.get_submodule(name.rpartition(".")[0])).__mro__
+            is_norm = any(_NORM.search(kind.__name__) for kind in kinds)
+            stop = start + parameter.numel()
+            slots.append(TensorSlot(name, tuple(parameter.shape), start, stop, is_norm))
+            start = stop
+    return tuple(slots)

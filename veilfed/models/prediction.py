@@ -1,0 +1,115 @@
+"""A finished run's model, and its predictions on new records."""
+
+import csv
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+from torch import nn
+
+from veilfed.data.loading import load_inputs
+from veilfed.data.records import Inputs
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.models.assembly import Assembled, assemble
+from veilfed.models.evaluator import Evaluator
+from veilfed.models.forward import task_loss
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
+from veilfed.runs.folder import RunFolder
+
+# A spreadsheet reads a cell that starts so as a formula, also after blanks.
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+
+
+def load_model(
+    run: Path | str, plan: PlanSource | None = None, *, model: nn.Module | None = None
+) -> nn.Module:
+    """The trained model on the CPU, in evaluation mode, with any replaced layers rebuilt.
+
+    `run` is a run folder, or a model file in one, such as a site's personal model. A factory's or
+    a LoRA model needs the `plan`, and a module that was passed to `simulate` needs it as `model`:
+    nothing is loaded because a run folder names it.
+    """
+    trained, file = _trained_plan(Path(run), plan, model is not None)
+    return assemble(trained, 0, model, file).model.eval()
+
+
+def predict(
+    run: Path | str, data: Any, plan: PlanSource | None = None, *, model: nn.Module | None = None
+) -> dict[str, np.ndarray]:
+    """Named columns with one row for each record of `data`, encoded as the run's plan says."""
+    trained, file = _trained_plan(Path(run), plan, model is not None)
+    inputs = load_inputs(data, trained.task, trained.folder)
+    outputs = _outputs(assemble(trained, 0, model, file), trained, inputs)
+    failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
+    if len(failed):
+        raise VeilfedError(
+            f"The model gives no finite output for {len(failed):,} of the records, first for "
+            f"record {failed[0] + 1}. Check that record's values."
+        )
+    return task_for(trained.task).predictions(outputs)
+
+
+def write_predictions(columns: Mapping[str, np.ndarray], file: TextIO) -> None:
+    """CSV that is safe to open in a spreadsheet or to print."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(_cell(name) for name in columns)
+    writer.writerows(zip(*(map(_cell, values) for values in columns.values()), strict=True))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, np.floating):
+        return f"{value:.8g}"
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    is_formula = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
+
+
+def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:
+    task = task_for(plan.task)
+    return Evaluator(built.model, partial(task_loss, task), built.example, task).outputs(inputs)
+
+
+def _trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
+    """The run's own plan, with any code taken from the user's plan instead; and the weights."""
+    place = path.parent if path.is_file() else path
+    file = path if path.is_file() else RunFolder(path).model
+    # A simulated site's models lie in sites/NAME under the run folder.
+    simulated = place.absolute().parent.name == "sites" and not RunFolder(place).holds_run
+    agreement = RunFolder(place.absolute().parents[1] if simulated else place).read_agreement()
+    personal = simulated and file != RunFolder(place).model
+    stored = agreement.plan.for_site(place.name) if personal else agreement.plan
+    if not file.is_file():
+        raise VeilfedError(
+            f"There is no {file}. The run has not finished, or it used encryption, which leaves "
+            "the model only in the sites' folders (sites/NAME in a simulation)."
+        )
+    if has_module:
+        stored = stored.with_values("model", factory=None, lora=None)
+    named = _named_sources(stored)
+    if not named:
+        return stored, file
+    if source is None:
+        raise VeilfedError(
+            f"This run uses {named[0]!r}, and veilfed loads nothing because a run folder names "
+            "it. Give the plan too: --plan PLAN."
+        )
+    given = load_plan(source)
+    confirmed = _named_sources(given.for_site(place.name) if personal else given)
+    if others := [name for name in named if name not in confirmed]:
+        raise VeilfedError(
+            f"This run uses {others[0]!r}, which the plan does not name. Give the run's own plan."
+        )
+    return stored.model_copy(update={"folder": given.folder}), file
+
+
+def _named_sources(plan: Plan) -> list[str]:
+    """The code and the downloads that rebuilding the model and its inputs would load."""
+    lora, text = plan.model.lora, plan.task.text_column
+    names = (plan.model.factory, lora.base if lora else None, text.tokenizer if text else None)
+    return [name for name in names if name]
