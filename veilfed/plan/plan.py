@@ -36,6 +36,15 @@ class Plan(Section):
             return "site"
         return "person" if self.task.id else "record"
 
+    @property
+    def one_step_rounds(self) -> bool:
+        """Whether sites send one gradient, and the optimizer runs on the sum."""
+        return self.privacy.noise == "shared" and self.unit != "site"
+
+    @property
+    def shares_noise(self) -> bool:
+        return self.privacy.enabled and self.privacy.noise == "shared"
+
     def with_values(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 

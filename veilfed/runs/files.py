@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from dp.ledger import sync_folder
 from veilfed.errors import VeilfedError
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -20,7 +21,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str, private: boo
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise VeilfedError(f"Cannot write {path}: {error.strerror}.") from None
@@ -55,12 +56,3 @@ def read_json(path: Path, version: int = 1) -> dict[str, Any]:
             f"version {version}. Upgrade veilfed."
         )
     return content
-
-
-def _sync_folder(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder.
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)

@@ -1,0 +1,112 @@
+"""The run folder. A site's own folder for a run has the same shape, with its ledger alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from protocol.roster import Roster
+from veilfed.errors import VeilfedError
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.files import read_json, read_text, write_atomically, write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def log(self) -> Path:
+        """The coordinator's signed record of each attempt, with the ledger heads that it saw."""
+        return self.path / "coordinator.jsonl"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def ledgers(self) -> Path:
+        return self.path / "ledgers"
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def ledger(self, site: str) -> Path:
+        return self.ledgers / f"{site}.jsonl"
+
+    def site(self, site: str) -> "RunFolder":
+        """Where a simulated site leaves the models that the coordinator does not have."""
+        return RunFolder(self.path / "sites" / site)
+
+    def personal_model(self, private: bool) -> Path:
+        name = "personal" if private else "personal-NOT-FOR-SHARING"
+        return self.path / f"{name}.safetensors"
+
+    def check_unused(self) -> None:
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise VeilfedError(
+                f"The output folder {self.path} is already in use. Choose a new or empty one."
+            )
+
+    def open_for(self, agreement: Agreement) -> None:
+        """Start this run here, or find it here already. Anything else is left untouched."""
+        if self.holds_run:
+            if self.read_agreement().digest != agreement.digest:
+                raise VeilfedError(
+                    f"The output folder {self.path} is already in use by another run, with a "
+                    "different plan or roster. Choose a new folder."
+                )
+            return
+        # A start that was cut short may have left these, and nothing else.
+        ours = {"ledgers", "plan.json", "roster.json", "run.json"}
+        cut_short = self.ledgers.is_dir() and not any(self.ledgers.iterdir())
+        if not (cut_short and {p.name.removesuffix(".part") for p in self.path.iterdir()} <= ours):
+            self.check_unused()
+        try:
+            self.ledgers.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise VeilfedError(f"Cannot make the folder {self.path}: {error.strerror}.") from None
+        write_atomically(self.path / "plan.json", agreement.plan_json)
+        write_atomically(self.path / "roster.json", agreement.roster.to_json())
+        fields = {"digest": agreement.digest, "files": agreement.files, "seed": agreement.seed}
+        write_json(self.path / "run.json", {"version": FORMAT_VERSION, **fields})
+
+    def read_agreement(self) -> Agreement:
+        if not self.holds_run:
+            raise VeilfedError(f"{self.path} is not a run folder: it has no run.json.")
+        run = read_json(self.path / "run.json", FORMAT_VERSION)
+        roster = Roster.from_json(read_text(self.path / "roster.json"))
+        plan_json = read_text(self.path / "plan.json")
+        files = run.get("files")
+        agreement = (
+            Agreement(plan_json, roster, files, run.get("seed"), self.path)
+            if isinstance(files, dict)
+            else None
+        )
+        if agreement is None or agreement.digest != run.get("digest"):
+            raise VeilfedError(
+                f"plan.json, roster.json or run.json in {self.path} changed after the run began."
+            )
+        try:
+            _ = agreement.plan
+        except (ValueError, TypeError, RecursionError):
+            raise VeilfedError(
+                f"This veilfed cannot read plan.json in {self.path}. Upgrade veilfed."
+            ) from None
+        return agreement
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.summary, {"version": FORMAT_VERSION, **summary})
+
+    def read_summary(self) -> dict[str, Any]:
+        return read_json(self.summary, FORMAT_VERSION)
