@@ -1,0 +1,34 @@
+"""A model as the rest of veilfed sees it: functions of one flat float32 vector."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from veilfed.data.records import Records
+from veilfed.models.layout import Layout
+
+
+class Learner(Protocol):
+    @property
+    def layout(self) -> Layout: ...
+
+    def start(self) -> np.ndarray: ...
+
+    def prepare(self, records: Records) -> Records:
+        """Apply the model's fixed features, each record on its own."""
+
+    def gradient_sum(
+        self, at: np.ndarray, records: Records, clip: float | None, seed: int
+    ) -> np.ndarray:
+        """The sum of the units' gradients, each clipped. A non-finite one counts as zero."""
+
+    def outputs(self, at: np.ndarray, records: Records) -> np.ndarray: ...
+
+    def losses(self, at: np.ndarray, records: Records) -> np.ndarray: ...
+
+    def backpropagate(
+        self, at: np.ndarray, records: Records, output_gradients: np.ndarray
+    ) -> np.ndarray: ...
+
+    def save(self, at: np.ndarray, path: Path, metadata: dict[str, str] | None = None) -> None: ...

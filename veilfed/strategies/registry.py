@@ -1,0 +1,122 @@
+"""From the names in a plan to classes, refusing combinations that would be unsound."""
+
+from veilfed.errors import VeilfedError
+from veilfed.plan.plan import Plan
+from veilfed.plan.user_code import load_reference
+from veilfed.strategies.base import Strategy
+from veilfed.strategies.compressors.base import Compressor
+from veilfed.strategies.compressors.low_rank import LowRank
+from veilfed.strategies.compressors.sign import SignVote
+from veilfed.strategies.compressors.sparse import RandomK, TopK
+from veilfed.strategies.distillation import Distillation
+from veilfed.strategies.ditto import Ditto
+from veilfed.strategies.feddaaw import FedDaaw, FedDaawPaper
+from veilfed.strategies.fednova import FedNova
+from veilfed.strategies.fedopt import FedAdam, FedYogi
+from veilfed.strategies.fedprox import FedProx
+from veilfed.strategies.fine_tune import FineTune
+from veilfed.strategies.local_layers import FedBn, FedPer, FedRep
+from veilfed.strategies.per_fedavg import PerFedAvg
+from veilfed.strategies.pfedme import PFedMe
+from veilfed.strategies.qfedavg import QFedAvg
+from veilfed.strategies.scaffold import Scaffold
+from veilfed.strategies.server_step import ServerStep
+from veilfed.strategies.weighting import AsInThePaper, BySignals, BySize
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "feddaaw": FedDaaw,
+    "feddaaw-paper": FedDaawPaper,
+    "fedavg": Strategy,
+    "fedprox": FedProx,
+    "scaffold": Scaffold,
+    "fednova": FedNova,
+    "fedadam": FedAdam,
+    "fedyogi": FedYogi,
+    "qfedavg": QFedAvg,
+    "fedbn": FedBn,
+    "fedper": FedPer,
+    "fedrep": FedRep,
+    "ditto": Ditto,
+    "per-fedavg": PerFedAvg,
+    "pfedme": PFedMe,
+    "fine-tune": FineTune,
+    "distillation": Distillation,
+}
+COMPRESSORS: dict[str, type[Compressor]] = {
+    "none": Compressor,
+    "sign": SignVote,
+    "random-k": RandomK,
+    "top-k": TopK,
+    "low-rank": LowRank,
+}
+WEIGHTINGS: dict[str, type[BySize]] = {
+    "size": BySize,
+    "feddaaw": BySignals,
+    "feddaaw-paper": AsInThePaper,
+}
+
+
+def strategy_class(plan: Plan) -> type[Strategy]:
+    """The class that runs the plan's rounds."""
+    named = _named_class(plan)
+    named.read_options(plan)
+    objection = named.objection(plan) or _objection(plan, named)
+    if objection:
+        raise VeilfedError(
+            f"Strategy {plan.aggregation.strategy!r} does not fit this plan: {objection}."
+        )
+    return ServerStep if plan.one_step_rounds else named
+
+
+def weighting_class(plan: Plan) -> type[BySize]:
+    """A site that is its own unit of privacy releases no signals, so its weight is fixed."""
+    if plan.unit == "site":
+        return BySize
+    return WEIGHTINGS[plan.aggregation.weights or _named_class(plan).weights]
+
+
+def _named_class(plan: Plan) -> type[Strategy]:
+    name = plan.aggregation.strategy
+    if name in STRATEGIES:
+        return STRATEGIES[name]
+    if ":" not in name:
+        raise VeilfedError(
+            f"There is no strategy {name!r}. Choose one of {', '.join(STRATEGIES)}, "
+            'or name your own as "module:Class".'
+        )
+    found = load_reference(plan.folder, name)
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise VeilfedError(f"{name} is not a subclass of veilfed.Strategy.")
+    return found
+
+
+def _objection(plan: Plan, named: type[Strategy]) -> str | None:
+    aggregation, training = plan.aggregation, plan.training
+    if plan.site_models and not issubclass(named, Distillation):
+        return 'only "distillation" lets sites have models of their own'
+    if plan.unit == "site":
+        if named.scalars:
+            return 'with unit = "site" only the clipped vector may leave, and it sends more'
+        if named.personal == "private":
+            return 'with unit = "site" the layers that a site keeps would be trained without noise'
+        if aggregation.weights not in (None, "size") or named.weights == "feddaaw-paper":
+            return 'with unit = "site" a site releases no signals to weight it by'
+    if plan.privacy.noise == "shared" and (aggregation.compression, aggregation.bits) != (
+        "none",
+        32,
+    ):
+        return "a share of noise is private only in the exact sum, so it cannot be compressed"
+    if plan.one_step_rounds:
+        if named not in (Strategy, FedDaaw, FedDaawPaper):
+            return (
+                'with noise = "shared" a round is one gradient step, and nothing else may be '
+                'derived from it at a site. Use "feddaaw" or "fedavg", or noise = "local"'
+            )
+        if training.local_epochs is not None or (
+            "local_steps" in training.model_fields_set and training.local_steps != 1
+        ):
+            return (
+                'with noise = "shared" a round is one step, as later ones would start from an '
+                "under-noised model. Remove local_steps and local_epochs, and raise rounds"
+            )
+    return None

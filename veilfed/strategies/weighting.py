@@ -1,0 +1,60 @@
+"""How signals become weights and chances of selection. The rules themselves are in `feddaaw`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feddaaw import paper, selection, weights
+from feddaaw.standing import Standing
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What the coordinator knows of a site when it draws a cohort."""
+
+    standing: Standing
+    size: int
+    releases_left: int
+    resources: paper.Resources | None
+
+
+class BySize:
+    """Declared size alone, and an even draw."""
+
+    uses_size = True
+    uses_signals = False
+    uses_resources = False
+
+    def __init__(self, chance: float, rounds: int) -> None:
+        self.chance = chance
+        self.rounds = rounds
+
+    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
+        """The site's factor, at most 1."""
+        return 1.0
+
+    def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+        return np.full(len(sites), 1 / len(sites))
+
+
+class BySignals(BySize):
+    uses_signals = True
+
+    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
+        return weights.quality(own, cohort, self.chance)
+
+    def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+        return selection.probabilities([site.standing for site in sites], self.chance)
+
+
+class AsInThePaper(BySignals):
+    uses_size = False
+    uses_resources = True
+
+    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
+        return paper.weight(own)
+
+    def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+        standings, sizes = [site.standing for site in sites], [site.size for site in sites]
+        return paper.probabilities(standings, sizes, [site.resources for site in sites])
