@@ -1,0 +1,153 @@
+"""The coordinator's view of the sites: copies of their ledgers, and requests to them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from dp.ledger import Entry, LedgerCopy, LineError
+from feddaaw.checks import check_number
+from feddaaw.errors import FeddaawError
+from feddaaw.paper import Resources
+from feddaaw.standing import Standing, update
+from protocol import rounds_pb2 as wire
+from protocol.link import Link, Packet
+from secure_agg.errors import PeerError
+from veilfed.federation.job import Job
+from veilfed.federation.signals import signal_of
+from veilfed.runs.folder import RunFolder
+from veilfed.strategies.weighting import Candidate
+
+log = logging.getLogger(__name__)
+
+Payload = bytes | memoryview
+Receiver = Callable[[str, Any, Payload], None]
+
+
+class Member:
+    """All of it follows from the site's signed ledger, so a restart loses none of it."""
+
+    def __init__(self, job: Job, name: str, folder: RunFolder) -> None:
+        self._job, self.name = job, name
+        self.ledger = LedgerCopy(folder.ledger(name), job.verifier(name))
+        self.standing = Standing()
+        self.releases = 0
+        self.spend: Entry = {}
+        self.closed = False
+        self.fault: str | None = None
+        self.bandwidth = 0.0
+        self._load: tuple[float, float] | None = None
+        self.take_in(self.ledger.entries())
+
+    @property
+    def active(self) -> bool:
+        return not self.closed and not self.fault and self.releases < self._job.cap
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.spend.get("epsilon", 0.0) if self._job.plan.privacy.enabled else None
+
+    @property
+    def head(self) -> list[int | str]:
+        return [self.ledger.length, self.ledger.head]
+
+    def candidate(self) -> Candidate:
+        resources = Resources(*self._load, self.bandwidth) if self._load else None
+        size = self._job.sizes[self.name]
+        return Candidate(self.standing, size, self._job.cap - self.releases, resources)
+
+    def take_in(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            try:
+                self._take_in(entry)
+            except (KeyError, FeddaawError):
+                self.fault = f"line {entry['index'] + 1} of its ledger is not one of this run"
+
+    def _take_in(self, entry: Entry) -> None:
+        if entry["index"] == 0 and entry["run"] != self._job.agreement.digest:
+            raise KeyError("run")
+        if entry["kind"] == "enter" and "cpu" in entry:
+            load = Resources(entry["cpu"], entry["memory"], 0)
+            self._load = load.cpu, load.memory
+        elif entry["kind"] == "spend":
+            self.releases += 1
+            if self._job.plan.privacy.enabled:
+                check_number("epsilon", entry["epsilon"], 0)
+            if "signals" in entry:
+                check_number("quality", entry["quality"], 0, 1)
+                check_number("weight", entry["weight"], 0, 1)
+                self.standing = update(self.standing, signal_of(entry["round"], entry["signals"]))
+            self.spend = entry
+        elif entry["kind"] == "close":
+            self.closed = True
+
+
+class Conversation:
+    """The requests of one attempt. A site that fails a step is noted, and left out of the rest."""
+
+    def __init__(
+        self, members: Mapping[str, Member], link: Link, when: tuple[int, int], timeout: float
+    ) -> None:
+        self._members, self._link, self._when, self._timeout = members, link, when, timeout
+        self.dropped: dict[str, str] = {}
+        self.bytes_up = self.bytes_down = 0
+
+    def ask(
+        self,
+        sites: Iterable[str],
+        step: str,
+        message: Callable[[str], Any],
+        expected: str,
+        receive: Receiver,
+        payload: Payload = b"",
+    ) -> list[str]:
+        """Send each site `message(site)`, and return those whose answer `receive` accepted."""
+        requests = {
+            site: Packet(self._header(site, step, message(site)), payload) for site in sites
+        }
+        self.bytes_down += sum(map(len, requests.values()))
+        answered, start = set(), time.perf_counter()
+        for site, packet in self._link.exchange(requests, self._timeout):
+            self.bytes_up += len(packet)
+            if step == "announce":
+                self._members[site].bandwidth = len(requests[site]) / (time.perf_counter() - start)
+            try:
+                receive(site, self._read(site, packet.header, expected), packet.payload)
+                answered.add(site)
+            except PeerError as error:
+                self.dropped[site] = str(error)[:300]
+        for site in (site for site in requests if site not in answered):
+            reason = self.dropped.setdefault(site, f"It did not answer with its {expected}.")
+            log.info("%s dropped out of round %d, attempt %d: %r", site, *self._when, reason)
+        return [site for site in requests if site in answered]
+
+    def _header(self, site: str, step: str, message: Any) -> bytes:
+        request = wire.Request(
+            ledger_line=self._members[site].ledger.last_line,
+            round=self._when[0],
+            attempt=self._when[1],
+            **{step: message},
+        )
+        return request.SerializeToString()
+
+    def _read(self, site: str, header: bytes, expected: str) -> Any:
+        member = self._members[site]
+        try:
+            reply = wire.Reply.FromString(header)
+            member.take_in(member.ledger.extend(reply.ledger_lines))
+        except DecodeError:
+            raise PeerError(f"The reply of {site} is malformed.") from None
+        except LineError as error:
+            raise PeerError(
+                f"Line {error.number} of the ledger of {site}: {error.reason}."
+            ) from None
+        if member.fault:
+            raise PeerError(f"{site} is left out: {member.fault}.")
+        step = reply.WhichOneof("step")
+        if step == "refusal":
+            raise PeerError(f"It refused: {reply.refusal}")
+        if step != expected:
+            raise PeerError(f"{site} sent {step or 'nothing'} in place of its {expected}.")
+        return getattr(reply, expected)

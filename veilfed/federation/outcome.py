@@ -1,0 +1,25 @@
+"""What a site is left with when a run ends."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from veilfed.federation.job import Job
+from veilfed.runs.folder import RunFolder
+from veilfed.strategies.learner import Learner
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rounds: int
+    model: np.ndarray
+    personal: np.ndarray | None
+
+
+def save_outcome(job: Job, outcome: Outcome, folder: RunFolder, own_learner: Learner) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    job.learner.save(outcome.model, folder.model)
+    if outcome.personal is not None:
+        private = job.strategy.personal == "private" and job.plan.privacy.enabled
+        sharing = "within the run's guarantee" if private else "NOT FOR SHARING: trained without DP"
+        own_learner.save(outcome.personal, folder.personal_model(private), {"privacy": sharing})

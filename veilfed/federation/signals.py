@@ -1,0 +1,68 @@
+"""A site's two FedDAAW signals: measuring them, and reading them back from its ledger."""
+
+import json
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dp.gate import Spend
+from feddaaw.checks import from_fields
+from feddaaw.errors import FeddaawError
+from feddaaw.signals import Signal, accuracy_from_counts, cosine
+from feddaaw.standing import Standing
+from secure_agg.errors import PeerError
+from veilfed.federation.holding import Holding
+from veilfed.federation.job import Job
+
+
+def measure(
+    spend: Spend,
+    job: Job,
+    holding: Holding,
+    standing: Standing,
+    received: np.ndarray,
+    trained: np.ndarray | None,
+) -> dict[str, Any]:
+    """The `signals` of a spend. `trained` is given only where it is private on its own."""
+    signals: dict[str, Any] = {}
+    if spend.may_validate and spend.terms.validation:
+        counts = holding.score_counts(spend, received)
+        accuracy, deviation = accuracy_from_counts(
+            counts, spend.terms.validation.noise_std, holding.expected_validation_units
+        )
+        signals |= {
+            "scored": "received",
+            "counts": counts.round(3).tolist(),
+            "accuracy": accuracy,
+            "deviation": deviation,
+        }
+    if trained is not None and job.weighting.uses_signals:
+        first = holding.learner.layout[0]
+        signals["cosine"] = cosine(
+            *(model[first.start : first.stop] for model in (received, trained))
+        )
+    return signals
+
+
+def signal_of(round_number: int, signals: Any) -> Signal:
+    """Raises FeddaawError unless `signals` has the form that `measure` gives."""
+    if not isinstance(signals, dict):
+        raise FeddaawError("signals must be a table")
+    return Signal(
+        round_number, signals.get("accuracy"), signals.get("deviation", 0.0), signals.get("cosine")
+    )
+
+
+def to_note(standing: Standing) -> bytes:
+    """A site signs this with its keys, so the whole cohort sees it unforged."""
+    return json.dumps(asdict(standing), separators=(",", ":")).encode()
+
+
+@lru_cache(maxsize=256)
+def from_note(note: bytes) -> Standing:
+    try:
+        return from_fields(Standing, json.loads(note))
+    except (ValueError, RecursionError, FeddaawError):
+        raise PeerError("A site's standing is malformed.") from None
