@@ -1,0 +1,42 @@
+"""Federated learning with differential privacy, secure aggregation and an auditable ledger.
+
+Names are imported on first use, so that the command line and the audit start without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from veilfed.errors import VeilfedError as VeilfedError
+    from veilfed.experiments.simulation import simulate as simulate
+    from veilfed.plan.loading import load_plan as load_plan
+    from veilfed.plan.plan import Plan as Plan
+    from veilfed.strategies.base import Strategy as Strategy
+    from veilfed.strategies.work import Average as Average
+    from veilfed.strategies.work import Contribution as Contribution
+    from veilfed.strategies.work import Work as Work
+
+__version__ = "0.1.0"
+SOFTWARE = f"veilfed {__version__}"
+
+_HOMES = {
+    "Average": "strategies.work",
+    "Contribution": "strategies.work",
+    "Plan": "plan.plan",
+    "Strategy": "strategies.base",
+    "VeilfedError": "errors",
+    "Work": "strategies.work",
+    "load_plan": "plan.loading",
+    "simulate": "experiments.simulation",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'veilfed' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"veilfed.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,75 @@
+"""The command line. Each command is a module here, and imports what it needs only when it runs."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from dp.errors import DpError
+from feddaaw.errors import FeddaawError
+from protocol.errors import ProtocolError
+from secure_agg.errors import SecureAggError
+from veilfed import SOFTWARE
+from veilfed.cli.terminal import errors, text
+from veilfed.errors import VeilfedError
+
+COMMANDS = {
+    "Experiment": ("demo", "init", "budget", "simulate", "sweep", "predict", "stats", "evaluate"),
+    "Deploy": ("keygen", "roster", "approve", "coordinator", "site", "status"),
+    "Audit": ("audit", "report", "attack"),
+}
+EXPECTED_ERRORS = (VeilfedError, DpError, FeddaawError, ProtocolError, SecureAggError)
+
+
+def main() -> None:
+    warnings = _Warnings(logging.WARNING)
+    logging.getLogger("veilfed").addHandler(warnings)
+    try:
+        _application()(prog_name="veilfed")
+    except EXPECTED_ERRORS as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except MemoryError:
+        _fail("There is not enough memory for this model or data.")
+    finally:
+        logging.getLogger("veilfed").removeHandler(warnings)
+
+
+def _application() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for panel, names in COMMANDS.items():
+        for name in names:
+            if importlib.util.find_spec(f"veilfed.cli.{name}") is None:
+                continue
+            module = importlib.import_module(f"veilfed.cli.{name}")
+            app.command(name, rich_help_panel=panel)(getattr(module, name))
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(SOFTWARE)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train one model across institutions, with differential privacy and secure aggregation."""
+
+
+def _fail(message: str) -> None:
+    errors.print(text("Error: ", "bold red"), text(message), sep="")
+    sys.exit(1)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        errors.print(text(record.getMessage(), "yellow"))

@@ -1,0 +1,209 @@
+import json
+
+import numpy as np
+import pytest
+from opacus.accountants import PRVAccountant
+
+from protocol import rounds_pb2 as wire
+from tests.support.federation import Federation, silence, site_data, small_plan
+from veilfed.errors import VeilfedError
+from veilfed.federation.computation import Computation
+from veilfed.federation.vectors import WEIGHT_UNITS
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """Each site's update and weight, as they are before encoding."""
+    seen, encode = {}, Computation._encode
+
+    def spy(self, turn, contribution, weight):
+        seen[self._site] = contribution.vector.astype(np.float64), weight / WEIGHT_UNITS, turn.grid
+        return encode(self, turn, contribution, weight)
+
+    monkeypatch.setattr(Computation, "_encode", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "step", [None, "announce", "key_list", "inbox", "survivors", "confirmations"]
+)
+def test_masked_mean_is_the_plain_weighted_mean(tmp_path, updates, step):
+    federation = Federation(tmp_path, small_plan(rounds=1))
+    federation.run(silence("s1", step))
+
+    (attempt,) = federation.attempts()
+    uploaded = step in (None, "survivors", "confirmations")
+    assert ("s1" in attempt["weights"]) == uploaded
+    total = sum(weight for _, weight, _ in updates.values())
+    mean = sum(update * weight for update, weight, _ in updates.values()) / total
+    stated_error = len(updates) * updates["s0"][2].step / 2 / total
+    moved = federation.model().astype(np.float64) - federation.job.learner.start()
+    assert np.abs(mean).max() > 1e4 * stated_error
+    assert np.abs(moved - mean).max() <= stated_error + 2e-7
+
+
+def test_protection_does_not_change_the_model(tmp_path):
+    models = []
+    for protection in ("none", "masks", "masks+he"):
+        federation = Federation(
+            tmp_path / protection, small_plan(aggregation__protection=protection)
+        )
+        federation.run()
+        if protection == "masks+he":
+            assert not federation.folder.model.exists()
+            federation.folder = federation.folder.site("s2")
+        models.append(federation.model().tobytes())
+    assert len(set(models)) == 1
+
+
+def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_path):
+    data = site_data(sizes=(203, 307, 411, 509), features=2000)
+    federation = Federation(tmp_path, small_plan(), data)
+    federation.run()
+
+    frame = {"version", "index", "previous", "time", "software", "kind", "signature"}
+    allowed = {
+        "approval": {"site", "run", "roster", "unit", "simulated", "approver", "purpose", "terms"},
+        "enter": {"round", "attempt"},
+        "spend": {"round", "attempt", "epsilon", "epsilon_guarantee", "delta", "releases"}
+        | {"binding", "left", "signals", "quality", "weight"},
+        "close": {"reason", "rounds"},
+    }
+    uploads = 0
+    for site, _, packet in federation.received:
+        reply = wire.Reply.FromString(packet.header)
+        step = reply.WhichOneof("step")
+        assert step in ("keys", "shares", "upload", "confirmation", "reveal", "closed")
+        for entry in map(json.loads, reply.ledger_lines):
+            assert entry.keys() - frame == allowed[entry["kind"]]
+            if entry["kind"] == "spend":
+                assert set(entry["signals"]) <= {
+                    "scored",
+                    "counts",
+                    "accuracy",
+                    "deviation",
+                    "cosine",
+                }
+                assert np.any(np.array(entry["signals"]["counts"]) % 1), "counts are noised"
+                rate = entry["releases"][0]["sampling_rate"]
+                assert 50 / rate == pytest.approx(round(len(data[site][1]), -1))
+        if step != "upload":
+            assert len(packet.payload) == 0
+            continue
+        uploads += 1
+        assert json.loads(reply.ledger_lines[-1])["kind"] == "spend"
+        # An unmasked update lies near zero. A masked one is even over the whole ring.
+        top_bits = np.frombuffer(packet.payload, "<u4") >> 28
+        counts = np.bincount(top_bits, minlength=16)
+        assert ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 80
+        assert len(packet.payload) <= 4 * (federation.job.strategy.size + 3)
+    assert uploads == 12
+
+
+def test_epsilon_rises_within_the_budget_and_agrees_with_opacus(tmp_path):
+    federation = Federation(tmp_path, small_plan(rounds=6, privacy__epsilon=2.0))
+    summary = federation.run()
+
+    for site in ("s0", "s3"):
+        spends = federation.spends(site)
+        epsilons = [spend["epsilon"] for spend in spends]
+        assert len(epsilons) == 6
+        assert epsilons == sorted(set(epsilons))
+        assert 1.7 < epsilons[-1] <= spends[-1]["epsilon_guarantee"] <= 2.0
+        assert summary["sites"][site] == {"epsilon": epsilons[-1], "delta": 1e-5}
+        second_opinion = []
+        for records in ("train", "validation"):
+            made = [r for spend in spends for r in spend["releases"] if r["records"] == records]
+            accountant = PRVAccountant()
+            steps = sum(release["steps"] for release in made)
+            accountant.history = [(made[0]["noise_multiplier"], made[0]["sampling_rate"], steps)]
+            second_opinion.append(accountant.get_epsilon(1e-5))
+        assert epsilons[-1] == pytest.approx(max(second_opinion), abs=0.02)
+
+
+def test_noise_in_the_model_is_what_the_ledgers_claim(tmp_path):
+    # Inputs of zero give the weights no gradient, so all that moves them is noise.
+    data = {site: (x * 0, y) for site, (x, y) in site_data(features=10_000).items()}
+    federation = Federation(tmp_path, small_plan(privacy__clip=0.7), data)
+    federation.run()
+
+    variance = 0.0
+    for attempt in federation.attempts():
+        for site, weight in attempt["weights"].items():
+            train = federation.spends(site)[attempt["round"] - 1]["releases"][0]
+            batch = train["sampling_rate"] * federation.job.sizes[site]
+            variance += (
+                train["steps"] * (weight * 0.5 * train["noise_multiplier"] * 0.7 / batch) ** 2
+            )
+    moved = (federation.model() - federation.job.learner.start())[:20_000]
+    assert moved.std() == pytest.approx(variance**0.5, rel=0.02)
+
+
+def test_a_failed_attempt_is_paid_for_and_the_run_ends_at_the_cap(tmp_path):
+    def lose_uploads(site, request, packet, handle):
+        reply = handle(packet)
+        lost = request.WhichOneof("step") == "inbox" and request.round == 2 and request.attempt == 1
+        return None if lost else reply
+
+    federation = Federation(tmp_path, small_plan(rounds=4, privacy__max_releases=4))
+    summary = federation.run(lose_uploads)
+
+    assert (summary["status"], summary["rounds"], summary["failed_attempts"]) == (
+        "ended early",
+        3,
+        1,
+    )
+    assert "3 of 4 rounds" in summary["reason"]
+    assert summary["test"]["accuracy"] > 0.8
+    spends = federation.spends("s0")
+    assert [(s["round"], s["attempt"]) for s in spends] == [(1, 1), (2, 1), (2, 2), (3, 1)]
+    assert spends[-1]["epsilon"] == pytest.approx(spends[-1]["epsilon_guarantee"])
+
+
+def test_sites_whose_budget_ran_out_unseen_retire(tmp_path):
+    def lose_uploads(site, request, packet, handle):
+        reply = handle(packet)
+        return None if request.WhichOneof("step") == "inbox" and request.round == 2 else reply
+
+    federation = Federation(tmp_path, small_plan(privacy__max_releases=3))
+    summary = federation.run(lose_uploads)
+
+    assert (summary["status"], summary["rounds"]) == ("ended early", 1)
+    assert len(federation.spends("s0")) == 3
+
+
+@pytest.mark.parametrize("strategy", ["feddaaw", "scaffold", "fedper"])
+def test_restarting_every_site_between_rounds_changes_nothing(tmp_path, strategy):
+    plan = small_plan(
+        aggregation__strategy=strategy, aggregation__bits=8, model__name="mlp", model__hidden=[4]
+    )
+    steady, restarted = Federation(tmp_path / "a", plan), Federation(tmp_path / "b", plan)
+
+    def restart(site, request, packet, handle):
+        if request.WhichOneof("step") == "announce":
+            restarted.sites[site] = restarted.new_site(site)
+        return restarted.sites[site].handle(packet)
+
+    assert steady.run() == restarted.run(restart)
+    assert steady.model().tobytes() == restarted.model().tobytes()
+
+
+def test_a_site_does_not_resume_on_changed_data(tmp_path):
+    federation = Federation(tmp_path)
+    federation.run()
+    federation.simulation.data.sites["s0"].inputs[0, 0] += 1
+    with pytest.raises(VeilfedError, match="data is not what this run began with"):
+        federation.new_site("s0")
+
+
+def test_a_site_that_was_away_catches_up_under_encryption(tmp_path):
+    def away(site, request, packet, handle):
+        return None if site == "s3" and request.round in (1, 2) else handle(packet)
+
+    plan = small_plan(aggregation__protection="masks+he")
+    federation = Federation(tmp_path, plan)
+    federation.run(away)
+
+    assert ["s3" in attempt["weights"] for attempt in federation.attempts()] == [False, False, True]
+    models = {federation.folder.site(site).model.read_bytes() for site in federation.sites}
+    assert len(models) == 1

@@ -1,0 +1,14 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+PlanFile = Annotated[Path, typer.Argument(metavar="PLAN", help="The plan, a TOML file.")]
+OutFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder for results.")]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Repeats a run bit for bit.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as privacy.epsilon=1."),
+]
