@@ -1,0 +1,149 @@
+"""What an audit found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dp.account import Balance
+from veilfed.audit.entries import Approval, Attempt
+from veilfed.audit.words import count, rounded_up
+from veilfed.runs.agreement import Agreement
+
+Verdict = Literal["verified", "unfinished", "failed"]
+# "unknown" is an attempt whose end the audited files do not tell.
+Outcome = Literal["counted", "dropped", "failed", "unknown"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    party: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.party}: {self.place}: {self.reason}"
+
+
+@dataclass(slots=True)
+class Spent:
+    """One release by one site. Epsilons are recomputed and cumulative; None without privacy."""
+
+    round: int
+    attempt: int
+    time: str
+    epsilon: float | None
+    epsilon_train: float | None
+    epsilon_validation: float | None
+    left: list[str]
+    accuracy: float | None
+    deviation: float | None
+    cosine: float | None
+    quality: float | None
+    outcome: Outcome = "unknown"
+    chance: float | None = None
+    weight: float | None = None
+
+
+@dataclass
+class SiteAudit:
+    """Figures cover the lines that verified. After a fault, the site may have spent more."""
+
+    name: str
+    approval: Approval | None = None
+    spends: list[Spent] = field(default_factory=list)
+    steps: dict[str, int] = field(default_factory=lambda: {"train": 0, "validation": 0})
+    epsilon: float | None = None
+    guarantee: float | None = None
+    fallback: float | None = None
+    opacus_epsilon: float | None = None
+    closed: str | None = None
+    lines: int = 0
+    head: str = ""
+
+    @property
+    def failed_attempts(self) -> int:
+        """Releases that were paid for and entered no model."""
+        return sum(spend.outcome in ("failed", "dropped") for spend in self.spends)
+
+
+@dataclass
+class Audit:
+    """The audit of one run, from the coordinator's folder or from one site's own."""
+
+    agreement: Agreement
+    own_site: str | None
+    sites: dict[str, SiteAudit]
+    attempts: list[Attempt]
+    ending: str | None
+    problems: list[Finding]
+    notes: list[str]
+    account: Balance | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return "failed" if self.problems else "verified" if self.ending else "unfinished"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "verified"
+
+    @property
+    def private(self) -> bool:
+        return self.agreement.plan.privacy.enabled
+
+    @property
+    def epsilon(self) -> float | None:
+        """The most that any audited site has spent."""
+        spent = (site.epsilon or 0.0 for site in self.sites.values())
+        return max(spent, default=0.0) if self.private else None
+
+    @property
+    def headline(self) -> str:
+        if self.problems:
+            return (
+                f"Audit failed with {count(len(self.problems), 'problem')}. The record was changed "
+                "or breaks the plan, so the figures cover only what could be verified."
+            )
+        whose = f"The ledger of {self.own_site} is" if self.own_site else "All ledgers are"
+        opening = f"Verified. {whose} intact."
+        if not self.ending:
+            opening = (
+                f"Unfinished. {whose} intact so far, but there is no closing entry: "
+                "the run is still going, or it stopped."
+            )
+        if not self.private:
+            return f"{opening} The run has NO differential privacy."
+        privacy, who = self.agreement.plan.privacy, "It" if self.own_site else "Each site"
+        return (
+            f"{opening} {who} spent at most epsilon {rounded_up(self.epsilon)} of its budget of "
+            f"{privacy.epsilon:g}, with delta {privacy.delta:g}, per {self.agreement.plan.unit}."
+        )
+
+
+@dataclass
+class HomeAudit:
+    """The audit of a site's lifetime account and of every run that it keeps."""
+
+    site: str
+    account: Balance | None
+    runs: list[Audit]
+    problems: list[Finding]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {run.verdict for run in self.runs}
+        if self.problems or "failed" in verdicts:
+            return "failed"
+        return "unfinished" if "unfinished" in verdicts else "verified"
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "verified"
+
+    @property
+    def headline(self) -> str:
+        held = f"account of {self.site} and its {count(len(self.runs), 'run')}"
+        return {
+            "verified": f"Verified. The {held} are intact.",
+            "unfinished": f"Unfinished. The {held} are intact, but not every run has closed.",
+            "failed": f"Audit failed. There are problems in the {held}.",
+        }[self.verdict]

@@ -1,0 +1,18 @@
+"""What (epsilon, delta) allows any test of whether one unit was in the data.
+
+These are the bounds of Kairouz, Oh and Viswanath (ICML 2015), Theorem 2.1.
+"""
+
+import math
+
+
+def most_found(epsilon: float, delta: float, false_alarms: float) -> float:
+    """The largest share of members flagged by a test that flags this share of non-members."""
+    growth = math.exp(min(epsilon, 700))
+    return min(growth * false_alarms + delta, 1 - (1 - delta - false_alarms) / growth, 1.0)
+
+
+def best_accuracy(epsilon: float, delta: float) -> float:
+    """How often a guess can be right when in and out are equally likely."""
+    odds = math.exp(-epsilon)
+    return (1 + delta * odds) / (1 + odds)

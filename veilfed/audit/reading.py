@@ -1,0 +1,55 @@
+"""Reading a signed file for an audit: up to its first fault, which is noted and not raised."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from dp.errors import DpError, LedgerError
+from dp.ledger import EMPTY_HEAD, Chain, LineError, Verify, read_lines
+from veilfed.audit.findings import Finding
+
+
+class SignedFile:
+    """`heads[n]` is the file's head when it had n lines, as far as its lines verify."""
+
+    def __init__(self, party: str, path: Path, verify: Verify) -> None:
+        self.party, self.path, self._verify = party, path, verify
+        self.heads = [EMPTY_HEAD]
+        self.problems: list[Finding] = []
+        self.broken = False
+        self.torn = False
+
+    @property
+    def length(self) -> int:
+        return len(self.heads) - 1
+
+    def entries(self, form: TypeAdapter[Any]) -> Iterator[Any]:
+        if not self.path.exists():
+            return
+        chain, size = Chain(self.path, self._verify), 0
+        try:
+            for line in read_lines(self.path):
+                entry = form.validate_python(chain.follow(line))
+                self.heads.append(chain.head)
+                size += len(line) + 1
+                yield entry
+            self.torn = self.path.stat().st_size > size
+            return
+        except LineError as error:
+            reason = error.reason
+        except ValidationError as error:
+            fault = error.errors()[0]
+            field = ".".join(map(str, fault["loc"][1:])) or "kind"
+            reason = f"it is signed, but its {field} is not valid: {fault['msg'][:200]}"
+        except LedgerError as error:
+            reason = str(error)
+        except DpError as error:
+            reason = f"it is signed, but not valid: {error}"
+        self.broken = True
+        self.report(self.length + 1, reason)
+
+    def report(self, line: int | None, reason: str) -> None:
+        place = f"{self.path}, line {line}" if line else str(self.path)
+        self.problems.append(Finding(self.party, place, reason.rstrip(".") + "."))

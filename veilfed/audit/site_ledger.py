@@ -1,0 +1,166 @@
+"""Holding one site's ledger to the plan, and recomputing its epsilon from its releases."""
+
+import math
+
+from dp.errors import DpError
+from dp.terms import Terms
+from veilfed.audit.entries import SITE_ENTRY, Approval, Enter, SiteClose, Spend
+from veilfed.audit.findings import SiteAudit, Spent
+from veilfed.audit.reading import SignedFile
+from veilfed.federation.quorum import quorum_for
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.folder import RunFolder
+
+# A recorded epsilon may differ from the recomputed one by this share: machines round differently.
+TOLERANCE = 1e-4
+
+
+class _Breach(Exception):
+    """A signed entry that the plan or the entries before it do not allow."""
+
+
+def same_epsilon(recorded: object, recomputed: float | None) -> bool:
+    if not isinstance(recorded, int | float) or recomputed is None:
+        return recorded is recomputed
+    return math.isclose(recorded, recomputed, rel_tol=TOLERANCE, abs_tol=1e-9)
+
+
+class SiteLedger(SignedFile):
+    """Reads the whole ledger when made. `entered` is the last attempt that the site entered."""
+
+    def __init__(self, agreement: Agreement, folder: RunFolder, site: str) -> None:
+        super().__init__(site, folder.ledger(site), agreement.roster.sites[site].verify)
+        self._agreement = agreement
+        self.result = SiteAudit(site, epsilon=0.0 if agreement.plan.privacy.enabled else None)
+        self.entered = (0, 0)
+        self._retried: set[tuple[int, int]] = set()
+        self._may_spend = False
+        for entry in self.entries(SITE_ENTRY):
+            try:
+                self._take_in(entry)
+            except (_Breach, DpError) as breach:
+                self.broken = True
+                self.report(entry.index + 1, str(breach))
+                break
+        if self.torn and self.result.closed is not None:
+            self.report(self.length + 1, "text was added after the closing entry")
+        for spend in self.result.spends:
+            if (spend.round, spend.attempt) in self._retried:
+                spend.outcome = "failed"
+        self.result.lines, self.result.head = self.length, self.heads[-1]
+
+    def _take_in(self, entry: Approval | Enter | Spend | SiteClose) -> None:
+        approval = self.result.approval
+        if self.result.closed is not None:
+            raise _Breach("there is an entry after the closing one")
+        if isinstance(entry, Approval) != (approval is None):
+            raise _Breach("a ledger has one approval, and it comes first")
+        if isinstance(entry, Approval):
+            self._approve(entry)
+        elif isinstance(entry, Enter):
+            self._enter(entry)
+        elif isinstance(entry, Spend) and approval:
+            self._spend(entry, approval.terms)
+        elif isinstance(entry, SiteClose):
+            self.result.closed = entry.reason
+
+    def _approve(self, entry: Approval) -> None:
+        agreement, terms = self._agreement, entry.terms
+        plan, privacy = agreement.plan, agreement.plan.privacy
+        if (entry.run, entry.roster) != (agreement.digest, agreement.roster.digest):
+            raise _Breach("this is the ledger of another run: it approves another plan or roster")
+        honest = quorum_for(plan, agreement.roster.sites).honest if plan.shares_noise else 1
+        compared = {
+            "site": (entry.site, self.party),
+            "unit": (entry.unit, plan.unit),
+            "simulated": (entry.simulated, agreement.simulated),
+            "privacy": (terms.private, privacy.enabled),
+            "delta": (terms.delta, privacy.delta),
+            "clip": (terms.train.sensitivity, privacy.clip),
+            "the number of noise shares": (terms.train.noise_shares, honest),
+            "the records trained on": (terms.train.records, "train"),
+        }
+        if terms.validation:
+            validation = terms.validation.records, terms.validation.noise_shares
+            compared["the validation mechanism"] = validation, ("validation", 1)
+        if plan.unit == "site":
+            compared["the sampling rate"] = terms.train.sampling_rate, 1
+        for name, (approved, planned) in compared.items():
+            if approved != planned:
+                raise _Breach(f"the approval gives {name} as {approved!r}, not {planned!r}")
+        if min(terms.cap, terms.steps, terms.validate_every) < 1:
+            raise _Breach("the approval's cap, steps and validation interval must be at least 1")
+        guarantee = terms.guarantee
+        if guarantee is not None and guarantee > privacy.epsilon:
+            raise _Breach(
+                f"the approval allows epsilon {guarantee:.4f}, and the plan {privacy.epsilon:g}"
+            )
+        self.result.approval = entry
+        self.result.guarantee, self.result.fallback = guarantee, terms.fallback_guarantee
+
+    def _enter(self, entry: Enter) -> None:
+        if entry.when <= self.entered or not 1 <= entry.round <= self._agreement.plan.rounds:
+            raise _Breach(
+                f"round {entry.round}, attempt {entry.attempt} was entered twice, out of order or "
+                "outside the plan"
+            )
+        if entry.round == self.entered[0]:
+            self._retried.add(self.entered)
+        self.entered, self._may_spend = entry.when, True
+
+    def _spend(self, entry: Spend, terms: Terms) -> None:
+        result = self.result
+        if entry.when != self.entered or not self._may_spend:
+            raise _Breach("each spend needs an attempt of its own, entered just before")
+        self._may_spend = False
+        taken = {
+            records: sum(r.steps for r in entry.releases if r.records == records)
+            for records in result.steps
+        }
+        steps = {records: result.steps[records] + taken[records] for records in taken}
+        if terms.private:
+            _check_releases(entry, terms, taken, steps["validation"], len(result.spends) + 1)
+        train = terms.epsilon_after(steps["train"], 0)
+        validation = terms.epsilon_after(0, steps["validation"])
+        epsilon = None if train is None or validation is None else max(train, validation)
+        figures = {
+            "epsilon": (entry.epsilon, epsilon),
+            "epsilon_guarantee": (entry.epsilon_guarantee, result.guarantee),
+            "fallback_epsilon": (entry.fallback_epsilon, result.fallback),
+        }
+        for name, (recorded, recomputed) in figures.items():
+            if not same_epsilon(recorded, recomputed):
+                raise _Breach(
+                    f"round {entry.round} records {name} {recorded}, but it comes to {recomputed}"
+                )
+        if entry.delta != terms.delta:
+            raise _Breach(f"it records delta {entry.delta:g}, and {terms.delta:g} was approved")
+        result.steps, result.epsilon = steps, epsilon
+        result.spends.append(
+            Spent(
+                entry.round,
+                entry.attempt,
+                entry.time,
+                epsilon,
+                train,
+                validation,
+                entry.left,
+                entry.signals.accuracy,
+                entry.signals.deviation,
+                entry.signals.cosine,
+                entry.quality,
+            )
+        )
+
+
+def _check_releases(
+    entry: Spend, terms: Terms, taken: dict[str, int], validations: int, releases: int
+) -> None:
+    if entry.releases != terms.releases(taken["train"], taken["validation"]):
+        raise _Breach("its releases do not have the approved sampling rate and noise")
+    if releases > terms.cap or taken["train"] > terms.steps or validations > terms.validation_cap:
+        raise _Breach("it goes past the approved number of releases or steps")
+    if entry.left and not taken["train"]:
+        raise _Breach("an update left the site, but no training step is recorded")
+    if entry.signals.accuracy is not None and not taken["validation"]:
+        raise _Breach("an accuracy left the site, but no validation release is recorded")

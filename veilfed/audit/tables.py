@@ -1,0 +1,145 @@
+"""The tables of an audit as plain text cells, for the terminal and for the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dp.account import Balance, Budget
+from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.audit.words import rounded_up
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows hold figures, except in the first column and the last `text_columns`."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+    text_columns: int = 0
+
+    @classmethod
+    def from_records(
+        cls, title: str, records: list[dict[str, str]], caption: str = "", text_columns: int = 0
+    ) -> "Table":
+        headings = list(records[0]) if records else []
+        return cls(title, headings, [list(r.values()) for r in records], caption, text_columns)
+
+    def is_figure(self, column: int) -> bool:
+        return 0 < column < len(self.headings) - self.text_columns
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """At most `most` of the items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+
+
+def sites_table(audit: Audit) -> Table:
+    faulty = {problem.party for problem in audit.problems}
+    sites = audit.sites.values()
+    records = []
+    for site in sites:
+        record = {"Site": site.name}
+        if audit.private:
+            last = site.spends[-1] if site.spends else None
+            record |= {
+                "Epsilon": rounded_up(site.epsilon),
+                "Training": rounded_up(last.epsilon_train if last else 0),
+                "Validation": rounded_up(last.epsilon_validation if last else 0),
+                "Guarantee": rounded_up(site.guarantee),
+            }
+        if any(s.fallback for s in sites):
+            record["Fallback"] = rounded_up(site.fallback)
+        if any(s.opacus_epsilon is not None for s in sites):
+            record["Opacus"] = rounded_up(site.opacus_epsilon)
+        state = "open" if site.closed is None else "closed"
+        record |= {
+            "Releases": f"{len(site.spends):,}",
+            "Failed": f"{site.failed_attempts:,}",
+            "Ledger": "FAULTY" if site.name in faulty else state,
+        }
+        records.append(record)
+    caption = "Failed counts the releases that entered no model."
+    if audit.private:
+        caption = (
+            "Epsilon is the larger of training and validation, which use different records. The "
+            f"guarantee is the epsilon at the site's cap on releases. {caption}"
+        )
+    return Table.from_records("Sites", records, caption, text_columns=1)
+
+
+def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[Table]:
+    """Epsilon after each round, for `width` sites a table. One site gets its split too."""
+    rounds = sorted({spend.round for site in audit.sites.values() for spend in site.spends})
+    if not audit.private or not rounds:
+        return []
+    shown = spread(rounds, most_rounds or len(rounds))
+    title = "Epsilon after each round"
+    if len(shown) < len(rounds):
+        title += f" ({len(shown)} of {len(rounds):,} rounds shown)"
+    if audit.own_site:
+        wanted = set(shown)
+        records = [
+            {
+                "Round": str(spend.round),
+                "Attempt": str(spend.attempt),
+                "Epsilon": rounded_up(spend.epsilon),
+                "Training": rounded_up(spend.epsilon_train),
+                "Validation": rounded_up(spend.epsilon_validation),
+            }
+            for spend in audit.sites[audit.own_site].spends
+            if spend.round in wanted
+        ]
+        return [Table.from_records(title, records)]
+    sites, tables = list(audit.sites.values()), []
+    for start in range(0, len(sites), width):
+        columns = {site.name: _column(site, shown) for site in sites[start : start + width]}
+        rows = [list(row) for row in zip(map(str, shown), *columns.values(), strict=True)]
+        marked = any(cell.endswith("*") for row in rows for cell in row)
+        caption = "* The site paid for an attempt that entered no model." if marked else ""
+        tables.append(Table(title, ["Round", *columns], rows, caption))
+    return tables
+
+
+def lifetime_table(account: Balance) -> Table:
+    amounts: dict[str, Budget] = {
+        "Budget": account.budget,
+        "Spent or reserved": account.spent(),
+        "Left": account.left(),
+    }
+    amounts |= {f"Left for {group}": account.left(group) for group in account.groups}
+    rows = [[name, f"{b.epsilon:g}", f"{b.delta:g}"] for name, b in amounts.items()]
+    caption = "A run without privacy has released data, which no budget covers."
+    return Table("Lifetime account", ["", "Epsilon", "Delta"], rows, caption * account.unbounded)
+
+
+def history_table(account: Balance) -> Table:
+    rows = []
+    for entry in account.history:
+        amount = entry.get("cost") or entry.get("budget")
+        details = [
+            entry.get("run", "")[:16],
+            amount and Budget(**amount),
+            entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
+            *(entry.get(name) for name in ("group", "policy", "key", "purpose", "reason")),
+        ]
+        summary = "; ".join(str(detail) for detail in details if detail)
+        rows.append([entry["time"][:19], entry["kind"], entry.get("who", ""), summary])
+    return Table("History", ["Time (UTC)", "Event", "Who", "Details"], rows, text_columns=3)
+
+
+def _column(site: SiteAudit, rounds: list[int]) -> list[str]:
+    spends, cells, taken = site.spends, [], 0
+    wasted = {spend.round for spend in spends if spend.outcome in ("failed", "dropped")}
+    for number in rounds:
+        while taken < len(spends) and spends[taken].round <= number:
+            taken += 1
+        cells.append(
+            rounded_up(spends[taken - 1].epsilon if taken else 0) + "*" * (number in wasted)
+        )
+    return cells

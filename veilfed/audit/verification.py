@@ -1,0 +1,250 @@
+"""Auditing a folder. This needs no records, no private key and no torch."""
+
+import hashlib
+from pathlib import Path
+
+from dp.account import Balance, read_balance
+from dp.errors import DpError
+from protocol.errors import ProtocolError
+from protocol.keys import Card
+from veilfed.audit.coordinator_log import CoordinatorLog
+from veilfed.audit.findings import Audit, Finding, HomeAudit
+from veilfed.audit.site_ledger import SiteLedger, same_epsilon
+from veilfed.errors import VeilfedError
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.files import read_text
+from veilfed.runs.folder import RunFolder
+from veilfed.runs.home import HomeFolder
+
+# A forger would have to search 2^128 rosters to match this many digits.
+LEAST_DIGEST_DIGITS = 32
+
+
+def audit_folder(
+    folder: Path | str,
+    roster_digest: str | None = None,
+    coordinator: Path | str | None = None,
+    opacus: bool = False,
+) -> Audit | HomeAudit:
+    """Verify a run folder, a site's own folder for a run, or a site's home with all its runs.
+
+    `roster_digest` is the roster's or the whole run's digest, from a source that you trust.
+    `coordinator` is the coordinator's folder, to hold a site's own ledger to its log.
+    `opacus` adds Opacus's accountant as a second opinion, and needs torch.
+    """
+    home = HomeFolder(Path(folder))
+    if RunFolder(home.path).holds_run or not home.card.is_file():
+        return audit_run(folder, roster_digest, coordinator, opacus)
+    if roster_digest is not None or coordinator is not None:
+        raise VeilfedError(
+            f"{folder} holds all of a site's runs, and a digest or a coordinator belongs to one. "
+            f"Name one of the folders in {home.runs}."
+        )
+    return _audit_home(home, opacus)
+
+
+def audit_run(
+    path: Path | str,
+    roster_digest: str | None = None,
+    coordinator: Path | str | None = None,
+    opacus: bool = False,
+) -> Audit:
+    """As `audit_folder`, for one run."""
+    folder = RunFolder(Path(path))
+    agreement = folder.read_agreement()
+    home = HomeFolder.around(folder) if not folder.log.exists() else None
+    own_site = _read_card(home).name if home else _only_site(agreement, folder)
+    if own_site and own_site not in agreement.roster.sites:
+        raise VeilfedError(f"{folder.path} holds a run that {own_site} has no part in.")
+    names = [own_site] if own_site else list(agreement.roster.sites)
+    ledgers = [SiteLedger(agreement, folder, site) for site in names]
+    sites = {ledger.party: ledger.result for ledger in ledgers}
+    result = Audit(agreement, own_site, sites, [], None, [], [])
+    _check_digest(result, folder, roster_digest)
+
+    if own_site is None and coordinator is not None:
+        raise VeilfedError(
+            f"{folder.path} is not a site's own folder. Leave out the coordinator's."
+        )
+    log_folder = folder if coordinator is None else RunFolder(Path(coordinator))
+    if coordinator is not None and not log_folder.log.is_file():
+        raise VeilfedError(f"{coordinator} is not a coordinator's folder: it has no log.")
+    if own_site is None or coordinator is not None:
+        _check_log(result, log_folder, ledgers)
+    else:
+        result.notes.append(
+            f"This is the own folder of {own_site}, so only its ledger was checked. "
+            "Add the coordinator's folder to hold it to the heads that the coordinator kept."
+        )
+    if own_site:
+        result.ending = sites[own_site].closed
+    if home:
+        _check_account(result, home, ledgers[0])
+    result.problems += [problem for ledger in ledgers for problem in ledger.problems]
+    _check_strays(result, folder)
+    if opacus:
+        _ask_opacus(result, folder)
+    return result
+
+
+def _only_site(agreement: Agreement, folder: RunFolder) -> str | None:
+    """The site whose own folder this is. It has one ledger and no files of a coordinator."""
+    if agreement.simulated or folder.log.exists() or folder.checkpoint.exists():
+        return None
+    present = [site for site in agreement.roster.sites if folder.ledger(site).exists()]
+    return present[0] if len(present) == 1 and not folder.summary.exists() else None
+
+
+def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> None:
+    agreement = result.agreement
+    if expected is None:
+        result.notes.append(
+            "The keys were taken from the folder's own roster. To rule out that the whole folder "
+            "was replaced, supply the roster's digest from a source that you trust."
+        )
+        return
+    digits = "".join(expected.replace("-", " ").split()).lower()
+    if not LEAST_DIGEST_DIGITS <= len(digits) <= 64 or digits.strip("0123456789abcdef"):
+        raise VeilfedError(
+            f"A digest has {LEAST_DIGEST_DIGITS} to 64 hexadecimal digits, and {expected[:80]!r} "
+            "does not. Copy it as `veilfed roster` or `veilfed approve` showed it."
+        )
+    if not any(known.startswith(digits) for known in (agreement.roster.digest, agreement.digest)):
+        reason = f"its digest is {agreement.roster.digest}, not the one supplied."
+        result.problems.append(Finding("roster", str(folder.path / "roster.json"), reason))
+
+
+def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> None:
+    log = CoordinatorLog(result.agreement, folder)
+    for ledger in ledgers:
+        log.cross_check(ledger)
+    if not log.length:
+        log.fall_short("this is no site's own folder, and a coordinator starts its log at once")
+    if folder.summary.exists() and not log.close:
+        log.fall_short(f"{folder.summary.name} is written only after the closing entry")
+    result.attempts, result.ending = log.attempts, log.close and log.close.reason
+    result.problems += log.problems
+    if result.own_site or not log.close:
+        return
+    sound = [ledger for ledger in ledgers if not ledger.problems]
+    _check_summary(result, folder, sound, log.close.rounds)
+    _check_model(result, folder, log.close.model)
+    if away := [ledger.party for ledger in sound if ledger.result.closed is None]:
+        result.notes.append(
+            f"The coordinator's copy has no closing entry from {', '.join(away)}. A site that was "
+            "away at the end may have spent more than the copy shows, up to its guarantee. "
+            "Audit its own folder."
+        )
+
+
+def _check_summary(result: Audit, folder: RunFolder, sound: list[SiteLedger], rounds: int) -> None:
+    """The summary is not signed, and it is what most people read."""
+    if not folder.summary.exists():
+        return
+    place = str(folder.summary)
+    try:
+        summary = folder.read_summary()
+        claims = {ledger: summary["sites"][ledger.party] for ledger in sound}
+        delta = result.agreement.plan.privacy.delta if result.private else None
+        for ledger, claim in claims.items():
+            if not same_epsilon(claim["epsilon"], ledger.result.epsilon) or claim["delta"] != delta:
+                reason = f"it gives {claim}, but the ledger's epsilon is {ledger.result.epsilon}."
+                result.problems.append(Finding(ledger.party, place, reason))
+        if summary["rounds"] != rounds:
+            reason = f"it gives {summary['rounds']} rounds, and the log {rounds}."
+            result.problems.append(Finding("coordinator", place, reason))
+    except (VeilfedError, KeyError, TypeError, OverflowError):
+        result.problems.append(Finding("coordinator", place, "it is damaged or lacks a site."))
+
+
+def _check_model(result: Audit, folder: RunFolder, digest: str | None) -> None:
+    if digest is None:
+        return
+    try:
+        with folder.model.open("rb") as file:
+            found = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        result.notes.append(f"The model was not checked: {error.strerror}.")
+        return
+    if found != digest:
+        reason = "this is not the model that the log's closing entry names."
+        result.problems.append(Finding("coordinator", str(folder.model), reason))
+
+
+def _check_strays(result: Audit, folder: RunFolder) -> None:
+    for path in sorted(folder.ledgers.glob("*.jsonl")):
+        if path.stem not in result.agreement.roster.sites:
+            result.problems.append(Finding(path.stem, str(path), "the roster has no such site."))
+
+
+def _check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
+    result.account = account = _read_account(home, result.problems)
+    if account is None:
+        return
+    site, nonce = ledger.result, result.agreement.roster.nonce
+    reservation, reason = account.runs.get(nonce), None
+    if reservation is None or reservation.run != result.agreement.digest:
+        reason = "it has no approval of this run, so it was cut or started again."
+    elif site.spends and not reservation.released and reservation.closed:
+        reason = "it was refunded for this run, whose ledger shows releases."
+    elif (site.guarantee or 0) > (reservation.cost.epsilon if reservation.cost else 0):
+        reason = "it reserved less for this run than the run's guarantee."
+    if reason:
+        result.problems.append(Finding(site.name, str(home.account), reason))
+    if reservation is None or ledger.problems:
+        return
+    ends = [e["kind"] for e in account.history if e.get("nonce") == nonce]
+    if reservation.released and not ledger.length:
+        ledger.report(None, "the ledger was deleted or emptied: the account shows releases")
+    elif reservation.released and site.closed is None and "close" in ends:
+        ledger.report(ledger.length + 1, "the ledger was cut here: the account shows the run's end")
+    elif reservation.closed and site.closed is None:
+        result.ending = "withdrawn"
+
+
+def _ask_opacus(result: Audit, folder: RunFolder) -> None:
+    try:
+        from dp.sgd.second_opinion import opacus_bounds
+    except ImportError:
+        raise VeilfedError("A second opinion needs torch and opacus. Install them.") from None
+    for site in result.sites.values():
+        if site.approval is None or site.epsilon is None:
+            continue
+        terms = site.approval.terms
+        releases = terms.releases(site.steps["train"], site.steps["validation"])
+        bounds = opacus_bounds(tuple(releases), terms.delta)
+        if bounds is None:
+            result.notes.append(f"Opacus's accountant gives no answer for {site.name}'s releases.")
+            continue
+        least, site.opacus_epsilon = bounds
+        if least > site.epsilon:
+            reason = f"Opacus finds epsilon to be at least {least:.4f}, above {site.epsilon:.4f}."
+            result.problems.append(Finding(site.name, str(folder.ledger(site.name)), reason))
+
+
+def _audit_home(home: HomeFolder, opacus: bool) -> HomeAudit:
+    result = HomeAudit(_read_card(home).name, None, [], [])
+    result.account = _read_account(home, result.problems)
+    reserved = result.account.runs.values() if result.account else []
+    expected = [home.run(run.run).path for run in reserved if run.released]
+    kept = sorted(path.parent for path in home.runs.glob("*/run.json"))
+    for path in dict.fromkeys(expected + kept):
+        try:
+            result.runs.append(audit_run(path, opacus=opacus))
+        except (VeilfedError, ProtocolError) as error:
+            reason = str(error) if path.exists() else "the account shows releases, but it is gone."
+            result.problems.append(Finding(result.site, str(path), reason))
+    return result
+
+
+def _read_card(home: HomeFolder) -> Card:
+    return Card.from_json(read_text(home.card))
+
+
+def _read_account(home: HomeFolder, problems: list[Finding]) -> Balance | None:
+    card = _read_card(home)
+    try:
+        return read_balance(home.account, card.verify)
+    except DpError as error:
+        problems.append(Finding(card.name, "its lifetime account", str(error)))
+        return None

@@ -1,0 +1,234 @@
+"""A plan in plain words, for whoever approves, signs or audits it.
+
+This reads the plan and never runs code that the plan names, so it is safe on a stranger's folder.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dp.terms import Terms
+from veilfed.audit.membership import most_found
+from veilfed.federation.quorum import Quorum, quorum_for
+from veilfed.federation.terms import site_terms
+from veilfed.plan.plan import Plan
+from veilfed.runs.agreement import Agreement
+
+UNITS = {
+    "record": "one record",
+    "person": "all the records of one person",
+    "site": "all the records of one site",
+}
+SIMULATED = (
+    "This is a simulation. One machine held all the data, and the noise follows from a known seed, "
+    "so nobody was protected. Test metrics, and settings chosen by comparing runs, lie outside the "
+    "guarantee."
+)
+NO_PRIVACY = (
+    "This run has no differential privacy. No noise is added and there is no epsilon: "
+    "the model and all that a site sends can reveal its records."
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    """Whole sentences, under the questions that an officer asks."""
+
+    warnings: list[str]
+    guarantee: list[str]
+    leaves: list[str]
+    trust: list[str]
+    unprotected: list[str]
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        headed = {
+            "Warnings": self.warnings,
+            "The guarantee": self.guarantee,
+            "What leaves a site": self.leaves,
+            "Who is trusted": self.trust,
+            "What is public or unprotected": self.unprotected,
+        }
+        return {heading: sentences for heading, sentences in headed.items() if sentences}
+
+
+def terms_in_words(agreement: Agreement, site: str) -> Description:
+    """What `site` agrees to. Unlike `describe`, this loads a strategy that the plan names."""
+    plan, sizes = agreement.plan, agreement.roster.sizes
+    return describe(plan, sizes, [site_terms(plan, sizes, site)])
+
+
+def describe(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> Description:
+    """Where the sites' terms differ, the weakest is stated."""
+    quorum = quorum_for(plan, sizes)
+    fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
+    return Description(
+        _warnings(plan, sizes, quorum, fallback),
+        _guarantee(plan, terms),
+        _leaves(plan),
+        _trust(plan, quorum, fallback),
+        _unprotected(plan),
+    )
+
+
+def weighting_rule(plan: Plan) -> str | None:
+    """The name of the rule, or None where only the user's own strategy knows it."""
+    strategy = plan.aggregation.strategy
+    if plan.unit == "site":
+        return "size"
+    if plan.aggregation.weights or ":" in strategy:
+        return plan.aggregation.weights
+    return strategy if strategy.startswith("feddaaw") else "size"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rounded_up(epsilon: float | None) -> str:
+    """An epsilon for reading, never shown as less than it is."""
+    return "none" if epsilon is None else f"{math.ceil(round(epsilon * 1000, 6)) / 1000:.3f}"
+
+
+def _warnings(plan: Plan, sizes: Mapping[str, int], quorum: Quorum, fallback: float) -> list[str]:
+    privacy, warnings = plan.privacy, []
+    update = "noised update" if privacy.enabled else "update"
+    if not privacy.enabled:
+        warnings.append(NO_PRIVACY)
+    if plan.aggregation.protection == "none":
+        warnings.append(f"There are no masks: the coordinator sees each site's own {update}.")
+    elif quorum.min_sites == 2:
+        warnings.append(
+            f"With only two sites in a sum, each can work out the other's {update} from the model. "
+            "The masks hide it from the coordinator alone."
+        )
+    if fallback:
+        warnings.append(
+            f"The noise is shared. If the coordinator colludes with more than "
+            f"{count(quorum.colluders, 'site')}, epsilon is up to {rounded_up(fallback)} "
+            f"rather than {privacy.epsilon:g}."
+        )
+    units = len(sizes) if plan.unit == "site" else max(sizes.values())
+    if privacy.enabled and privacy.delta * units >= 1:
+        warnings.append(
+            f"Delta {privacy.delta:g} is not below 1 in {units:,}, the number of {plan.unit}s it "
+            "has to protect. Choose a smaller delta."
+        )
+    return warnings
+
+
+def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
+    privacy = plan.privacy
+    if not privacy.enabled:
+        return []
+    unit = UNITS[plan.unit]
+    if plan.unit == "person":
+        unit += f" (the rows that share a value of {plan.task.id!r})"
+    sentences = [
+        f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
+        f"{privacy.delta:g}, for adding or removing {unit}.",
+        f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1 in 100 of "
+        f"those that were not, finds at most "
+        f"{math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))} in 100 of those "
+        "that were.",
+    ]
+    if terms:
+        sentences.append(
+            f"A site retires after {count(max(t.cap for t in terms), 'release')}. "
+            "An attempt that fails after the site has trained counts as one."
+        )
+    sentences.append("The guarantee is per site: someone with records at two sites pays twice.")
+    if plan.unit == "record":
+        sentences.append("Someone with several records at one site is protected less than this.")
+    return sentences
+
+
+def _leaves(plan: Plan) -> list[str]:
+    private, rule = plan.privacy.enabled, weighting_rule(plan)
+    noised = "exact, with no noise"
+    if private:
+        noised = "clipped and noised"
+        if plan.shares_noise:
+            noised = "clipped and with the site's share of the noise"
+    cover = {
+        "none": "in the clear",
+        "masks": "under masks that come off only in the sum",
+        "masks+he": "masked and then encrypted",
+    }[plan.aggregation.protection]
+    leaves = [
+        f"In each round that it joins: its update to the model, {noised}, {cover}. The same "
+        "vector holds its weight and any totals that the strategy needs."
+    ]
+    if plan.privacy.validation_share and plan.unit != "site":
+        leaves.append(
+            f"{'Noised' if private else 'Exact'} counts of right and wrong answers on the "
+            f"{plan.privacy.validation_share:.0%} of its {plan.unit}s that it keeps for "
+            "validation, and the accuracy and the weight that follow from them."
+        )
+    if rule != "size" and not plan.shares_noise:
+        leaves.append(
+            f"{'If the strategy asks for it, one' if rule is None else 'One'} number for how far "
+            f"{'private ' if private else ''}training turned the model's first layer (a cosine)."
+        )
+    if rule in ("feddaaw-paper", None):
+        leaves.append(
+            f"{'If the strategy asks for it, the' if rule is None else 'The'} load on its "
+            "processor and memory."
+        )
+    leaves.append("Its signed ledger, with the approver's name and the purpose, and masking keys.")
+    return leaves
+
+
+def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
+    trust = []
+    allies = "on its own" if not quorum.colluders else f"with {count(quorum.colluders, 'site')}"
+    if plan.privacy.enabled and not plan.shares_noise:
+        trust.append(
+            "For epsilon, nobody else: each site adds all of its own noise, so the guarantee holds "
+            "even if the coordinator and all other sites collude."
+        )
+    elif plan.privacy.enabled:
+        trust.append(
+            f"For epsilon, that at most {count(quorum.colluders, 'site')} will side with the "
+            f"coordinator. Each site adds 1/{quorum.honest} of the noise's variance and counts on "
+            "the others for the rest."
+            + (f" If more do, the fallback epsilon is {rounded_up(fallback)}." if fallback else "")
+        )
+    if plan.aggregation.protection != "none":
+        trust.append(
+            f"A coordinator that cheats, {allies}, gets from an attempt only one sum with at least "
+            f"{quorum.honest} honest updates in it. It can compare sums across attempts or send "
+            "crafted models, and masks do not protect against that."
+        )
+    if plan.aggregation.protection == "masks+he":
+        trust.append(
+            "A coordinator that follows the protocol sees neither the sums nor the model, unless a "
+            "site gives it the key that all sites hold."
+        )
+    code = [plan.model.factory, plan.model.loss, plan.aggregation.strategy]
+    code += [name for model in plan.site_models.values() for name in (model.factory, model.loss)]
+    if named := sorted({name for name in code if name and ":" in name}):
+        trust.append(
+            f"The plan's own code ({', '.join(named)}). It runs at each site with access to the "
+            "records, so read it before approving."
+        )
+    trust.append(
+        "Each site's own machine. A ledger shows what the software recorded; "
+        "no audit can prove that the noise was really added."
+    )
+    return trust
+
+
+def _unprotected(plan: Plan) -> list[str]:
+    holders = "Every site gets the trained model"
+    if plan.aggregation.protection != "masks+he":
+        holders = "The coordinator and every site get the trained model"
+    return [
+        "The plan (columns, ranges, categories and classes), the sites' names and their declared "
+        "sizes are known to all parties.",
+        "The coordinator sees who took part in each round and when, and each site's ledger with "
+        "its signals and weight. The other sites see a summary of those signals.",
+        f"{holders}, and with it whatever holds for the population as a whole.",
+        "Anyone on the network sees the sizes and timing of messages. Nothing here stops a site "
+        "from sending a poisoned update, or the coordinator from ending the run.",
+    ]

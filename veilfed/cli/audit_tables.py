@@ -1,0 +1,78 @@
+"""Audits and their tables on the terminal."""
+
+import rich.table
+from rich import box
+
+from veilfed.audit.findings import Audit, HomeAudit
+from veilfed.audit.tables import Table, history_table, lifetime_table, round_tables, sites_table
+from veilfed.audit.words import SIMULATED, Description, describe
+from veilfed.cli.terminal import console, errors, text
+
+MOST_ROUNDS = 50
+_STYLES = {"verified": "bold green", "unfinished": "bold yellow", "failed": "bold red"}
+
+
+def print_audit(audit: Audit | HomeAudit, every_round: bool = False) -> None:
+    """The verdict comes last, where a terminal leaves it in view."""
+    if isinstance(audit, HomeAudit):
+        for run in audit.runs:
+            _print_run(run, every_round)
+            console.print(text(run.headline, _STYLES[run.verdict]), end="\n\n")
+        if audit.account:
+            print_table(history_table(audit.account))
+    else:
+        _print_run(audit, every_round)
+    if audit.account:
+        print_table(lifetime_table(audit.account))
+    console.print(text(audit.headline, _STYLES[audit.verdict]))
+
+
+def print_problems(audit: Audit | HomeAudit) -> None:
+    runs = audit.runs if isinstance(audit, HomeAudit) else []
+    problems = dict.fromkeys(problem for part in (audit, *runs) for problem in part.problems)
+    for problem in problems or [audit.headline]:
+        errors.print(text(problem, "red"))
+
+
+def print_table(table: Table) -> None:
+    shown = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
+    )
+    for column, heading in enumerate(table.headings):
+        figure = table.is_figure(column)
+        # Fold rather than cut, so that a narrow terminal hides no digit.
+        shown.add_column(text(heading), justify="right" if figure else "left", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(text, row))
+    console.print(text(table.title, "bold"))
+    console.print(shown)
+    if table.caption:
+        console.print(text(table.caption, "dim"), soft_wrap=False)
+    console.print()
+
+
+def print_description(description: Description) -> None:
+    for heading, sentences in description.sections.items():
+        console.print(text(heading, "bold yellow" if sentences is description.warnings else "bold"))
+        listed = rich.table.Table.grid(padding=(0, 1))
+        for sentence in sentences:
+            listed.add_row(" -", text(sentence))
+        console.print(listed)
+        console.print()
+
+
+def _print_run(audit: Audit, every_round: bool) -> None:
+    agreement = audit.agreement
+    console.print(f"Run     {agreement.digest}\nRoster  {agreement.roster.digest}\n")
+    widest = max(7, *map(len, audit.sites)) + 2
+    width = max(1, (console.width - 8) // widest)
+    for table in round_tables(audit, None if every_round else MOST_ROUNDS, width):
+        print_table(table)
+    print_table(sites_table(audit))
+    terms = [site.approval.terms for site in audit.sites.values() if site.approval]
+    notes = describe(agreement.plan, agreement.roster.sizes, terms).warnings
+    notes += [SIMULATED] * agreement.simulated + audit.notes
+    if audit.ending not in (None, "finished"):
+        notes.insert(0, f"The run did not go to its last round: {audit.ending}.")
+    for note in notes:
+        console.print(text(note), soft_wrap=False, end="\n\n")
