@@ -7,7 +7,7 @@ from feddaaw.errors import FeddaawError
 
 Record = TypeVar("Record")
 
-# Above any real round number, standard deviation or bytes a second, and safe to square.
+# Above any real count or bytes a second, and safe to square.
 LARGEST = 10**12
 
 
@@ -17,11 +17,22 @@ def check_number(name: str, value: object, low: float, high: float = LARGEST) ->
         raise FeddaawError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
 
 
-def check_count(name: str, value: object) -> None:
+def check_whole(name: str, value: object) -> None:
     if type(value) is not int or not 0 <= value <= LARGEST:
         raise FeddaawError(
             f"{name} must be a whole number from 0 to {LARGEST:g}, not {value!r:.40}"
         )
+
+
+def check_counts(counts: object) -> None:
+    """Refuse anything but a list of (right, wrong) pairs. Noise can make either negative."""
+    if not isinstance(counts, list) or not counts:
+        raise FeddaawError("counts must be a list of pairs")
+    for pair in counts:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise FeddaawError("counts must be a list of pairs")
+        for count in pair:
+            check_number("a count", count, -LARGEST)
 
 
 def from_fields(kind: type[Record], fields: Any) -> Record:

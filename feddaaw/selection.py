@@ -6,13 +6,32 @@ import numpy as np
 
 from feddaaw.errors import FeddaawError
 from feddaaw.standing import Standing
-from feddaaw.weights import quality
+from feddaaw.weights import LEAST_QUALITY, Yardstick, assess, firmness, unserved
+
+LEAST_ODDS = LEAST_QUALITY
+MOST_ODDS = 4.0
 
 
-def probabilities(standings: Sequence[Standing], chance: float) -> np.ndarray:
-    """Each site's chance of being drawn first; none is below a tenth of another's."""
-    scores = np.array([quality(own, standings, chance) for own in standings])
-    return scores / scores.sum()
+def probabilities(
+    standings: Sequence[Standing], chance: float, progress: float, affordable: Sequence[float]
+) -> np.ndarray:
+    """Each site's chance of being drawn first.
+
+    `progress` is the share of the run done, and `affordable` each site's releases left for each
+    round left. No site's chance is below a fortieth of that of another that can afford as much.
+    """
+    usual = Yardstick.of(standings, chance)
+    odds = np.array([_odds(own, usual, progress) for own in standings])
+    # Without this the favoured sites would retire early, and leave the last rounds to the others.
+    odds *= np.minimum(1, affordable)
+    return odds / odds.sum()
+
+
+def _odds(own: Standing, usual: Yardstick, progress: float) -> float:
+    # Disagreement lowers only the weight. Lowering the odds too would starve a site that is merely
+    # different of the rounds in which it could show that.
+    learnable = max(LEAST_ODDS, assess(own, usual, progress).learnable)
+    return learnable * (1 + (MOST_ODDS - 1) * firmness(progress) * unserved(own, usual))
 
 
 def draw(probabilities: np.ndarray, count: int, uniforms: np.ndarray) -> np.ndarray:

@@ -1,21 +1,139 @@
-"""The default rule: how much of its size share a site keeps."""
+"""The default rule: how much of its size share a site keeps.
 
-from collections.abc import Sequence
-from statistics import median
+A low accuracy alone proves nothing, since a site with unusual records also starts low. So the rule
+asks three narrower questions, and a site keeps its whole share unless an answer is clearly no.
+"""
 
-from feddaaw.standing import Standing
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+from feddaaw.standing import Estimate, Standing
 
 LEAST_QUALITY = 0.1
+# An accuracy passes at this much above chance, or at this share of the cohort's lead if less.
+MARGIN = 0.18
+LEAD_SHARE = 0.6
+# The agreement factor reaches 0 this many margins below chance.
+DEPTH = 0.4
+# Agreement counts from the first of these shares of the run, and fully from the second.
+GRACE = (0.2, 0.4)
+# A first layer may turn this many times as far as the cohort's median.
+TURNS = 3.0
+# Honest sites' accuracies are taken to differ by this share of the cohort's lead.
+SPREAD = 0.5
 
 
-def quality(own: Standing, cohort: Sequence[Standing], chance: float) -> float:
-    """A factor in [0.1, 1]; 1 unless the site falls clearly short of its cohort."""
-    factor = 1.0
-    scored = [peer.accuracy for peer in cohort if peer.releases]
-    if own.releases and scored and (lead := median(scored) - chance) > 0.05:
-        ratio = max(0.0, min(1.0, (own.accuracy + own.deviation - chance) / (0.3 * lead)))
-        factor *= ratio * ratio
-    turns = [1 - peer.cosine for peer in cohort if peer.cosines]
-    if own.cosines and turns and 1 - own.cosine > 3 * median(turns) > 0:
-        factor *= 3 * median(turns) / (1 - own.cosine)
-    return max(LEAST_QUALITY, factor)
+@dataclass(frozen=True)
+class Yardstick:
+    """What is usual in a cohort. A lead is accuracy above chance, and 0 while none is certain."""
+
+    chance: float
+    trained_lead: float
+    received_lead: float
+    turn: float
+
+    @classmethod
+    def of(cls, cohort: Sequence[Standing], chance: float) -> "Yardstick":
+        turns = [_turn(peer) for peer in cohort if peer.cosines]
+        return cls(
+            chance,
+            _lead((peer.trained for peer in cohort), chance),
+            _lead((peer.received for peer in cohort), chance),
+            median_low(turns) if turns else 0.0,
+        )
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Three factors in [0, 1]."""
+
+    learnable: float  # Can any model predict the site's labels? Random labels fail this.
+    agreeing: float  # Does the federation's model come to fit them? Contradicting labels do not.
+    steady: float  # Does its first layer turn about as far as the others'?
+
+    @property
+    def quality(self) -> float:
+        return max(LEAST_QUALITY, min(self.learnable, self.agreeing) * self.steady)
+
+
+def quality(own: Standing, cohort: Sequence[Standing], chance: float, progress: float) -> float:
+    """The factor on a site's size share, in [0.1, 1]. `progress` is the share of the run done."""
+    return assess(own, Yardstick.of(cohort, chance), progress).quality
+
+
+def assess(own: Standing, usual: Yardstick, progress: float) -> Assessment:
+    learnable = agreeing = steady = 1.0
+    received = _margins(own.received, usual.chance, usual.received_lead)
+    trained = _margins(own.trained, usual.chance, usual.trained_lead)
+    if trained is not None and not _proved_learnable(own, usual.chance):
+        # A site with few classes may train a worse model than the one it received.
+        best = _unit(trained if received is None else max(trained, received))
+        learnable = best * best
+    if received is not None:
+        # The slope is gentle on purpose. At half weight, contradicting labels lose to the rest of
+        # the cohort and sink below chance, while records that are merely different keep climbing.
+        agreeing = 1 - firmness(progress) * (1 - _unit((received + DEPTH) / (1 + DEPTH)))
+    if own.cosines and _turn(own) > TURNS * usual.turn > 0:
+        steady = TURNS * usual.turn / _turn(own)
+    return Assessment(learnable, agreeing, steady)
+
+
+def scores_trained(own: Standing, chance: float) -> bool:
+    """Whether a site's next release should score the model it trained, or the one it received.
+
+    The trained one until it has shown that the labels can be learned; while that stays open, after
+    two tries, each in turn.
+    """
+    return not _proved_learnable(own, chance) and own.trained_releases < own.received_releases + 2
+
+
+def unserved(own: Standing, usual: Yardstick) -> float:
+    """From 0 to 1: how far the model lags at a site whose records it is clearly learning."""
+    received, lead = own.received, usual.received_lead
+    if received is None or lead == 0 or _sure_lead(received, usual.chance) < _margin(lead):
+        return 0.0
+    return _unit(3 * (0.9 - (received.accuracy - usual.chance) / lead))
+
+
+def firmness(progress: float) -> float:
+    """From 0 to 1: how much the received model's accuracy says by this share of the run."""
+    return _unit((progress - GRACE[0]) / (GRACE[1] - GRACE[0]))
+
+
+def _proved_learnable(own: Standing, chance: float) -> bool:
+    return own.trained is not None and _sure_lead(own.trained, chance) >= MARGIN
+
+
+def _margins(estimate: Estimate | None, chance: float, lead: float) -> float | None:
+    """Accuracy above chance, in units of the passing margin, once shrunk towards the cohort's."""
+    if estimate is None or lead == 0:
+        return None
+    noise, spread = estimate.error * estimate.error, SPREAD * lead * SPREAD * lead
+    shrunk = ((estimate.accuracy - chance) * spread + lead * noise) / (spread + noise)
+    return shrunk / _margin(lead)
+
+
+def _margin(lead: float) -> float:
+    return min(MARGIN, LEAD_SHARE * lead)
+
+
+def _lead(estimates: Iterable[Estimate | None], chance: float) -> float:
+    """Two thirds of the way up, so that a cohort in which bad sites are many still sets a bar."""
+    leads = sorted(_sure_lead(estimate, chance) for estimate in estimates if estimate)
+    lead = leads[2 * len(leads) // 3] if leads else 0.0
+    return lead if lead >= 0.01 else 0.0
+
+
+def _sure_lead(estimate: Estimate, chance: float) -> float:
+    return estimate.accuracy - estimate.error - chance
+
+
+def _turn(standing: Standing) -> float:
+    """The distance between the two layers' unit vectors: about their angle, when that is small."""
+    return math.sqrt(2 - 2 * standing.cosine)
+
+
+def _unit(value: float) -> float:
+    return min(1.0, max(0.0, value))

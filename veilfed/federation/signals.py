@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dp.gate import Spend
-from feddaaw.checks import from_fields
+from feddaaw.checks import check_counts, from_fields
 from feddaaw.errors import FeddaawError
 from feddaaw.signals import Signal, accuracy_from_counts, cosine
 from feddaaw.standing import Standing
@@ -28,15 +28,20 @@ def measure(
     """The `signals` of a spend. `trained` is given only where it is private on its own."""
     signals: dict[str, Any] = {}
     if spend.may_validate and spend.terms.validation:
-        counts = holding.score_counts(spend, received)
-        accuracy, deviation = accuracy_from_counts(
-            counts, spend.terms.validation.noise_std, holding.expected_validation_units
+        # The choice of model follows from earlier releases, so it costs nothing.
+        model = (
+            trained if trained is not None and job.weighting.scores_trained(standing) else received
+        )
+        counts = holding.score_counts(spend, model)
+        accuracy, deviation, doubt = accuracy_from_counts(
+            counts, spend.terms.validation.noise_std, job.task.chance
         )
         signals |= {
-            "scored": "received",
+            "scored": "received" if model is received else "trained",
             "counts": counts.round(3).tolist(),
             "accuracy": accuracy,
             "deviation": deviation,
+            "doubt": doubt,
         }
     if trained is not None and job.weighting.uses_signals:
         first = holding.learner.layout[0]
@@ -46,13 +51,26 @@ def measure(
     return signals
 
 
-def signal_of(round_number: int, signals: Any) -> Signal:
+def read_signal(signals: Any) -> Signal:
     """Raises FeddaawError unless `signals` has the form that `measure` gives."""
     if not isinstance(signals, dict):
         raise FeddaawError("signals must be a table")
+    if signals.get("accuracy") is None:
+        return Signal(cosine=signals.get("cosine"))
+    if signals.get("scored") not in ("received", "trained"):
+        raise FeddaawError('an accuracy must be of the "received" or the "trained" model')
+    check_counts(signals.get("counts"))
     return Signal(
-        round_number, signals.get("accuracy"), signals.get("deviation", 0.0), signals.get("cosine")
+        signals["accuracy"],
+        signals.get("deviation", -1),
+        signals.get("doubt", -1),
+        signals["scored"] == "trained",
+        signals.get("cosine"),
     )
+
+
+def signal_of(round_number: int, signals: Any) -> Signal:
+    return read_signal(signals)
 
 
 def to_note(standing: Standing) -> bytes:

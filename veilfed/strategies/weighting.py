@@ -30,6 +30,10 @@ class BySize:
         self.chance = chance
         self.rounds = rounds
 
+    def scores_trained(self, own: Standing) -> bool:
+        """Whether the site's next accuracy is that of its trained model, where that is allowed."""
+        return False
+
     def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
         """The site's factor, at most 1."""
         return 1.0
@@ -39,18 +43,38 @@ class BySize:
 
 
 class BySignals(BySize):
+    """The default FedDAAW rule."""
+
     uses_signals = True
 
+    def scores_trained(self, own: Standing) -> bool:
+        return weights.scores_trained(own, self.chance)
+
     def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
-        return weights.quality(own, cohort, self.chance)
+        return weights.quality(own, cohort, self.chance, self._progress(round_number))
 
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
-        return selection.probabilities([site.standing for site in sites], self.chance)
+        rounds_left = self.rounds - round_number + 1
+        return selection.probabilities(
+            [site.standing for site in sites],
+            self.chance,
+            self._progress(round_number),
+            [site.releases_left / rounds_left for site in sites],
+        )
+
+    def _progress(self, round_number: int) -> float:
+        return (round_number - 1) / self.rounds
 
 
-class AsInThePaper(BySignals):
+class AsInThePaper(BySize):
+    """FedDAAW's full form."""
+
     uses_size = False
+    uses_signals = True
     uses_resources = True
+
+    def scores_trained(self, own: Standing) -> bool:
+        return True
 
     def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
         return paper.weight(own)
