@@ -6,7 +6,9 @@ rows can only lead to a refusal, never to another value.
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -23,7 +25,7 @@ MISSING, UNKNOWN = -1, -2
 
 _CURRENCY = re.compile(r"^([+-]?)\s*[$€£¥]\s*|\s*[$€£¥]$")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
-_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _WITH_MARK = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d*)(\.\d*)?(e[+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[+-]?\d+)?"),
@@ -56,7 +58,7 @@ def positions(
 
 def _bare(cell: str) -> str:
     """A cell without what only decorates a number."""
-    text = cell.strip().casefold().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).strip().casefold().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
     return _SPACED_THOUSANDS.sub("", _CURRENCY.sub(r"\1", text))
@@ -85,31 +87,41 @@ def readings(cell: str) -> dict[str, float]:
 
 
 class NumberReader:
-    """Reads a table's numeric columns, which together show the file's decimal mark."""
+    """Reads a table's numeric columns, which together show the file's decimal mark.
+
+    The mark matters only for cells such as 1,234 and 1.234. All others speak for themselves.
+    """
 
     def __init__(self, table: Table, names: Sequence[str], decimal: str | None) -> None:
-        self.table = table
-        self.stated = None if table.typed else decimal
-        self.marks = set(self.stated or "")
-        commas = any((np.strings.find(table.columns[name], ",") >= 0).any() for name in names)
-        self.points_only = not commas and self.stated != ","
-        if not self.points_only:
-            for name in names:
-                for marks in map(readings, set(table.columns[name].tolist())):
-                    self.marks.update(marks if len(marks) == 1 else ())
+        self.table, self.names, self.stated = table, names, decimal
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """The plan's decimal mark, and those that some cell cannot be read without."""
+        marks = set(self.stated or "")
+        for name in self.names:
+            for found in map(readings, set(self.table.columns[name].tolist())):
+                marks.update(found if len(found) == 1 else ())
+        return marks
+
+    @cached_property
+    def _has_commas(self) -> bool:
+        columns = (self.table.columns[name] for name in self.names)
+        return self.stated == "," or any(_holding(cells, ",").any() for cells in columns)
 
     def read(self, name: str, missing: Sequence[Value] = ()) -> np.ndarray:
         """The column as float64, with NaN where a value is missing."""
         cells = self.table.columns[name]
         codes = {comparable(value) for value in missing}
-        values = self._read_plain(cells) if self.points_only else None
+        grouped = self.stated is None and _points_may_group(cells)
+        values = None if grouped or self._has_commas else _read_plain(cells)
         if values is None:
             different, rows = distinct(cells)
             values = np.empty(len(different))
             for at, cell in enumerate(different):
                 try:
                     skipped = codes and comparable(cell) in codes
-                    values[at] = math.nan if skipped else self._read_cell(cell)
+                    values[at] = math.nan if skipped else self._read_cell(cell, grouped)
                 except ValueError as error:
                     place = self.table.describe(name, int(np.argmax(rows == at)))
                     raise VeilfedError(f"{place} {error}") from None
@@ -117,37 +129,51 @@ class NumberReader:
         values[np.isin(values, [code for code in codes if isinstance(code, float)])] = np.nan
         return values
 
-    @staticmethod
-    def _read_plain(cells: np.ndarray) -> np.ndarray | None:
-        """The quick way, for a column of ordinary numbers and gaps."""
-        # Python's own number syntax allows 1_000, which the careful way refuses.
-        if (np.strings.find(cells, "_") >= 0).any():
-            return None
-        gaps = (cells == "") | (cells == "?") | (cells == "NA")
-        values = np.full(len(cells), np.nan)
-        try:
-            with np.errstate(over="ignore"):
-                values[~gaps] = cells[~gaps].astype(np.float64)
-        except ValueError:
-            return None
-        return values
-
-    def _read_cell(self, cell: str) -> float:
+    def _read_cell(self, cell: str, grouped: bool) -> float:
         found = readings(cell)
         if not found:
             raise ValueError(
                 "is not a number. Correct it or, if it stands for a missing value, list it in "
                 "that column's missing = [...]."
             )
-        either = _EITHER_WAY.fullmatch(_bare(cell)) if len(found) == 2 else None
+        either = EITHER_WAY.fullmatch(_bare(cell)) if len(found) == 2 else None
         if either is None:
             return next(iter(found.values()))
-        if either[1] == "." and (self.table.typed or "," not in self.marks):
-            return found["."]
+        point = either[1] == "."
         # Without the plan's word, 1.234 is never 1234: alone in a file it would have been 1.234.
-        if len(self.marks) == 1 and (either[1] == "," or self.stated):
-            return found[next(iter(self.marks))]
+        if len(self._marks) == 1 and (self.stated or not point or "." in self._marks):
+            return found[next(iter(self._marks))]
+        if point and not self._marks and not grouped:
+            return found["."]
         remedy = 'Set task.decimal to "." or ",".'
-        if len(self.marks) == 2:
+        if len(self._marks) == 2:
             remedy = "Use one decimal mark in the file, the one in task.decimal if that is set."
         raise ValueError(f"could be {found['.']:g} or {found[',']:g}. {remedy}")
+
+
+def _holding(cells: np.ndarray, character: str) -> np.ndarray:
+    return np.strings.find(cells, character) >= 0
+
+
+def _points_may_group(cells: np.ndarray) -> bool:
+    """Whether a column looks like 87, 950, 1.787: whole numbers, with points between thousands."""
+    pointed = _holding(cells, ".")
+    if not pointed.any() or pointed.all():
+        return False
+    shaped = (EITHER_WAY.fullmatch(_bare(cell)) for cell in cells[pointed])
+    return all(shaped) and not all(map(is_missing, cells[~pointed]))
+
+
+def _read_plain(cells: np.ndarray) -> np.ndarray | None:
+    """The quick way, for a column of ordinary numbers and gaps."""
+    # Python's own number syntax allows 1_000, which the careful way refuses.
+    if _holding(cells, "_").any():
+        return None
+    gaps = (cells == "") | (cells == "?") | (cells == "NA")
+    values = np.full(len(cells), np.nan)
+    try:
+        with np.errstate(over="ignore"):
+            values[~gaps] = cells[~gaps].astype(np.float64)
+    except ValueError:
+        return None
+    return values

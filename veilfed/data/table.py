@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -37,7 +38,7 @@ class Table:
     """Cells as text; wanted columns go by the plan's spelling of their names."""
     lines: np.ndarray
     typed: bool = False
-    """The file stores numbers as numbers, so a point in one is a decimal point."""
+    """From a file with rows and typed cells, not lines of text."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -72,7 +73,7 @@ def distinct(cells: np.ndarray) -> tuple[list[str], np.ndarray]:
 
 
 def _loose(name: str) -> str:
-    return _NAME_GAPS.sub(" ", name).strip().casefold()
+    return _NAME_GAPS.sub(" ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def _filled_width(cells: Sequence[str]) -> int:

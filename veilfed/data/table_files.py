@@ -15,6 +15,7 @@ import numpy as np
 from numpy.dtypes import StringDType
 
 from veilfed.data import limits
+from veilfed.data.cells import EITHER_WAY
 from veilfed.data.limits import check_limit
 from veilfed.data.table import Layout, Row, Table, filled_rows, gather, header_fit, listing, locate
 from veilfed.errors import VeilfedError
@@ -139,7 +140,11 @@ def _read_workbook(path: Path, layout: Layout) -> Table:
 def _cell_text(value: object) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         return "|".join(map(str, value))
-    return "" if value is None else str(value)
+    if value is None or isinstance(value, str):
+        return value or ""
+    # A stored number is in no doubt, and a fourth decimal keeps its text so.
+    text = str(value)
+    return text + "0" if EITHER_WAY.fullmatch(text) else text
 
 
 def _read_parquet(path: Path, layout: Layout) -> Table:

@@ -1,5 +1,6 @@
 """The plan's [task] table: what is predicted, and the public facts that encode a record."""
 
+import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -24,7 +25,7 @@ def comparable(value: object) -> str | float:
 
     Letter case and spacing do not count, and 1, 1.0 and "1" are one value.
     """
-    text = " ".join(str(value).split()).casefold()
+    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
     try:
         number = float(text)
     except ValueError:

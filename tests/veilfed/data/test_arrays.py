@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from veilfed.data.loading import load_inputs, load_records
+from veilfed.data.records import Records, join_records
+from veilfed.errors import VeilfedError
+from veilfed.plan.task import TaskPlan
+
+TWO = TaskPlan(classes=2)
+
+
+def saved(folder, **arrays):
+    np.savez(folder / "data.npz", **arrays)
+    return folder / "data.npz"
+
+
+def test_arrays_keep_their_shape_and_uint8_stays(tmp_path):
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 1, 3, 4)
+    records = load_records(saved(tmp_path, x=pixels, y=[[7], [3]]), TaskPlan(classes=[3, 7]))
+    assert records.inputs.dtype == np.uint8
+    assert np.array_equal(records.inputs, pixels)
+    assert records.targets.tolist() == [1, 0]
+
+
+def test_other_numbers_become_finite_float32_and_the_callers_array_is_untouched():
+    x = np.array([[1, np.nan], [np.inf, 2]], dtype=np.float32)
+    assert load_records((x, [0, 1]), TWO).inputs.tolist() == [[1, 0], [0, 2]]
+    assert np.isnan(x[0, 1])
+    assert load_inputs(np.array([4, 5]), TWO).dtype == np.float32
+
+
+@pytest.mark.parametrize("labels", [[1, 0], [1.0, 0.0], [True, False], ["YES", "no"]])
+def test_named_classes_take_positions_or_names(labels):
+    records = load_records((np.zeros((2, 1)), labels), TaskPlan(classes=["no", "yes"]))
+    assert records.targets.tolist() == [1, 0]
+
+
+def test_named_inputs_and_person_ids(tmp_path):
+    path = saved(tmp_path, x_words=[[1], [2], [3]], x_age=[0.5, 1, 2], y=[0, 1, 0], who=[9, 4, 9])
+    records = load_records(path, TaskPlan(classes=2, id="who"))
+    assert records.inputs["words"].tolist() == [[1], [3], [2]]
+    assert (records.inputs["words"].dtype, records.inputs["age"].dtype) == (np.int64, np.float32)
+    assert records.owners.tolist() == [0, 0, 1]
+
+
+class Visits(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, at):
+        return {"tokens": torch.tensor([at, 5]), "age": torch.ones(1).bfloat16()}, at % 2, "aab"[at]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        buffer = torch.zeros(1)
+        return ((buffer.fill_(at), at) for at in range(2))
+
+
+def test_torch_datasets():
+    records = load_records(Visits(), TaskPlan(classes=2, id="person"))
+    assert records.inputs["tokens"].tolist() == [[0, 5], [1, 5], [2, 5]]
+    assert (records.units, records.targets.tolist()) == (2, [0, 1, 0])
+    assert load_records(Stream(), TWO).inputs.tolist() == [[0], [1]]
+    with pytest.raises(VeilfedError, match=r"set task\.id"):
+        load_records(Visits(), TWO)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "task", "message"),
+    [
+        ({"images": [1], "y": [0]}, TWO, "no array x"),
+        ({"x": [1]}, TWO, "no labels"),
+        ({"x": [1, 2], "y": [0]}, TWO, r"lengths \[2, 1\]"),
+        ({"x": [], "y": []}, TWO, "at least one record"),
+        ({"x": [1, 2], "y": [0, 5]}, TWO, r"y\[1\]: '5' is not one of"),
+        ({"x": [1], "y": [[0, 1]]}, TWO, "one label a record"),
+        ({"x": ["a"], "y": [0]}, TWO, "Give real numbers"),
+        ({"x": np.array([{}]), "y": [0]}, TWO, "not of Python objects"),
+        ({"x": [[1, 2]], "y": [0]}, TaskPlan(classes=2, shape=[3]), r"shape \(2,\)"),
+        ({"x": [1], "y": [0]}, TaskPlan(classes=2, id="who"), "one person id a record"),
+        ({"x": [1], "y": [[0, 2]]}, TaskPlan(kind="multilabel", classes=2), "0 or 1"),
+    ],
+)
+def test_bad_arrays_get_one_clear_error(tmp_path, arrays, task, message):
+    with pytest.raises(VeilfedError, match=message):
+        load_records(saved(tmp_path, **arrays), task)
+
+
+def test_image_folders(tmp_path):
+    images = {
+        "cat/1.png": Image.new("L", (4, 2), 10),
+        "Dog/deep/2.PNG": Image.fromarray(np.full((2, 4), 20 * 256, dtype=np.uint16)),
+    }
+    for name, image in images.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        image.save(tmp_path / name)
+    (tmp_path / "cat/._1.png").write_text("a Mac's side file")
+    records = load_records(tmp_path, TaskPlan(classes=["cat", "dog"]))
+    assert records.inputs.shape == (2, 1, 2, 4)
+    assert dict(zip(records.targets, records.inputs[:, 0, 0, 0], strict=True)) == {0: 10, 1: 20}
+
+    Image.new("RGB", (9, 9)).save(tmp_path / "cat/3.jpg")
+    with pytest.raises(VeilfedError, match=r"Set task\.shape"):
+        load_records(tmp_path, TaskPlan(classes=["cat", "dog"]))
+    resized = TaskPlan(classes=["cat", "dog"], shape=[3, 5, 6])
+    assert load_records(tmp_path, resized).inputs.shape == (3, 3, 5, 6)
+    (tmp_path / "cat/4.png").write_text("not an image")
+    with pytest.raises(VeilfedError, match=r"4\.png cannot be read as an image"):
+        load_records(tmp_path, resized)
+
+
+def test_joined_records_keep_persons_apart_and_the_digest_sees_every_part():
+    x, y, persons = np.arange(3.0)[:, None], np.array([0, 1, 0]), np.array([5, 2, 5])
+    records = Records(x, y, persons)
+    assert records.inputs[:, 0].tolist() == [1, 0, 2]
+    assert join_records([records, records]).owners.tolist() == [0, 1, 1, 2, 3, 3]
+    others = [Records(x + 1, y, persons), Records(x, 1 - y, persons), Records(x, y, np.arange(3))]
+    assert len({each.digest() for each in [records, Records(x, y, persons), *others]}) == 4

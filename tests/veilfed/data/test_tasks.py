@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import torch
+from pydantic import ValidationError
+from sklearn import metrics
+from torch.nn import functional
+
+from veilfed.data.tasks import task_for
+from veilfed.plan.task import TaskPlan
+
+PLANS = {
+    "binary": TaskPlan(classes=["no", "yes"], class_weights=[0.1, 1]),
+    "classes": TaskPlan(classes=5),
+    "multilabel": TaskPlan(kind="multilabel", classes=["a", "b", "c"], class_weights=[0.2, 1, 0.5]),
+    "regression": TaskPlan(kind="regression", range=[100, 500]),
+}
+
+
+def example(name, count=400):
+    task, rng = task_for(PLANS[name]), np.random.default_rng(0)
+    # Rounded, so that ranks have ties.
+    outputs = rng.normal(size=(count, task.outputs)).round(1).astype(np.float32)
+    if name == "regression":
+        return task, outputs, rng.uniform(-2, 2, count).astype(np.float32)
+    if name == "multilabel":
+        return task, outputs, (outputs + rng.normal(size=outputs.shape) > 1).astype(np.float32)
+    return task, outputs, (outputs + rng.gumbel(size=outputs.shape)).argmax(axis=1)
+
+
+@pytest.mark.parametrize("name", ["binary", "classes", "multilabel"])
+def test_metrics_agree_with_scikit_learn(name):
+    task, outputs, targets = example(name)
+    found = task.metrics(outputs, targets)
+    if name == "multilabel":
+        auc = metrics.roc_auc_score(targets, outputs)
+        balanced = np.mean(list(map(metrics.balanced_accuracy_score, targets.T, outputs.T > 0)))
+    else:
+        chances = torch.tensor(outputs).double().softmax(1).numpy()
+        auc = metrics.roc_auc_score(np.eye(task.outputs)[targets], chances)
+        balanced = metrics.balanced_accuracy_score(targets, outputs.argmax(axis=1))
+    assert found["auc"] == pytest.approx(auc, abs=1e-3)
+    assert found["balanced_accuracy"] == pytest.approx(balanced)
+
+
+def test_auc_is_left_out_where_one_class_is_absent():
+    task, outputs, _ = example("binary")
+    assert "auc" not in task.metrics(outputs, np.zeros(len(outputs), dtype=np.int64))
+
+
+def test_regression_reports_in_the_labels_units_against_unclamped_labels():
+    task = task_for(PLANS["regression"])
+    outputs, targets = np.array([[0.0], [9.0]]), task.scaled(np.array([310.0, 530.0]))
+    assert task.predictions(outputs)["prediction"].tolist() == [300, 500]
+    assert task.metrics(outputs, targets)["mse"] == pytest.approx((10**2 + 30**2) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_the_loss_is_torchs_own_with_one_value_a_record(name):
+    task, outputs, targets = example(name)
+    x, y = torch.tensor(outputs), torch.tensor(targets)
+    if name == "regression":
+        expected = functional.mse_loss(x[:, 0], y, reduction="none") / 2
+    elif name == "multilabel":
+        expected = functional.binary_cross_entropy_with_logits(x, y, reduction="none").sum(1)
+    else:
+        expected = functional.cross_entropy(x, y, reduction="none")
+    torch.testing.assert_close(task.loss(x, y), expected)
+
+
+@pytest.mark.parametrize("name", PLANS)
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e38])
+def test_scores_stay_between_0_and_1_whatever_the_model_says(name, value):
+    task, outputs, targets = example(name)
+    outputs[::2, 0] = value
+    scores = task.score(outputs, targets)
+    assert scores.shape == (len(targets),)
+    assert ((scores >= 0) & (scores <= 1)).all()
+    assert set(task.groups(targets)) == set(range(task.group_count))
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_model_that_knows_nothing_scores_chance(name):
+    task, outputs, targets = example(name, 20_000)
+    blind = outputs[::-1] * (name != "regression")
+    assert task.score(blind, targets).mean() == pytest.approx(task.chance, abs=0.02)
+
+
+def test_class_weights_follow_the_target():
+    assert task_for(PLANS["binary"]).weights(np.array([1, 0])) == pytest.approx([1, 0.1])
+    flags = np.array([[1, 0, 1], [0, 0, 0]], dtype=np.float32)
+    assert task_for(PLANS["multilabel"]).weights(flags) == pytest.approx([0.5, 0.2])
+
+
+def test_predictions_name_the_classes():
+    found = task_for(PLANS["binary"]).predictions(np.log([[1.0, 3.0]]))
+    assert (found["prediction"][0], found["probability_yes"][0]) == ("yes", pytest.approx(0.75))
+    several = task_for(PLANS["multilabel"]).predictions(np.array([[1.0, -1.0, 2.0]]))
+    assert several["prediction"].tolist() == ["a|c"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"classes": None}, "needs its classes"),
+        ({"classes": ["Yes", "yes"]}, "twice"),
+        ({"classes": 10**9}, "at most"),
+        ({"kind": "regression", "classes": None}, "public range"),
+        ({"class_weights": [1]}, "one weight for each"),
+        ({"class_weights": [1, 8]}, "less than or equal to 1"),
+        ({"thresholds": [0, 1]}, "one fewer"),
+        ({"label": None}, "label column"),
+        ({"label": "Age"}, "both label and an input"),
+        ({"columns": {"age": {}}}, "exactly one of"),
+        ({"columns": {"age": {"range": [5, 5]}}}, "low below high"),
+        ({"columns": {"age": {"range": [1, 5], "log": True, "typical": [0, 2]}}}, "above 0"),
+    ],
+)
+def test_a_task_that_contradicts_itself_is_refused(keys, message):
+    with pytest.raises(ValidationError, match=message):
+        TaskPlan(**{"label": "y", "classes": 2, "columns": {"age": {"range": [0, 1]}}} | keys)
