@@ -35,7 +35,10 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'veilfed' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"veilfed.{_HOMES[name]}"), name)
+    from veilfed.errors import one_kind_of_error
+
+    found = getattr(importlib.import_module(f"veilfed.{_HOMES[name]}"), name)
+    return found if isinstance(found, type) else one_kind_of_error()(found)
 
 
 def __dir__() -> list[str]:

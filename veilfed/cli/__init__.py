@@ -14,25 +14,23 @@ from protocol.errors import ProtocolError
 from secure_agg.errors import SecureAggError
 from veilfed import SOFTWARE
 from veilfed.cli.terminal import errors, text
-from veilfed.errors import VeilfedError
+from veilfed.errors import VeilfedError, one_kind_of_error
 
 COMMANDS = {
     "Experiment": ("demo", "init", "budget", "simulate", "sweep", "predict", "stats", "evaluate"),
     "Deploy": ("keygen", "roster", "approve", "coordinator", "site", "status"),
     "Audit": ("audit", "report", "attack"),
 }
-EXPECTED_ERRORS = (VeilfedError, DpError, FeddaawError, ProtocolError, SecureAggError)
 
 
 def main() -> None:
     warnings = _Warnings(logging.WARNING)
     logging.getLogger("veilfed").addHandler(warnings)
     try:
-        _application()(prog_name="veilfed")
-    except EXPECTED_ERRORS as error:
+        with one_kind_of_error():
+            _application()(prog_name="veilfed")
+    except VeilfedError as error:
         _fail(str(error))
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
     except MemoryError:
         _fail("There is not enough memory for this model or data.")
     finally:
