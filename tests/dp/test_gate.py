@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dp.accountant import Release, epsilon
+from dp.errors import BudgetError, DpError, LedgerError
+from dp.gate import Gate, Spend
+from dp.ledger import Ledger
+from dp.mechanism import Mechanism
+from dp.randomness import Randomness
+from dp.terms import Terms
+from protocol.keys import Identity
+
+SITE = Identity.generate("site")
+TERMS = Terms(1e-5, 3, Mechanism("train", 0.1, 2.0, 0.5), 2, Mechanism("validation", 1, 9, 1), 2)
+
+
+def gate_at(path):
+    return Gate(TERMS, Ledger(path / "ledger.jsonl", SITE.sign, SITE.card.verify, "test"))
+
+
+def step(spend):
+    return spend.noisy_sum(100, lambda drawn: np.zeros(4), 4)
+
+
+def release(gate, round_number, compute=step):
+    gate.enter(round_number, 1)
+    return gate.release(Randomness.system(), compute)
+
+
+def test_a_restart_keeps_the_spend_and_the_cap(tmp_path):
+    for round_number in (1, 2, 3):
+        release(gate_at(tmp_path), round_number)
+    gate = gate_at(tmp_path)
+    assert gate.epsilon == pytest.approx(epsilon([Release("train", 0.1, 2.0, 3)], 1e-5))
+    with pytest.raises(BudgetError, match="all 3 releases"):
+        gate.enter(4, 1)
+
+
+def test_no_attempt_is_entered_or_released_twice(tmp_path):
+    with pytest.raises(DpError, match="one release"):
+        gate_at(tmp_path).release(Randomness.system(), step)
+    release(gate_at(tmp_path), 2)
+    with pytest.raises(DpError, match="one release"):
+        gate_at(tmp_path).release(Randomness.system(), step)
+    for earlier in ((2, 1), (1, 5)):
+        with pytest.raises(BudgetError, match="does not come after"):
+            gate_at(tmp_path).enter(*earlier)
+
+
+def test_a_computation_that_fails_still_pays(tmp_path):
+    with pytest.raises(BudgetError, match="more than the 2 private steps"):
+        release(gate_at(tmp_path), 1, lambda spend: [step(spend) for _ in range(3)])
+    assert gate_at(tmp_path).last_spend["releases"][0]["steps"] == 2
+
+
+def test_nothing_comes_out_if_the_ledger_cannot_be_written(tmp_path):
+    gate = gate_at(tmp_path)
+    gate.enter(1, 1)
+    (tmp_path / "ledger.jsonl").unlink()
+    with pytest.raises(LedgerError):
+        gate.release(Randomness.system(), step)
+
+
+def test_validation_comes_no_more_often_than_the_terms_say(tmp_path):
+    def validate(spend):
+        return spend.score_counts(np.ones(3), np.zeros(3, int), None, 1)
+
+    gate = gate_at(tmp_path)
+    with pytest.raises(BudgetError, match="no validation"):
+        release(gate, 1, lambda spend: [validate(spend), validate(spend)])
+    with pytest.raises(BudgetError, match="no validation"):
+        release(gate, 2, validate)
+    assert release(gate, 3, validate).shape == (1, 2)
+
+
+def test_an_empty_draw_is_noised_and_counted_without_touching_records():
+    spend = Spend(TERMS, False, Randomness.seeded(1))
+    total = spend.noisy_sum(0, lambda drawn: pytest.fail("no forward pass"), 40_000)
+    assert total.std() == pytest.approx(2.0 * 0.5, rel=0.02)
+    assert spend.train_steps == 1
+
+
+def test_steps_draw_fresh_samples_and_noise_whatever_torch_is_seeded_with():
+    import torch
+
+    draws = []
+
+    def keep(drawn):
+        draws.append(drawn.tobytes())
+        return 0
+
+    for _ in range(2):
+        torch.manual_seed(0)
+        spend = Spend(TERMS, False, Randomness.system())
+        draws += [spend.noisy_sum(1000, keep, 4).tobytes() for _ in range(2)]
+    assert len(set(draws)) == 8
+
+
+rows = st.lists(st.tuples(st.floats(), st.integers(0, 2)), min_size=1, max_size=4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(rows, min_size=2, max_size=5))
+def test_one_person_moves_the_counts_by_at_most_one(persons):
+    def counts(persons):
+        scores, groups = np.array([row for person in persons for row in person]).T
+        owners = np.repeat(np.arange(len(persons)), [len(person) for person in persons])
+        return Spend(TERMS, True, Randomness.seeded(1)).score_counts(
+            scores, groups.astype(int), owners, 3
+        )
+
+    assert 0.4 < np.linalg.norm(counts(persons) - counts(persons[:-1])) <= 1 + 1e-9

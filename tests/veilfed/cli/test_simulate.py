@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import veilfed
+from tests.support.federation import blobs
+from veilfed.cli import main
+
+PLAN = """rounds = 3
+[task]
+label = "sick"
+classes = ["no", "yes"]
+[task.columns]
+a = { range = [-5, 5] }
+b = { range = [-5, 5] }
+[simulation]
+data = "records.csv"
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    x, y = blobs(2000, features=2)
+    rows = [f"{a},{b},{['no', 'yes'][label]}" for (a, b), label in zip(x, y, strict=True)]
+    (tmp_path / "records.csv").write_text("\n".join(["a,b,sick", *rows]))
+    (tmp_path / "plan.toml").write_text(PLAN)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_seed_repeats_the_model_across_processes_interfaces_and_cores(folder):
+    # A user's own files of these names must not hide our packages.
+    for name in ("dp", "protocol"):
+        (folder / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    command = [
+        sys.executable,
+        "-m",
+        "veilfed",
+        "simulate",
+        "plan.toml",
+        "--out",
+        "a",
+        "--seed",
+        "5",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    torch.set_num_threads(3)
+    try:
+        summary = veilfed.simulate("plan.toml", "b", seed=5)
+    finally:
+        torch.set_num_threads(1)
+    veilfed.simulate("plan.toml", "c", seed=6)
+
+    a, b, c = ((folder / run / "model.safetensors").read_bytes() for run in "abc")
+    assert a == b != c
+    assert json.loads((folder / "a/summary.json").read_text()) == {"version": 1, **summary}
+    assert "Results are in a" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--set", "privacy.epsilonn=1"], "Did you mean 'epsilon'"),
+        (["--set", "task.columns.age={range=[0,1]}"], "age"),
+        (["--set", 'task.classes=["no","maybe"]'], "yes"),
+        (["--set", "privacy.epsilon=1e-9"], "Epsilon must lie between"),
+        (["--set", "simulation.sites=1"], "Too few sites"),
+        (["--set", "aggregation.cohort=9"], "only 4 sites"),
+        (["--set", "aggregation.min_sites=2"], "from 3 to 4"),
+        (["--set", "simulation.data=[red]gone.csv"], "[red]gone.csv"),
+        (["--out", "."], "already in use"),
+        (["--out", "plan.toml"], "already in use"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(
+    folder, monkeypatch, capsys, arguments, message
+):
+    monkeypatch.setattr(sys, "argv", ["veilfed", "simulate", "plan.toml", "--out", "a", *arguments])
+    with pytest.raises(SystemExit) as stop:
+        main()
+
+    printed = capsys.readouterr()
+    assert (stop.value.code, printed.out) == (1, "")
+    assert message in printed.err.partition("Error: ")[2]
+    assert sorted(path.name for path in folder.iterdir()) == ["plan.toml", "records.csv"]
+    assert (folder / "plan.toml").read_text() == PLAN
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "veilfed", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "pandas", "scipy", "grpc", "matplotlib"}
