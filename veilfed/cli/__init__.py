@@ -8,10 +8,6 @@ from typing import Annotated
 
 import typer
 
-from dp.errors import DpError
-from feddaaw.errors import FeddaawError
-from protocol.errors import ProtocolError
-from secure_agg.errors import SecureAggError
 from veilfed import SOFTWARE
 from veilfed.cli.terminal import errors, text
 from veilfed.errors import VeilfedError, one_kind_of_error
