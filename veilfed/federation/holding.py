@@ -29,9 +29,8 @@ class Holding:
         held_out = coins.uniform(records.units) < share
         self._train, self._validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         self._rate = sampling_rate(job.plan, job.sizes, site)
-        # Both are public, as they come from the declared size.
+        # Public, as it comes from the declared size.
         self.expected_batch = self._rate * job.sizes[site]
-        self.expected_validation_units = share * job.sizes[site]
 
     def score_counts(self, spend: Spend, at: np.ndarray) -> np.ndarray:
         records, task = self._records.select_units(self._validation), self._task

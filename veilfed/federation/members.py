@@ -16,7 +16,7 @@ from protocol import rounds_pb2 as wire
 from protocol.link import Link, Packet
 from secure_agg.errors import PeerError
 from veilfed.federation.job import Job
-from veilfed.federation.signals import signal_of
+from veilfed.federation.signals import read_signal
 from veilfed.runs.folder import RunFolder
 from veilfed.strategies.weighting import Candidate
 
@@ -31,7 +31,8 @@ class Member:
 
     def __init__(self, job: Job, name: str, folder: RunFolder) -> None:
         self._job, self.name = job, name
-        self.ledger = LedgerCopy(folder.ledger(name), job.verifier(name))
+        # The site keeps the original, and sends again what a power cut here loses.
+        self.ledger = LedgerCopy(folder.ledger(name), job.verifier(name), sync=False)
         self.standing = Standing()
         self.releases = 0
         self.spend: Entry = {}
@@ -78,7 +79,7 @@ class Member:
             if "signals" in entry:
                 check_number("quality", entry["quality"], 0, 1)
                 check_number("weight", entry["weight"], 0, 1)
-                self.standing = update(self.standing, signal_of(entry["round"], entry["signals"]))
+                self.standing = update(self.standing, read_signal(entry["signals"]))
             self.spend = entry
         elif entry["kind"] == "close":
             self.closed = True

@@ -27,7 +27,7 @@ from veilfed.federation.holding import Holding
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.memory import Memory, validation_coins
 from veilfed.federation.outcome import Outcome
-from veilfed.federation.signals import signal_of, to_note
+from veilfed.federation.signals import read_signal, to_note
 from veilfed.federation.site_ledger import Approval, approved_terms, open_ledger
 from veilfed.federation.state import State, final_model, for_sites
 from veilfed.federation.terms import site_terms
@@ -269,4 +269,4 @@ class Site:
 
     def _remember(self, entry: Entry) -> None:
         if entry["kind"] == "spend" and "signals" in entry:
-            self._standing = update(self._standing, signal_of(entry["round"], entry["signals"]))
+            self._standing = update(self._standing, read_signal(entry["signals"]))

@@ -5,7 +5,7 @@ from typing import Any
 
 from feddaaw.standing import update
 from veilfed.federation.job import Attempt, Job
-from veilfed.federation.signals import from_note, signal_of
+from veilfed.federation.signals import from_note, read_signal
 from veilfed.federation.terms import sampling_rate
 from veilfed.federation.vectors import WEIGHT_UNITS
 
@@ -19,7 +19,7 @@ class Weights:
         self._largest = max(attempt.cohort, key=job.sizes.__getitem__)
 
     def quality(self, site: str, signals: Any) -> float:
-        own = update(self._standings[site], signal_of(self._round, signals))
+        own = update(self._standings[site], read_signal(signals))
         return self._job.weighting.quality(own, list(self._standings.values()), self._round)
 
     def units(self, site: str, quality: float) -> int:

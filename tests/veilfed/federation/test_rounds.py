@@ -82,6 +82,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
                     "counts",
                     "accuracy",
                     "deviation",
+                    "doubt",
                     "cosine",
                 }
                 assert np.any(np.array(entry["signals"]["counts"]) % 1), "counts are noised"
