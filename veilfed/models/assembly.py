@@ -69,6 +69,10 @@ def _from_weights(
 def _build(plan: Plan, module: nn.Module | None) -> nn.Module:
     if module is not None:
         return _copied(module)
+    if plan.model.name == "module":
+        raise VeilfedError(
+            "This model is an nn.Module that was given in Python. Pass it again, as model=..."
+        )
     if plan.model.lora is not None:
         return build_lora(plan)
     if plan.model.factory is None:

@@ -15,17 +15,18 @@ from torch import Tensor, nn
 ANGLES = 6
 KERNEL = 5
 WAVELET_WIDTH = 1.0
-WAVELET_FREQUENCY = 1.6
+WAVELET_FREQUENCY = 1.3
 # The deviation of an averaging window, as a share of the distance between windows.
 WINDOW = 0.5
 MOST_SIDE = 64
 MOST_CELLS = 8
 # Channels kept after whitening, and the rank from which weaker ones are no longer amplified.
 CHANNELS = 36
-WHITENED = 28
+WHITENED = 22
 # Most of a channel's mean over the image is common to all images, and would use up the clip.
 CENTRING = 0.9
-COLOUR_GAIN = 1.0
+# Colour differences are faint beside the whitened channels, and their edges fainter still.
+TINT_GAIN, TINT_EDGE_GAIN = 25.0, 100.0
 # Every record's features have this norm. With a clip of 1, only well-fitted records go unclipped.
 NORM = 10.0
 MADE_UP_IMAGES = 512
@@ -61,8 +62,8 @@ class Scattering(nn.Module):
         maps = self.whitening @ (self._scatter(grey, self.cells) - self.mean)
         if self.shape[0] > 1:
             tints = _halved(images[:, 1:] - images[:, :-1])
-            colour = _averaged(torch.cat([tints, 4 * self._edges(tints)], 1), self.cells)
-            maps = torch.cat([maps, COLOUR_GAIN * 10 * colour.flatten(2)], 1)
+            colour = torch.cat([TINT_GAIN * tints, TINT_EDGE_GAIN * self._edges(tints)], 1)
+            maps = torch.cat([maps, _averaged(colour, self.cells).flatten(2)], 1)
         maps = maps - CENTRING * maps.mean(2, keepdim=True)
         return NORM * F.normalize(maps.flatten(1))
 

@@ -1,27 +1,133 @@
-"""Defaults that depend on the rest of the plan, or on the sites' declared sizes."""
+"""Defaults that depend on the rest of the plan, or on the sites' declared sizes.
+
+With privacy, the noise that training leaves in each weight is about
+
+    learning rate * clip * steps / signal,    signal = mu * records / sqrt(noise copies),
+
+whatever the batch size, where mu is the budget as a Gaussian shift. Each kind of model does best
+at a certain level of that noise, over a wide range of data sizes and budgets. So the learning rate
+is set to reach that level, and where a stable rate falls short, sites take more steps.
+"""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from veilfed.plan.model import builtin_for
 from veilfed.plan.plan import Plan
 
 EVALUATIONS = 50
+ONE_STEP_ROUNDS = 150
+ONE_STEP_MOMENTUM = 0.9
+LEAST_STEPS, MOST_PRIVATE_STEPS, MOST_PLAIN_STEPS = 5, 25, 50
+LEAST_BATCH, MOST_BATCH = 32, 1024
+# Batches grow until the noise multiplier is about this. Below it, the same budget buys less.
+NOISE_MULTIPLIER = 2.5
+# The final model is a moving average over about this share of the rounds.
+AVERAGED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Profile:
+    weight_noise: float
+    clipped_rate: float  # the largest stable learning rate at a clip of 1
+    plain_rate: float  # without clipping
+    regression_rate: float  # without clipping, where the loss's gradient has no bound
+    adam_rate: float
+
+
+PROFILES = {
+    "linear": Profile(0.5, 1.0, 0.2, 0.02, 0.01),
+    "mlp": Profile(0.18, 0.8, 0.2, 0.05, 0.01),
+    "cnn": Profile(0.05, 1.0, 0.1, 0.02, 0.003),
+    "scattering": Profile(0.2, 12.0, 1.0, 0.015, 0.01),
+    "text": Profile(0.3, 6.0, 1.0, 0.1, 0.02),
+    "module": Profile(0.1, 0.5, 0.1, 0.02, 0.003),
+}
 
 
 def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     """Fill in what the plan leaves unsaid, from public values alone."""
+    model = plan.model
+    if not (model.name or model.factory or model.lora):
+        plan = plan.with_values("model", name=builtin_for(plan.task))
+    if plan.one_step_rounds and "rounds" not in plan.model_fields_set:
+        plan = plan.model_copy(update={"rounds": ONE_STEP_ROUNDS})
+    plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / EVALUATIONS))
+    if plan.one_step_rounds:
+        plan = _unless_stated(plan, local_steps=1)
+    # Whoever gives a learning rate has tuned it for the plain values of the other settings.
+    if "learning_rate" in plan.training.model_fields_set:
+        return plan
+    profile = PROFILES[plan.model.name or "module"]
+    if plan.model.hidden and plan.model.name in ("scattering", "text"):
+        profile = PROFILES["mlp"]
+    plan = _unless_stated(plan, averaging=round(1 - 1 / max(1, AVERAGED_SHARE * plan.rounds), 4))
+    if plan.one_step_rounds and plan.training.optimizer == "sgd":
+        plan = _unless_stated(plan, momentum=ONE_STEP_MOMENTUM)
     mean_size = sum(sizes.values()) / len(sizes)
-    suggested = _suggested_training(plan, mean_size)
-    suggested["evaluate_every"] = math.ceil(plan.rounds / EVALUATIONS)
-    stated = plan.training.model_fields_set
-    return plan.with_values("training", **{k: v for k, v in suggested.items() if k not in stated})
-
-
-def _suggested_training(plan: Plan, mean_size: float) -> dict[str, Any]:
-    suggested: dict[str, Any] = {}
-    if plan.privacy.noise == "shared" and plan.unit != "site":
-        suggested["local_steps"] = 1
+    if plan.privacy.enabled and plan.unit != "site":
+        plan = _private_training(plan, profile, mean_size, len(sizes))
+    else:
+        plan = _plain_training(plan, profile, mean_size)
     if plan.training.optimizer == "adam":
-        suggested["learning_rate"] = 0.01
-    return suggested
+        return plan.with_values("training", learning_rate=profile.adam_rate)
+    return plan
+
+
+def _private_training(plan: Plan, profile: Profile, mean_size: float, sites: int) -> Plan:
+    privacy = plan.privacy
+    # The shift whose zero-concentrated bound gives this budget: near enough for a default.
+    tail = -math.log(privacy.delta)
+    mu = math.sqrt(2 * (tail + privacy.epsilon)) - math.sqrt(2 * tail)
+    cohort = min(plan.aggregation.cohort or sites, sites)
+    signal = mu * mean_size * sites / math.sqrt(_noise_copies(plan, cohort) * sites / cohort)
+    distance = profile.weight_noise * signal / privacy.clip  # learning rate times steps
+    stable = max(profile.clipped_rate / privacy.clip, _plain_rate(plan, profile))
+
+    needed = math.ceil(distance / stable / plan.rounds)
+    plan = _unless_stated(plan, local_steps=min(max(needed, LEAST_STEPS), MOST_PRIVATE_STEPS))
+    if plan.training.local_epochs is None:
+        site_steps = plan.rounds * plan.training.local_steps * cohort / sites
+        batch = mean_size * min(1, NOISE_MULTIPLIER * mu / math.sqrt(site_steps))
+        plan = _unless_stated(plan, batch_size=min(max(round(batch), LEAST_BATCH), MOST_BATCH))
+    steps = plan.rounds * plan.training.steps_for(math.ceil(mean_size))
+    rate = min(distance / steps * (1 - plan.training.momentum), stable * _momentum_share(plan))
+    return plan.with_values("training", learning_rate=_rounded(rate))
+
+
+def _plain_training(plan: Plan, profile: Profile, mean_size: float) -> Plan:
+    epoch = round(mean_size / plan.training.batch_size)
+    plan = _unless_stated(plan, local_steps=min(max(epoch, LEAST_STEPS), MOST_PLAIN_STEPS))
+    rate = _plain_rate(plan, profile) * _momentum_share(plan)
+    return plan.with_values("training", learning_rate=_rounded(rate))
+
+
+def _plain_rate(plan: Plan, profile: Profile) -> float:
+    return profile.regression_rate if plan.task.kind == "regression" else profile.plain_rate
+
+
+def _momentum_share(plan: Plan) -> float:
+    """Momentum lengthens steps but also damps oscillation, so the rate need fall only so far."""
+    return math.sqrt(1 - plan.training.momentum**2)
+
+
+def _noise_copies(plan: Plan, cohort: int) -> float:
+    """The variance in a round's sum, as a multiple of pooled DP-SGD's."""
+    if not plan.shares_noise:
+        return cohort
+    colluders = plan.aggregation.colluders or 1
+    min_sites = plan.aggregation.min_sites or (cohort + colluders) // 2 + 1
+    return cohort / max(1, min_sites - colluders)
+
+
+def _unless_stated(plan: Plan, **values: Any) -> Plan:
+    """Values that are set here count as stated from then on."""
+    stated = plan.training.model_fields_set
+    return plan.with_values("training", **{k: v for k, v in values.items() if k not in stated})
+
+
+def _rounded(rate: float) -> float:
+    # Two figures: the plan stays readable, and the last bit of a logarithm does not reach it.
+    return min(max(float(f"{rate:.2g}"), 1e-12), 1e6)

@@ -32,7 +32,8 @@ class LoraPlan(Section):
 class ModelPlan(Section):
     """With none of name, factory and lora, the kind of input picks a built-in model."""
 
-    name: Literal["linear", "mlp", "cnn", "scattering", "text"] | None = None
+    # "module" stands for an nn.Module that is given in Python.
+    name: Literal["linear", "mlp", "cnn", "scattering", "text", "module"] | None = None
     hidden: tuple[Width, ...] | None = Field(None, max_length=MAX_HIDDEN_LAYERS)
     norm: bool = False  # per-record norm layers in a built-in model, for sites to keep (FedBN)
     factory: Reference | None = None
@@ -65,3 +66,9 @@ def builtin_for(task: TaskPlan) -> str:
         if channels <= MOST_IMAGE_CHANNELS and min(sides) >= LEAST_IMAGE_SIDE:
             return "scattering"
     return "mlp"
+
+
+def for_module(model: ModelPlan) -> ModelPlan:
+    """The table for a run whose model is given in Python, in place of the one that it names."""
+    replaced = {"name": "module", "hidden": None, "norm": False, "factory": None, "lora": None}
+    return model.model_copy(update=replaced)
