@@ -13,6 +13,7 @@ def simulate(plan: PlanFile, out: OutFolder, seed: Seed = None, settings: Settin
     loaded = load_plan(plan, parse_overrides(settings or []))
     RunFolder(out).check_unused()
 
-    from veilfed.experiments.simulation import simulate as run
+    from veilfed.experiments.simulation import Simulation
 
-    show_summary(run(loaded, out, seed=seed, on_attempt=Progress(loaded.rounds)), out)
+    simulation = Simulation(loaded, seed=seed)
+    show_summary(simulation.run(RunFolder(out), Progress(simulation.plan.rounds)), out)
