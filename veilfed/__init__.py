@@ -7,8 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from veilfed.analytics.results import read_results as read_results
     from veilfed.errors import VeilfedError as VeilfedError
     from veilfed.experiments.simulation import simulate as simulate
+    from veilfed.experiments.statistics import evaluate as evaluate
+    from veilfed.experiments.statistics import statistics as statistics
     from veilfed.plan.loading import load_plan as load_plan
     from veilfed.plan.plan import Plan as Plan
     from veilfed.strategies.base import Strategy as Strategy
@@ -26,7 +29,10 @@ _HOMES = {
     "Strategy": "strategies.base",
     "VeilfedError": "errors",
     "Work": "strategies.work",
+    "evaluate": "experiments.statistics",
     "load_plan": "plan.loading",
+    "read_results": "analytics.results",
+    "statistics": "experiments.statistics",
     "simulate": "experiments.simulation",
 }
 __all__ = list(_HOMES)

@@ -10,6 +10,7 @@ from veilfed.plan.model import ModelPlan
 from veilfed.plan.privacy import PrivacyPlan
 from veilfed.plan.section import Section
 from veilfed.plan.simulation import SimulationPlan
+from veilfed.plan.statistics import EvaluationPlan, StatisticsPlan
 from veilfed.plan.task import TaskPlan
 from veilfed.plan.training import TrainingPlan
 
@@ -26,6 +27,8 @@ class Plan(Section):
     privacy: PrivacyPlan = Field(default_factory=PrivacyPlan)
     aggregation: AggregationPlan = Field(default_factory=AggregationPlan)
     simulation: SimulationPlan = Field(default_factory=SimulationPlan)
+    statistics: StatisticsPlan | None = None
+    evaluation: EvaluationPlan | None = None
     # Where the plan's paths start. Each party has its own, so it is no part of the agreement.
     folder: Path = Field(Path(), exclude=True)
 
@@ -35,6 +38,11 @@ class Plan(Section):
         if self.privacy.unit == "site":
             return "site"
         return "person" if self.task.id else "record"
+
+    @property
+    def counts(self) -> bool:
+        """Whether the run is one sum of counts, which trains nothing."""
+        return self.statistics is not None or self.evaluation is not None
 
     @property
     def one_step_rounds(self) -> bool:

@@ -1,0 +1,1 @@
+"""Private statistics and model evaluation, as one masked sum of counts."""

@@ -1,0 +1,124 @@
+"""Showing the estimates of `stats` and `evaluate`."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from veilfed.cli.terminal import console, text
+from veilfed.errors import VeilfedError
+
+Source = Annotated[
+    Path,
+    typer.Argument(metavar="PLAN|DIR", help="A plan to simulate, or a finished run to read."),
+]
+NewFolder = Annotated[
+    Path | None, typer.Option("--out", metavar="DIR", help="With a plan: a new folder for the run.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print every estimate as JSON.")]
+
+WITHHELD = "too few"
+
+
+def read_finished(run: Path, *plan_options: object) -> Mapping[str, Any]:
+    from veilfed.analytics.results import read_results
+
+    if any(option is not None for option in plan_options):
+        raise VeilfedError(f"{run} is a folder, which is only read. Other options need a plan.")
+    return read_results(run)
+
+
+def require_out(plan: Path, out: Path | None) -> Path:
+    if not plan.exists():
+        raise VeilfedError(f"There is no plan or run folder {plan}.")
+    if out is None:
+        raise VeilfedError("A plan is run into a new folder. Add --out DIR.")
+    return out
+
+
+def show(results: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(results, indent=2))
+        return
+    (_show_evaluation if results["kind"] == "evaluation" else _show_statistics)(results)
+    where = "simulated sites" if results["simulated"] else "sites"
+    lines = [
+        f"Counted {results['unit']}s at {results['sites_counted']} of {results['sites']} {where}."
+    ]
+    if results["epsilon"] is None:
+        lines.append("Privacy: none. This run added no noise.")
+    else:
+        lines.append(
+            f"Privacy: epsilon {results['epsilon']:.3f} a site, delta {results['delta']:g}. "
+            f"Brackets hold {results['confidence']:.0%} intervals for the noise."
+        )
+    console.print(text("\n".join(lines)))
+
+
+def _show_statistics(results: Mapping[str, Any]) -> None:
+    rows = [("(all)", "count", _count(results["count"]))]
+    for name, column in results["columns"].items():
+        lines = [(row["category"], _count(row["count"])) for row in column.get("counts", [])]
+        if "mean" in column:
+            lines.append(("mean", _figure(column["mean"])))
+            lines += [
+                (f"{100 * row['share']:g}% quantile", _figure(row["quantile"]))
+                for row in column["quantiles"]
+            ]
+            lines += [(_span(row), _count(row["count"])) for row in column["histogram"]]
+        lines.append(("(missing)", _count(column["missing"])))
+        rows += [("" if at else name, *line) for at, line in enumerate(lines)]
+    _print_table(["Column", "Statistic", "Estimate"], rows)
+
+
+def _show_evaluation(results: Mapping[str, Any]) -> None:
+    overall = results["overall"]
+    metrics = [name for name in overall if name not in ("count", "calibration")]
+    groups = [("(all)", overall)]
+    groups += [("(missing)" if g["group"] is None else g["group"], g) for g in results["groups"]]
+    _print_table(
+        [results["by"] or "", "count", *metrics],
+        [(name, _count(g["count"]), *(_figure(g[m]) for m in metrics)) for name, g in groups],
+    )
+    calibration = [
+        (name, _span(row), _count(row["count"]), *map(_figure, (row["predicted"], row["observed"])))
+        for name, group in groups
+        for row in group.get("calibration", [])
+        if row["observed"]
+    ]
+    if calibration:
+        _print_table([results["by"] or "", "chance", "count", "predicted", "observed"], calibration)
+
+
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(text, row))
+    console.print(table, "", sep="")
+
+
+def _span(row: Mapping[str, Any]) -> str:
+    return f"{row['from']:.6g} to {row['to']:.6g}"
+
+
+def _count(estimate: Mapping[str, float]) -> str:
+    return _with_interval(estimate, decimals=0)
+
+
+def _figure(estimate: Mapping[str, float] | None) -> str:
+    """As many decimals as the interval's width warrants."""
+    if estimate is None:
+        return WITHHELD
+    precision = (estimate["high"] - estimate["low"]) or abs(estimate["value"]) / 100 or 1
+    return _with_interval(estimate, max(0, 1 - math.floor(math.log10(precision))))
+
+
+def _with_interval(estimate: Mapping[str, float], decimals: int) -> str:
+    value, low, high = (f"{estimate[key]:.{decimals}f}" for key in ("value", "low", "high"))
+    return value if low == high else f"{value} [{low}, {high}]"

@@ -1,0 +1,46 @@
+"""The [statistics] and [evaluation] tables. A plan with either counts, and trains nothing."""
+
+from itertools import pairwise
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from veilfed.plan.section import Section
+from veilfed.plan.task import Value
+
+MAX_BINS = 1000
+MAX_GROUPS = 100
+# Finer towards 0 and 1, where the scores of rare and of common outcomes crowd together.
+PROBABILITY_EDGES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99)
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class CountingPlan(Section):
+    # The noise is calibrated for this many releases, so each spare attempt makes it larger.
+    attempts: int = Field(1, ge=1, le=100)
+
+
+class StatisticsPlan(CountingPlan):
+    """Counts, histograms, means and quantiles of the task's columns and its label."""
+
+    columns: list[str] | None = Field(None, min_length=1)
+    bins: int = Field(10, ge=1, le=MAX_BINS)
+    quantiles: tuple[Share, ...] = Field((0.25, 0.5, 0.75), max_length=MAX_BINS)
+
+
+class EvaluationPlan(CountingPlan):
+    """How well the model in `model.weights` does on the sites' records."""
+
+    by: str | None = None
+    # Only for a `by` column that the model does not read, and [task.columns] therefore lacks.
+    categories: list[Value] | None = Field(None, min_length=1, max_length=MAX_GROUPS)
+    edges: tuple[Share, ...] = Field(PROBABILITY_EDGES, min_length=1, max_length=MAX_BINS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.categories and not self.by:
+            raise ValueError('categories belong to a subgroup column: add by = "NAME"')
+        if not all(low < high for low, high in pairwise(self.edges)):
+            raise ValueError("edges must rise")
+        return self
