@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from veilfed.analytics.results import read_results as read_results
+    from veilfed.audit.pages import write_report as write_report
+    from veilfed.audit.pages import write_statement as write_statement
+    from veilfed.audit.verification import audit_folder as audit_folder
     from veilfed.errors import VeilfedError as VeilfedError
+    from veilfed.experiments.budgeting import budget as budget
     from veilfed.experiments.simulation import simulate as simulate
     from veilfed.experiments.statistics import evaluate as evaluate
     from veilfed.experiments.statistics import statistics as statistics
@@ -30,10 +34,14 @@ _HOMES = {
     "VeilfedError": "errors",
     "Work": "strategies.work",
     "evaluate": "experiments.statistics",
+    "audit_folder": "audit.verification",
+    "budget": "experiments.budgeting",
     "load_plan": "plan.loading",
     "read_results": "analytics.results",
     "statistics": "experiments.statistics",
     "simulate": "experiments.simulation",
+    "write_report": "audit.pages",
+    "write_statement": "audit.pages",
 }
 __all__ = list(_HOMES)
 

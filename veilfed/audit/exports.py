@@ -7,6 +7,7 @@ from typing import Any
 
 from dp.account import Balance
 from veilfed.audit.findings import Audit, HomeAudit, SiteAudit, Spent
+from veilfed.audit.words import plan_digest
 
 FORMAT_VERSION = 1
 _SPEND_FIELDS = [field.name for field in fields(Spent)]
@@ -29,7 +30,9 @@ def to_dict(audit: Audit | HomeAudit) -> dict[str, Any]:
         }
     agreement, plan = audit.agreement, audit.agreement.plan
     return common | {
+        "warnings": audit.description.warnings,
         "notes": audit.notes,
+        "plan": plan_digest(agreement),
         "run": agreement.digest,
         "roster": agreement.roster.digest,
         "own_site": audit.own_site,
@@ -59,7 +62,9 @@ def to_csv(audit: Audit | HomeAudit) -> str:
             opening = [run.agreement.digest, run.verdict, site.name]
             closing = [site.guarantee, _delta(run)]
             for spend in site.spends:
-                writer.writerow(map(_cell, [*opening, *_spend(spend).values(), *closing]))
+                writer.writerow(
+                    map(spreadsheet_cell, [*opening, *_spend(spend).values(), *closing])
+                )
     return output.getvalue()
 
 
@@ -98,7 +103,7 @@ def _lifetime(account: Balance) -> dict[str, Any]:
     }
 
 
-def _cell(value: object) -> object:
+def spreadsheet_cell(value: object) -> object:
     """Keep text from being read as a formula by a spreadsheet, or obeyed by a terminal."""
     if isinstance(value, list):
         value = "; ".join(value)

@@ -1,11 +1,11 @@
 """What an audit found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dp.account import Balance
 from veilfed.audit.entries import Approval, Attempt
-from veilfed.audit.words import count, rounded_up
+from veilfed.audit.words import SIMULATED, Description, count, describe, rounded_up
 from veilfed.runs.agreement import Agreement
 
 Verdict = Literal["verified", "unfinished", "failed"]
@@ -80,7 +80,7 @@ class Audit:
 
     @property
     def verdict(self) -> Verdict:
-        return "failed" if self.problems else "verified" if self.ending else "unfinished"
+        return "failed" if self.problems else "unfinished" if self.ending is None else "verified"
 
     @property
     def ok(self) -> bool:
@@ -97,6 +97,15 @@ class Audit:
         return max(spent, default=0.0) if self.private else None
 
     @property
+    def description(self) -> Description:
+        terms = {site.approval.terms for site in self.sites.values() if site.approval}
+        described = describe(self.agreement.plan, self.agreement.roster.sizes, list(terms))
+        early = f"The run did not reach its last round ({self.ending})."
+        more = [early] * (self.ending not in (None, "finished"))
+        more += [SIMULATED] * self.agreement.simulated
+        return replace(described, warnings=described.warnings + more)
+
+    @property
     def headline(self) -> str:
         if self.problems:
             return (
@@ -105,7 +114,7 @@ class Audit:
             )
         whose = f"The ledger of {self.own_site} is" if self.own_site else "All ledgers are"
         opening = f"Verified. {whose} intact."
-        if not self.ending:
+        if self.ending is None:
             opening = (
                 f"Unfinished. {whose} intact so far, but there is no closing entry: "
                 "the run is still going, or it stopped."

@@ -10,6 +10,7 @@ from protocol.keys import Card
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
 from veilfed.audit.site_ledger import SiteLedger, same_epsilon
+from veilfed.audit.words import listed
 from veilfed.errors import VeilfedError
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.files import read_text
@@ -77,7 +78,7 @@ def audit_run(
             "Add the coordinator's folder to hold it to the heads that the coordinator kept."
         )
     if own_site:
-        result.ending = sites[own_site].closed
+        _check_own_ending(result, folder, ledgers[0])
     if home:
         _check_account(result, home, ledgers[0])
     result.problems += [problem for ledger in ledgers for problem in ledger.problems]
@@ -131,10 +132,24 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
     _check_model(result, folder, log.close.model)
     if away := [ledger.party for ledger in sound if ledger.result.closed is None]:
         result.notes.append(
-            f"The coordinator's copy has no closing entry from {', '.join(away)}. A site that was "
+            f"The coordinator's copy has no closing entry from {listed(away)}. A site that was "
             "away at the end may have spent more than the copy shows, up to its guarantee. "
             "Audit its own folder."
         )
+
+
+def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> None:
+    result.ending = ledger.result.closed
+    if result.ending is not None or ledger.problems:
+        return
+    if folder.model.exists():
+        ledger.report(
+            ledger.length + 1,
+            "the ledger was cut here, since the final model is there and the closing entry is not. "
+            "If the site was killed just as the run ended, start it again",
+        )
+    else:
+        result.notes.append(f"The ledger of {ledger.party} is open after line {ledger.length}.")
 
 
 def _check_summary(result: Audit, folder: RunFolder, sound: list[SiteLedger], rounds: int) -> None:
@@ -199,7 +214,9 @@ def _check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
     elif reservation.released and site.closed is None and "close" in ends:
         ledger.report(ledger.length + 1, "the ledger was cut here: the account shows the run's end")
     elif reservation.closed and site.closed is None:
-        result.ending = "withdrawn"
+        result.ending = "the site withdrew"
+        if reservation.released:
+            result.notes.append("Whatever the ledger shows, the account keeps the full cost.")
 
 
 def _ask_opacus(result: Audit, folder: RunFolder) -> None:

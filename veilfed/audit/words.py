@@ -3,6 +3,8 @@
 This reads the plan and never runs code that the plan names, so it is safe on a stranger's folder.
 """
 
+import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -83,6 +85,17 @@ def weighting_rule(plan: Plan) -> str | None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def plan_digest(agreement: Agreement) -> str:
+    """Names the plan with its defaults and pinned files, before there is a roster."""
+    parts = [agreement.plan_json, sorted(agreement.files.items())]
+    return hashlib.sha256(b"veilfed plan\0" + json.dumps(parts).encode()).hexdigest()
 
 
 def rounded_up(epsilon: float | None) -> str:

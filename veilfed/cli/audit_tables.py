@@ -5,7 +5,7 @@ from rich import box
 
 from veilfed.audit.findings import Audit, HomeAudit
 from veilfed.audit.tables import Table, history_table, lifetime_table, round_tables, sites_table
-from veilfed.audit.words import SIMULATED, Description, describe
+from veilfed.audit.words import Description
 from veilfed.cli.terminal import console, errors, text
 
 MOST_ROUNDS = 50
@@ -69,10 +69,5 @@ def _print_run(audit: Audit, every_round: bool) -> None:
     for table in round_tables(audit, None if every_round else MOST_ROUNDS, width):
         print_table(table)
     print_table(sites_table(audit))
-    terms = [site.approval.terms for site in audit.sites.values() if site.approval]
-    notes = describe(agreement.plan, agreement.roster.sizes, terms).warnings
-    notes += [SIMULATED] * agreement.simulated + audit.notes
-    if audit.ending not in (None, "finished"):
-        notes.insert(0, f"The run did not go to its last round: {audit.ending}.")
-    for note in notes:
+    for note in audit.description.warnings + audit.notes:
         console.print(text(note), soft_wrap=False, end="\n\n")

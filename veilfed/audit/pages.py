@@ -1,0 +1,157 @@
+"""The two printable pages: the report on a run, and the statement to sign before one."""
+
+import math
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from veilfed import SOFTWARE
+from veilfed.audit import participation, tables
+from veilfed.audit.findings import Audit
+from veilfed.audit.forecast import Forecast
+from veilfed.audit.membership import best_accuracy, most_found
+from veilfed.audit.tables import Table
+from veilfed.audit.verification import audit_run
+from veilfed.audit.words import UNITS, plan_digest, rounded_up
+from veilfed.errors import VeilfedError
+from veilfed.plan.plan import Plan
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.files import write_atomically
+
+REPORT_FILE = "report.html"
+MAX_PURPOSE_LENGTH = 2000
+FALSE_ALARMS = (0.001, 0.01, 0.1)
+# The page lists this many single releases at most, so that a browser can still open it.
+MOST_RELEASES = 4000
+
+
+def write_report(
+    folder: Path | str,
+    roster_digest: str | None = None,
+    coordinator: Path | str | None = None,
+    opacus: bool = False,
+) -> Audit:
+    """Audit a run as `audit_folder` does, and write `report.html` in its folder."""
+    audit = audit_run(folder, roster_digest, coordinator, opacus)
+    write_atomically(Path(folder) / REPORT_FILE, render_report(audit))
+    return audit
+
+
+def render_report(audit: Audit) -> str:
+    # Imported here, as a statement has no charts and matplotlib takes half a second to load.
+    from veilfed.audit import charts
+
+    each = max(2, MOST_RELEASES // len(audit.sites))
+    spent = {"As spent": audit.epsilon}
+    if fallback := max(site.fallback or 0 for site in audit.sites.values()):
+        spent["Fallback"] = fallback
+    return _render(
+        "report.html",
+        audit.agreement,
+        audit=audit,
+        figures=_key_figures(audit),
+        description=audit.description,
+        epsilon_chart=charts.epsilon_chart(audit),
+        accuracy_chart=charts.accuracy_chart(audit),
+        weights_chart=charts.weights_chart(audit),
+        sites=tables.sites_table(audit),
+        rounds=tables.round_tables(audit, 11, 8),
+        lifetime=audit.account and tables.lifetime_table(audit.account),
+        membership=_membership_table(audit.agreement.plan, spent),
+        rule=participation.rule_in_words(audit),
+        weights=participation.weights_table(audit),
+        setbacks=participation.setbacks_table(audit, 40),
+        departures=participation.departures_table(audit),
+        releases={n: participation.releases_table(s, each) for n, s in audit.sites.items()},
+    )
+
+
+def write_statement(forecast: Forecast, path: Path | str, purpose: str) -> None:
+    """Write the page that a privacy officer signs. An existing file is never replaced."""
+    if not purpose.strip() or len(purpose) > MAX_PURPOSE_LENGTH:
+        raise VeilfedError(
+            f"A statement needs a purpose, of at most {MAX_PURPOSE_LENGTH:,} characters: "
+            "say what the model is for."
+        )
+    if Path(path).exists():
+        raise VeilfedError(f"{path} already exists. Choose another name for the statement.")
+    plan = forecast.plan
+    limits = {"At the budget": plan.privacy.epsilon if plan.privacy.enabled else None}
+    if fallback := forecast.sites[0].terms.fallback_guarantee:
+        limits["Fallback"] = fallback
+    page = _render(
+        "statement.html",
+        forecast.agreement,
+        forecast=forecast,
+        purpose=purpose,
+        description=forecast.description,
+        membership=_membership_table(plan, limits),
+    )
+    write_atomically(Path(path), page)
+
+
+def _key_figures(audit: Audit) -> dict[str, str]:
+    plan = audit.agreement.plan
+    done = [attempt for attempt in audit.attempts if attempt.outcome == "done"]
+    reached = max((s.round for site in audit.sites.values() for s in site.spends), default=0)
+    figures = {
+        "Highest epsilon": rounded_up(audit.epsilon),
+        "Budget": f"{plan.privacy.epsilon:g}" if audit.private else "none",
+        "Sites": f"{len(audit.agreement.roster.sites):,}",
+        "Rounds": f"{len(done) if audit.attempts else reached:,} of {plan.rounds:,}",
+    }
+    test = next((attempt.test for attempt in reversed(done) if attempt.test), {})
+    if test.get("accuracy") is not None:
+        figures["Test accuracy"] = f"{test['accuracy']:.1%}"
+    elif test.get("mse") is not None:
+        figures["Test squared error"] = f"{test['mse']:.4g}"
+    return figures
+
+
+def _membership_table(plan: Plan, epsilons: dict[str, float | None]) -> Table | None:
+    known = {f"{name} ({rounded_up(e)})": e for name, e in epsilons.items() if e is not None}
+    if not known:
+        return None
+    delta, unit = plan.privacy.delta, plan.unit
+    rows = [
+        [
+            f"{unit.capitalize()}s found when {alarms:.1%} of the others are wrongly flagged",
+            f"{alarms:.1%}",
+            *(_at_most(most_found(epsilon, delta, alarms)) for epsilon in known.values()),
+        ]
+        for alarms in FALSE_ALARMS
+    ]
+    rights = (_at_most(best_accuracy(epsilon, delta)) for epsilon in known.values())
+    rows.append(["Right guesses when in and out are equally likely", "50.0%", *rights])
+    caption = (
+        f"The attacker may know every other {unit} and see all that left the site. "
+        "These are upper bounds, which real attacks need not reach."
+    )
+    return Table("The best that any attacker can do", ["", "By chance", *known], rows, caption)
+
+
+def _at_most(share: float) -> str:
+    return f"{math.ceil(share * 1000) / 10:.1f}%"
+
+
+def _render(template: str, agreement: Agreement, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("veilfed.audit"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template(template).render(
+        agreement=agreement,
+        plan=agreement.plan,
+        plan_digest=plan_digest(agreement),
+        unit=UNITS[agreement.plan.unit],
+        software=SOFTWARE,
+        now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        **values,
+    )
+    # JSON can carry half of a surrogate pair, and UTF-8 cannot.
+    return page.encode(errors="replace").decode()

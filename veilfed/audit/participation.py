@@ -1,0 +1,139 @@
+"""The report's tables on who took part and why, and on what left each site."""
+
+from collections import Counter
+from collections.abc import Iterable
+from statistics import fmean
+
+from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.audit.tables import Table, spread
+from veilfed.audit.words import count, rounded_up, weighting_rule
+from veilfed.federation.quorum import quorum_for
+
+_RULES = {
+    "size": (
+        "Every available site had the same chance of being drawn, and its weight followed its "
+        "declared size."
+    ),
+    "feddaaw": (
+        "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
+        "The factor, and the site's chance of being drawn, fall when its signals (validation "
+        "accuracy and first-layer cosine) lie clearly below the other sites'. Each site works "
+        "out its own weight from signed signals; the coordinator cannot choose it."
+    ),
+    "feddaaw-paper": (
+        "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
+        "first-layer cosine and free resources, and weighted by their accuracy."
+    ),
+    None: "Chances and weights followed the rule that the plan's own strategy names.",
+}
+
+
+def rule_in_words(audit: Audit) -> str:
+    plan, sizes = audit.agreement.plan, audit.agreement.roster.sizes
+    cohort = quorum_for(plan, sizes).cohort
+    drawn = f"Each round drew {cohort:,} of the {count(len(sizes), 'site')}. "
+    if cohort == len(sizes):
+        drawn = "Every available site was asked to join every round. "
+    if plan.unit == "site":
+        return drawn + "A site is the unit of privacy, so all had the same chance and weight."
+    return drawn + _RULES[weighting_rule(plan)]
+
+
+def weights_table(audit: Audit) -> Table:
+    sizes = audit.agreement.roster.sizes
+    total, records = sum(sizes.values()), []
+    for site in audit.sites.values():
+        spends = site.spends
+        records.append(
+            {
+                "Site": site.name,
+                "Size share": f"{sizes[site.name] / total:.1%}",
+                "Chance": _mean((s.chance for s in spends), ".1%"),
+                "Rounds": f"{len({s.round for s in spends}):,}",
+                "Accuracy": _mean((s.accuracy for s in spends), ".1%"),
+                "Cosine": _mean((s.cosine for s in spends), ".4f"),
+                "Quality": _mean((s.quality for s in spends), ".2f"),
+                "Weight": _mean((s.weight for s in spends), ".1%"),
+                "Why": _why(audit, site),
+            }
+        )
+    caption = (
+        "Means over the rounds that a site joined. Chance is that of being drawn first, and weight "
+        "is the share of the round's average; both come from the coordinator's log."
+    )
+    return Table.from_records("Why each site was chosen and weighted", records, caption, 1)
+
+
+def setbacks_table(audit: Audit, most: int) -> Table:
+    rows = []
+    for attempt in audit.attempts:
+        events = [f"{site} dropped out. {reason}" for site, reason in attempt.dropped.items()]
+        if attempt.outcome == "failed":
+            events.append(f"The attempt failed. {attempt.reason}")
+        rows += [[str(attempt.round), str(attempt.attempt), event] for event in events]
+    caption = f"The first {most} of {len(rows):,}." if len(rows) > most else ""
+    headings = ["Round", "Attempt", "What happened"]
+    return Table("Dropouts and failed attempts", headings, rows[:most], caption, 1)
+
+
+def departures_table(audit: Audit) -> Table:
+    records = []
+    for site in audit.sites.values():
+        left = Counter(item for spend in site.spends for item in spend.left)
+        items = [f"{item} ({times:,})" for item, times in left.items()]
+        items += [f"ledger line ({site.lines:,})"] if site.lines else []
+        approval = site.approval
+        records.append(
+            {
+                "Site": site.name,
+                "What left (times)": ", ".join(items) or "nothing on record",
+                "Approved": f"by {approval.approver}, {approval.time[:10]}" if approval else "",
+                "Purpose": approval.purpose if approval else "",
+            }
+        )
+    return Table.from_records("Everything that left each site", records, text_columns=3)
+
+
+def releases_table(site: SiteAudit, most: int) -> Table:
+    records = [
+        {
+            "Time (UTC)": spend.time[:19].replace("T", " "),
+            "Round": str(spend.round),
+            "Attempt": str(spend.attempt),
+            "Epsilon": rounded_up(spend.epsilon),
+            "Accuracy": _mean([spend.accuracy], ".1%"),
+            "Cosine": _mean([spend.cosine], ".4f"),
+            "Quality": _mean([spend.quality], ".2f"),
+            "Weight": _mean([spend.weight], ".1%"),
+            "Outcome": spend.outcome,
+            "What left": ", ".join(spend.left),
+        }
+        for spend in spread(site.spends, most)
+    ]
+    caption = f"{most} of {len(site.spends):,} releases. veilfed audit --csv lists them all."
+    return Table.from_records("", records, caption if len(site.spends) > most else "", 2)
+
+
+def _why(audit: Audit, site: SiteAudit) -> str:
+    if not site.spends:
+        return "It was never drawn, or never answered."
+    plan = audit.agreement.plan
+    lowered = [s for s in site.spends if s.quality is not None and s.quality < 0.995]
+    if weighting_rule(plan) == "feddaaw-paper":
+        reason = "Weighted by its accuracy."
+    elif lowered:
+        reason = (
+            f"Its signals lowered its weight in {len(lowered):,} of "
+            f"{count(len(site.spends), 'release')}, first in round {lowered[0].round}."
+        )
+    else:
+        reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
+    last = site.spends[-1].round
+    if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
+        reason += f" Retired at its cap in round {last}."
+    return reason
+
+
+def _mean(values: Iterable[float | None], form: str) -> str:
+    known = [value for value in values if value is not None]
+    return format(fmean(known), form) if known else "-"

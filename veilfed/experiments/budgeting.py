@@ -1,0 +1,64 @@
+"""Sets a plan up as far as needed to forecast it, with a roster, declared sizes or its own data."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from protocol.keys import Identity
+from protocol.roster import MAX_SITES, Roster
+from secure_agg import he
+from veilfed.audit.forecast import Forecast, Traffic
+from veilfed.errors import VeilfedError
+from veilfed.experiments.simulation import Simulation
+from veilfed.federation.job import Job
+from veilfed.federation.vectors import VectorFormat
+from veilfed.models.learner import TorchLearner
+from veilfed.models.pinned import pinned_files
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.files import read_text
+
+
+def budget(
+    plan: PlanSource,
+    *,
+    roster: Path | str | None = None,
+    sizes: Sequence[int] = (),
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+) -> Forecast:
+    """Forecast the noise, epsilon and traffic of a plan. Nothing is trained or spent.
+
+    The sites are those of the `roster` file, or have these declared `sizes`, or else are those
+    that a simulation with this `seed` would have.
+    """
+    plan = load_plan(plan, overrides)
+    if roster is not None and sizes:
+        raise VeilfedError("A roster already declares the sizes. Give one of the two.")
+    if roster is not None or sizes:
+        parties = _stand_ins(sizes) if roster is None else Roster.from_json(read_text(Path(roster)))
+        agreement = Agreement.create(plan, parties, pinned_files(plan))
+        job = Job(agreement, TorchLearner(agreement.plan, agreement.public_seed))
+    elif plan.simulation.data is not None:
+        job = Simulation(plan, seed=seed).job
+    else:
+        raise VeilfedError(
+            "The noise depends on the sites' declared sizes, and the plan has no [simulation] data "
+            "to take them from. Give --roster FILE, or --size N once for each site."
+        )
+    return Forecast(job.agreement, _traffic(job), final=roster is not None)
+
+
+def _stand_ins(sizes: Sequence[int]) -> Roster:
+    if len(sizes) > MAX_SITES:
+        raise VeilfedError(f"A roster holds at most {MAX_SITES:,} sites, not {len(sizes):,}.")
+    named = {f"site-{number}": size for number, size in enumerate(sizes, 1)}
+    cards = [Identity.generate(name).card for name in named]
+    return Roster.create(Identity.generate("coordinator").card, cards, named)
+
+
+def _traffic(job: Job) -> Traffic:
+    cohort = list(job.sizes)[: job.quorum.cohort]
+    vectors = VectorFormat(job, job.attempt(1, 1, cohort, b""))
+    up = he.encrypted_bytes(vectors.size) if job.encrypted else vectors.size * vectors.ring.itemsize
+    return Traffic(job.learner.layout[-1].stop, up, job.site_state.bytes)
