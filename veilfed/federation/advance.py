@@ -41,12 +41,15 @@ def advance(
 
     plan, state = job.plan, dict(state)
     mean = (total.values / weights.divisor(total.weight)).astype(np.float32)
+    size = sum(job.sizes[site] for site in spends)
     average = Average(
         job.compressor.unpack(mean, state),
         tuple(scalar * WEIGHT_UNITS / total.weight for scalar in total.scalars),
         attempt.round,
         plan.training.learning_rate_at(attempt.round, plan.rounds),
-        sum(job.sizes[site] for site in spends) / sum(job.sizes.values()),
+        len(spends),
+        size,
+        size / sum(job.sizes.values()),
     )
     with np.errstate(all="ignore"):
         job.strategy.apply(state, average)

@@ -119,18 +119,16 @@ class Computation:
     def _encode(self, turn: Turn, contribution: Contribution, weight: int) -> np.ndarray:
         """Weigh, compress and round. Whatever that leaves out is added to the next vector."""
         compressor, scale = self._job.compressor, weight / WEIGHT_UNITS
-        owed = contribution.vector
+        owed = np.multiply(compressor.coarsen(contribution.vector), scale, dtype=np.float64)
+        # Kept in weighted units: a rounding error at a low weight must not grow with the weight.
         if (carried := turn.memory.site.pop("carried", None)) is not None:
-            owed = owed + carried
+            owed += carried
         packed = compressor.pack(owed, turn.state)
-        weighted = np.multiply(packed, scale, dtype=np.float64)
-        vector = turn.vectors.blank(weight, turn.grid.overflows(weighted), contribution.scalars)
-        _, leftover = turn.grid.encode(weighted, turn.vectors.values_of(vector))
+        vector = turn.vectors.blank(weight, turn.grid.overflows(packed), contribution.scalars)
+        _, leftover = turn.grid.encode(packed, turn.vectors.values_of(vector))
         if compressor.carries_over and not (compressor.lossless and leftover is None):
-            sent = packed if leftover is None else packed - leftover / scale
-            turn.memory.site["carried"] = (owed - compressor.unpack(sent, turn.state)).astype(
-                np.float32
-            )
+            sent = compressor.unpack(packed if leftover is None else packed - leftover, turn.state)
+            turn.memory.site["carried"] = (owed - sent).astype(np.float32)
         return vector
 
     def _whole_update(self, spend: Spend, turn: Turn, memory: Arrays) -> np.ndarray:

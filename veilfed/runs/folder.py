@@ -48,6 +48,11 @@ class RunFolder:
         """Where a simulated site leaves the models that the coordinator does not have."""
         return RunFolder(self.path / "sites" / site)
 
+    def find_model(self) -> Path | None:
+        """The global model: this folder's own or, after an encrypted simulation, a site's."""
+        paths = [self.model, *sorted(self.path.glob(f"sites/*/{self.model.name}"))]
+        return next((path for path in paths if path.is_file()), None)
+
     def personal_model(self, private: bool) -> Path:
         name = "personal" if private else "personal-NOT-FOR-SHARING"
         return self.path / f"{name}.safetensors"

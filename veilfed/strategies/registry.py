@@ -8,6 +8,7 @@ from veilfed.strategies.compressors.base import Compressor
 from veilfed.strategies.compressors.low_rank import LowRank
 from veilfed.strategies.compressors.sign import SignVote
 from veilfed.strategies.compressors.sparse import RandomK, TopK
+from veilfed.strategies.counting import Counting
 from veilfed.strategies.distillation import Distillation
 from veilfed.strategies.ditto import Ditto
 from veilfed.strategies.feddaaw import FedDaaw, FedDaawPaper
@@ -58,6 +59,8 @@ WEIGHTINGS: dict[str, type[BySize]] = {
 
 def strategy_class(plan: Plan) -> type[Strategy]:
     """The class that runs the plan's rounds."""
+    if plan.counts:
+        return Counting
     named = _named_class(plan)
     named.read_options(plan)
     objection = named.objection(plan) or _objection(plan, named)

@@ -64,4 +64,6 @@ class Average:
     scalars: tuple[float, ...]
     round: int
     learning_rate: float
-    share: float  # of the federation's declared size that the survivors hold
+    sites: int  # the survivors
+    size: int  # their declared sizes, added up
+    share: float  # that, as a share of the whole federation's

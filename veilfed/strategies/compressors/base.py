@@ -36,6 +36,10 @@ class Compressor:
     def start(self) -> Arrays:
         return {}
 
+    def coarsen(self, vector: np.ndarray) -> np.ndarray:
+        """Comes before the weight, and so need not be linear."""
+        return vector
+
     def pack(self, vector: np.ndarray, state: Arrays) -> np.ndarray:
         return vector
 

@@ -15,7 +15,7 @@ class SignVote(Compressor):
     def ring(self) -> np.dtype:
         return np.dtype("<u2" if self.plan.bits == 16 else "<u1")
 
-    def pack(self, vector: np.ndarray, state: Arrays) -> np.ndarray:
+    def coarsen(self, vector: np.ndarray) -> np.ndarray:
         return np.sign(vector)
 
     def unpack(self, values: np.ndarray, state: Arrays) -> np.ndarray:
