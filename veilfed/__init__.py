@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from veilfed.audit.pages import write_report as write_report
     from veilfed.audit.pages import write_statement as write_statement
     from veilfed.audit.verification import audit_folder as audit_folder
+    from veilfed.data.draft import draft_plan as draft_plan
     from veilfed.errors import VeilfedError as VeilfedError
     from veilfed.experiments.budgeting import budget as budget
     from veilfed.experiments.simulation import simulate as simulate
     from veilfed.experiments.statistics import evaluate as evaluate
     from veilfed.experiments.statistics import statistics as statistics
+    from veilfed.experiments.sweep import sweep as sweep
     from veilfed.plan.loading import load_plan as load_plan
     from veilfed.plan.plan import Plan as Plan
     from veilfed.strategies.base import Strategy as Strategy
@@ -36,10 +38,12 @@ _HOMES = {
     "evaluate": "experiments.statistics",
     "audit_folder": "audit.verification",
     "budget": "experiments.budgeting",
+    "draft_plan": "data.draft",
     "load_plan": "plan.loading",
     "read_results": "analytics.results",
     "statistics": "experiments.statistics",
     "simulate": "experiments.simulation",
+    "sweep": "experiments.sweep",
     "write_report": "audit.pages",
     "write_statement": "audit.pages",
 }

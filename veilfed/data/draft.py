@@ -142,7 +142,7 @@ def _target(
             notes["other_labels"] = "the sample has rarer labels, which are not named here"
         least = min(counts.values())
         if least < UNBALANCED * max(counts.values()):
-            keys["class_weights"] = [float(f"{least / count:.1g}") for count in counts.values()]
+            keys["class_weights"] = [float(f"{least / count:.2g}") for count in counts.values()]
             notes["class_weights"] = "so that the model finds the rare outcome"
     return keys, [_line(key, value, notes.get(key)) for key, value in keys.items()]
 

@@ -1,42 +1,43 @@
-"""A whole federation in one process, with the site and coordinator code of a deployment."""
+"""A whole simulated federation, with the site and coordinator code of a deployment."""
 
 import logging
 import secrets
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol.keys import Identity
+from protocol.link import Link
 from protocol.roster import Roster
 from veilfed.data.records import Records
+from veilfed.errors import VeilfedError
+from veilfed.experiments.counting import counted_data
+from veilfed.experiments.hosting import SiteHost
 from veilfed.experiments.local_link import Handler, LocalLink
-from veilfed.experiments.mishaps import Mishaps
-from veilfed.experiments.partitions import split_sites
-from veilfed.experiments.threads import LearnerPerThread, cores_for_sites
+from veilfed.experiments.partitions import SimulatedData, split_sites
+from veilfed.experiments.spread import SpreadLink
+from veilfed.experiments.threads import cores_for_sites
+from veilfed.experiments.workers import open_workers
 from veilfed.federation.coordinator import Coordinator, Metrics
-from veilfed.federation.job import Job
 from veilfed.federation.outcome import Outcome, save_outcome
 from veilfed.federation.site import Site
-from veilfed.federation.site_ledger import Approval
 from veilfed.federation.terms import site_terms
-from veilfed.models.learner import TorchLearner
 from veilfed.models.pinned import pinned_files
 from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.model import for_module
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
 from veilfed.strategies.learner import Learner
 
 log = logging.getLogger(__name__)
-
-APPROVAL = Approval("simulation", "An experiment on data that its author already holds.")
 
 
 def simulate(
@@ -49,20 +50,23 @@ def simulate(
     loss: Any = None,
     data: Any = None,
     test: Any = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
     on_attempt: Callable[[Entry], None] = lambda entry: None,
 ) -> dict[str, Any]:
     """Train in simulation, write the run folder `out`, and return its summary.
 
     `model` is an `nn.Module` to use in place of the plan's, and is left unchanged. `data` is a
     file, a `Dataset` or an (x, y) pair to split, or a list or dict of them with one for each site.
-    Without a seed, a random one is drawn and recorded in the run folder.
+    Without a seed, a random one is drawn and recorded in the run folder. With `jobs`, or the
+    address of a Dask `scheduler`, the sites are spread over worker processes.
     """
     folder = RunFolder(Path(out))
     folder.check_unused()
     simulation = Simulation(
         load_plan(plan, overrides), seed=seed, model=model, loss=loss, data=data, test=test
     )
-    return simulation.run(folder, on_attempt)
+    return simulation.run(folder, on_attempt, jobs, scheduler)
 
 
 def declared_size(units: int) -> int:
@@ -85,8 +89,13 @@ class Simulation:
     ) -> None:
         plan, seed = load_plan(plan), secrets.randbits(48) if seed is None else seed
         self.randomness = Randomness.seeded(seed)
-        self.data = split_sites(plan, self.randomness, data, test)
+        ready = isinstance(data, SimulatedData)
+        self.data = data if ready else split_sites(plan, self.randomness, data, test)
+        if plan.counts:
+            self.data = counted_data(plan, self.data, has_test=test is not None)
         plan = plan.model_copy(update={"task": self.data.task})
+        if model is not None:
+            plan = plan.model_copy(update={"model": for_module(plan.model)})
         self.identities = {site: Identity.generate(site) for site in self.data.sites}
         self.coordinator_identity = Identity.generate("coordinator")
         roster = Roster.create(
@@ -98,25 +107,41 @@ class Simulation:
         self.plan = plan = agreement.plan
         for site in {size: site for site, size in roster.sizes.items()}.values():
             site_terms(plan, roster.sizes, site)
-        self._learner = TorchLearner(plan, seed, model, loss)
+        self._host = SiteHost(agreement, model, loss)
+        self._learner, self.job = self._host.learner, self._host.job
         for note in self._learner.notes:
             log.warning("%s", note)
-        self.job = Job(agreement, cast(Learner, LearnerPerThread(self._learner)))
-        self._own_learners = {s: TorchLearner(plan.for_site(s), seed) for s in plan.site_models}
+        self._has_objects = model is not None or loss is not None
         self._test = self._learner.prepare(self.data.test)
         self._final: np.ndarray | None = None
         self._personal: dict[str, Metrics] = {}
 
     def run(
-        self, folder: RunFolder, on_attempt: Callable[[Entry], None] = lambda entry: None
+        self,
+        folder: RunFolder,
+        on_attempt: Callable[[Entry], None] = lambda entry: None,
+        jobs: int | None = None,
+        scheduler: str | None = None,
     ) -> dict[str, Any]:
         with (
-            tempfile.TemporaryDirectory(prefix="veilfed-") as scratch,
             cores_for_sites(self._learner, self.job.quorum.cohort) as threads,
+            ExitStack() as stack,
         ):
-            sites = {name: self.handler(name, Path(scratch), folder) for name in self.data.sites}
-            with closing(LocalLink(sites, threads)) as link:
-                summary = self.coordinator(folder, on_attempt).run(link)
+            link: Link
+            if jobs is None and scheduler is None:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="veilfed-")))
+                sites = {name: self.handler(name, scratch, folder) for name in self.data.sites}
+                link = stack.enter_context(closing(LocalLink(sites, threads)))
+            else:
+                if self._has_objects:
+                    raise VeilfedError(
+                        "Workers are sent no Python objects. Name the model and the loss in the "
+                        "plan, with model.factory and model.loss, or simulate in this process."
+                    )
+                workers = stack.enter_context(closing(open_workers(jobs, scheduler)))
+                link = SpreadLink(workers, self.job.agreement, partial(self._receive, folder))
+                stack.enter_context(closing(link)).place(self.identities, self.data.sites)
+            summary = self.coordinator(folder, on_attempt).run(link)
             summary |= self._results(summary)
         folder.write_summary(summary)
         return summary
@@ -134,29 +159,14 @@ class Simulation:
         )
 
     def site(self, name: str, scratch: Path, folder: RunFolder) -> Site:
-        """Its own state goes under `scratch`; the run folder gets the coordinator's copy."""
-        return Site(
-            self.job,
-            self.identities[name],
-            self.data.sites[name],
-            RunFolder(scratch / name),
-            self.randomness.derive("site", name),
-            approval=APPROVAL,
-            on_finish=partial(self._receive, name, folder),
-            learner=self._own_learners.get(name),
-            pace=self._mishaps(name).pace,
-        )
+        on_finish = partial(self._receive, folder, name)
+        return self._host.site(self.identities[name], self.data.sites[name], scratch, on_finish)
 
     def handler(self, name: str, scratch: Path, folder: RunFolder) -> Handler:
-        handle = self.site(name, scratch, folder).handle
-        return self._mishaps(name).afflict(handle, self.job.strategy.allows_partial_work)
+        return self._host.handler(self.site(name, scratch, folder))
 
-    def _mishaps(self, site: str) -> Mishaps:
-        stream = self.randomness.derive("mishaps", site)
-        return Mishaps(self.plan.simulation, stream, self.job.masked)
-
-    def _receive(self, site: str, folder: RunFolder, outcome: Outcome) -> None:
-        self._final, learner = outcome.model, self._own_learners.get(site, self.job.learner)
+    def _receive(self, folder: RunFolder, site: str, outcome: Outcome) -> None:
+        self._final, learner = outcome.model, self._host.own_learners.get(site, self.job.learner)
         if self.job.encrypted or outcome.personal is not None:
             save_outcome(self.job, outcome, folder.site(site), learner)
         if outcome.personal is not None and site in self.data.site_tests:
@@ -180,6 +190,8 @@ class Simulation:
         }
 
     def _metrics(self, learner: Learner, model: np.ndarray, records: Records) -> Metrics:
+        if self.plan.counts:
+            return {}
         with np.errstate(all="ignore"):
             metrics = self.job.task.metrics(learner.outputs(model, records), records.targets)
         return {name: value for name, value in metrics.items() if np.isfinite(value)}

@@ -1,0 +1,185 @@
+"""Run a plan over combinations of its keys and over seeds, and compare the results."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from dp.randomness import Randomness
+from veilfed import SOFTWARE
+from veilfed.deployment.home import running_in
+from veilfed.errors import VeilfedError
+from veilfed.experiments import sweep_files
+from veilfed.experiments.partitions import split_sites
+from veilfed.experiments.sweep_grid import (
+    Choices,
+    Row,
+    Run,
+    Settings,
+    combinations,
+    plan_json,
+    runs_of,
+    table_rows,
+)
+from veilfed.experiments.sweep_results import choose_metric, is_error, mean_figures, summarise
+from veilfed.experiments.sweep_store import OnRun, SweepStore
+from veilfed.experiments.workers import Workers, open_workers
+from veilfed.federation.quorum import quorum_for
+from veilfed.models.pinned import pinned_files
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
+from veilfed.runs.folder import RunFolder
+from veilfed.strategies.registry import strategy_class
+
+MAX_SIMULATIONS = 100_000
+
+
+def sweep(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    vary: Choices | None = None,
+    tune: Choices | None = None,
+    seeds: int = 3,
+    overrides: Mapping[str, Any] | None = None,
+    baselines: bool = True,
+    metric: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    tensorboard: bool = False,
+    on_run: OnRun = lambda settled, total: None,
+) -> dict[str, Any]:
+    """Return the results, which `out` also holds with a table, plots and every run's folder.
+
+    Each combination of `vary` is a row, run with seeds 0 to `seeds` - 1. Each row takes the
+    combination of `tune` that does best on validation records. Runs that `out` already holds are
+    not done again.
+    """
+    base, vary, tune = load_plan(plan, overrides), vary or {}, tune or {}
+    store = SweepStore(Path(out), base.folder)
+    store.check_usable()
+    rows, candidates = table_rows(base, vary, baselines), combinations(tune)
+    _check_request(base, vary, tune, seeds, len(rows) * len(candidates))
+    metric = choose_metric(base.task, metric)
+    if tensorboard:
+        sweep_files.require_tensorboard()
+    inputs, sites = _inspect(base, rows, candidates)
+    with closing(open_workers(jobs, scheduler)) as workers:
+        store.open_for(inputs)
+        with running_in(RunFolder(store.path)):
+            trials = _Trials(store, workers, rows, sites, range(seeds), on_run)
+            results = summarise(rows, trials.test(trials.choose(candidates, metric)), metric)
+            sweep_files.write_results(store.path, results, tensorboard)
+    return results
+
+
+def _check_request(plan: Plan, vary: Choices, tune: Choices, seeds: int, settings: int) -> None:
+    if plan.counts:
+        raise VeilfedError("A sweep compares trained models. Remove [statistics] or [evaluation].")
+    if not 1 <= seeds <= MAX_SIMULATIONS // settings:
+        raise VeilfedError(
+            f"{seeds:,} seeds for {settings:,} settings: a sweep takes at least one seed, and at "
+            f"most {MAX_SIMULATIONS:,} runs."
+        )
+    for key in tune:
+        if key in vary:
+            raise VeilfedError(f"{key} is both varied and tuned. Choose one.")
+        if key.partition(".")[0] == "simulation":
+            raise VeilfedError(f"{key} decides the data, so it can be varied but not tuned.")
+
+
+def _inspect(
+    base: Plan, rows: list[Row], candidates: list[Settings]
+) -> tuple[dict[str, str], list[int]]:
+    """Find bad input before any run. Returns digests of the inputs, and each row's site count."""
+    inputs = {"plan": _digest(plan_json(base)), "software": SOFTWARE}
+    names: dict[str, list[str]] = {}
+    counts = []
+    for row in rows:
+        split = _digest(row.plan.model_dump_json(include={"task", "simulation"}))
+        if split not in names:
+            data = split_sites(row.plan, Randomness.seeded(0))
+            names[split] = list(data.sites)
+            parts = [*data.sites.values(), data.test]
+            inputs[f"data:{split}"] = _digest("".join(part.digest() for part in parts))
+        counts.append(len(names[split]))
+        for plan in [] if row.baseline else (load_plan(row.plan, tuned) for tuned in candidates):
+            quorum_for(plan, names[split])
+            strategy_class(plan)
+            inputs |= {f"file {name}": digest for name, digest in pinned_files(plan).items()}
+    return inputs, counts
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class _Trials:
+    """Both stages of a sweep. Lists go by row, then by seed."""
+
+    def __init__(
+        self,
+        store: SweepStore,
+        workers: Workers,
+        rows: list[Row],
+        sites: list[int],
+        seeds: range,
+        on_run: OnRun,
+    ) -> None:
+        self._store, self._workers, self._on_run = store, workers, on_run
+        self._rows, self._seeds = list(zip(rows, sites, strict=True)), seeds
+
+    def choose(self, candidates: list[Settings], metric: str) -> list[list[Settings]]:
+        """The best candidate on validation records. No test record is scored here."""
+        if len(candidates) == 1:
+            return [candidates * len(self._seeds) for _ in self._rows]
+        runs = [
+            [
+                [runs_of(row, tuned, seed, sites, validate=True) for seed in self._seeds]
+                for tuned in candidates
+            ]
+            for row, sites in self._rows
+        ]
+        self._complete([group for of_row in runs for of_tuned in of_row for group in of_tuned])
+        chosen = []
+        for (row, _), of_row in zip(self._rows, runs, strict=True):
+            merits = [[self._merit(group, metric) for group in of_tuned] for of_tuned in of_row]
+            # Without a test file, one seed's test records are among another's validation records,
+            # so each seed chooses by itself.
+            if row.plan.simulation.test:
+                merits = [[fmean(by_seed)] * len(by_seed) for by_seed in merits]
+            chosen.append([candidates[each.index(max(each))] for each in zip(*merits, strict=True)])
+        return chosen
+
+    def test(self, chosen: list[list[Settings]]) -> list[list[dict[str, Any]]]:
+        runs = [
+            [runs_of(row, tuned[seed], seed, sites) for seed in self._seeds]
+            for (row, sites), tuned in zip(self._rows, chosen, strict=True)
+        ]
+        self._complete([group for of_row in runs for group in of_row])
+        return [
+            [
+                {"seed": seed, "tuned": tuned[seed], **self._figures(of_row[seed])}
+                for seed in self._seeds
+            ]
+            for of_row, tuned in zip(runs, chosen, strict=True)
+        ]
+
+    def _complete(self, groups: list[list[Run]]) -> None:
+        self._store.complete(
+            (run for group in groups for run in group), self._workers, self._on_run
+        )
+
+    def _figures(self, group: list[Run]) -> dict[str, Any]:
+        if errors := [
+            self._store.errors[run.key] for run in group if run.key in self._store.errors
+        ]:
+            return {"error": errors[0]}
+        each = [self._store.figures(run) or {} for run in group]
+        return mean_figures(each) | {"folders": [f"runs/{run.key}" for run in group]}
+
+    def _merit(self, group: list[Run], metric: str) -> float:
+        value = self._figures(group).get("metrics", {}).get(metric)
+        return -float("inf") if value is None else -value if is_error(metric) else value
