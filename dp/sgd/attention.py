@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dp.sgd.rules import Unsupported
+from dp.sgd.calls import Unsupported
 
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:

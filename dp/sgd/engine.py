@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from dp.errors import DpError
 from dp.sgd import preflight
 from dp.sgd.batch import Batch, Chunk, chunks
+from dp.sgd.calls import Unsupported
 from dp.sgd.objective import FlatGradient, Loss, Objective, seeded_torch, trainable
 from dp.sgd.reference import ReferencePath
-from dp.sgd.rules import Unsupported
 from dp.sgd.tuned import TunedPath
 
 # A ReLU or a maximum that rounds the other way moves a gradient by less than this.
 GRADIENT_TOLERANCE = 1e-2
 PLAIN_CHUNK_ROWS = 256
-# Running out of memory is the machine's fault and not a record's, so it must stop the run.
-_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 
 
 class Path(Protocol):
@@ -52,14 +50,16 @@ class Engine:
         self._objective = Objective(model.train(), loss)
         self._reference = ReferencePath(self._objective)
         self._signature = _signature(example)
+        self._draws = False
         self.notes: list[str] = []
         with seeded_torch(0, self._device), torch.enable_grad(), preflight.shaken(model):
             probe = preflight.make_probe(example.to(self._device))
             try:
                 self._path = self._choose(probe, kind)
-            except (DpError, *_OUT_OF_MEMORY):
+            except DpError:
                 raise
             except Exception as error:
+                _stop_if_out_of_memory(error)
                 raise DpError(
                     f"The model or its loss fails on made-up records: {_summary(error)}. "
                     "Check that it takes inputs of the plan's shape and gives the task's outputs."
@@ -82,6 +82,8 @@ class Engine:
                 f"The records are {_signature(batch)}, but the model was checked on "
                 f"{self._signature}. Give records of the agreed types and shape."
             )
+        if batch.owners is not None and (batch.owners.diff() < 0).any():
+            raise DpError("The batch's owners are not sorted. Put each person's rows side by side.")
         batch = batch.to(self._device)
         if batch.weights is not None:
             weights = batch.weights.float().nan_to_num(0).clamp_(0, 1)
@@ -105,15 +107,15 @@ class Engine:
 
     def _choose(self, probe: Batch, kind: str) -> Path:
         objective = self._objective
-        state = _generator_state(self._device)
-        objective.outputs(probe)
-        self._draws = not torch.equal(state, _generator_state(self._device))
         with preflight.WithoutChance() as calls:
-            preflight.check_loss(objective, probe)
             self.notes += preflight.check_state(objective, probe)
+            preflight.check_loss(objective, probe)
             preflight.check_memory(objective, probe)
             objective.least_rows = preflight.least_rows(objective, probe)
             mixes = preflight.mixes_records(objective, probe)
+        state = _generator_state(self._device)
+        objective.losses(probe)
+        self._draws = not torch.equal(state, _generator_state(self._device))
         if mixes or calls.packs_sequences:
             reason = "packs sequences" if calls.packs_sequences else "lets records meet in a batch"
             self.notes.append(f"Training one record at a time, because the model {reason}.")
@@ -127,7 +129,7 @@ class Engine:
 
         candidates: list[tuple[str, Callable[[], Path]]] = [
             ("the tuned path", lambda: TunedPath(objective, probe, self._device.type == "cpu")),
-            ("the tuned path", lambda: TunedPath(objective, probe, channels_last=False)),
+            ("the tuned path", lambda: TunedPath(objective, probe, rearranges=False)),
             ("Opacus", opacus),
         ]
         failures: dict[str, str] = {}
@@ -138,9 +140,8 @@ class Engine:
                 try:
                     path = build()
                     self._compare(self._probe_sum(path, probe), expected)
-                except _OUT_OF_MEMORY:
-                    raise
                 except Exception as error:
+                    _stop_if_out_of_memory(error)
                     failures[name] = f"{name} does not fit ({_summary(error)})"
                 else:
                     failures.pop(name, None)
@@ -186,11 +187,19 @@ def plain_sum(model: nn.Module, loss: Loss, batch: Batch, seed: int | None = Non
 def _succeeds(path: Path, chunk: Chunk, clip: float, total: FlatGradient) -> bool:
     try:
         path.add(chunk, clip, total)
-    except _OUT_OF_MEMORY:
-        raise
-    except Exception:
+    except Exception as error:
+        _stop_if_out_of_memory(error)
         return False
     return True
+
+
+def _stop_if_out_of_memory(error: Exception) -> None:
+    """That is the machine's fault and not a record's, and may have left a sum half done."""
+    # Torch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+        raise DpError(
+            "Training ran out of memory. Free some, or choose a smaller model or smaller inputs."
+        ) from None
 
 
 def _seeds(seed: int | None) -> Iterator[int]:

@@ -14,18 +14,25 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from dp.sgd.products import add_product
+from dp.sgd.kernels import add_product
 
 # Squares below float32's range vanish, which matters when the other factor is huge.
 UNDERFLOW = 1e-30
 # Terms of a ghost norm can cancel; its error is relative to the sum of their sizes.
 CANCELLATION = 1e-6
 # Writing a value to memory and reading it twice costs about this many multiplications.
-MEMORY_COST = 16
+MEMORY_COST = 28
+# Torch adds up squares one after another, which loses precision over a longer stretch.
+LONGEST_SUM = 32_768
 
 
 def squared_norms(values: Tensor) -> Tensor:
-    return vector_norm(values, dim=-1).square_()
+    """Over the last axis."""
+    if values.shape[-1] <= LONGEST_SUM:
+        return vector_norm(values, dim=-1).square_()
+    rest = values.shape[-1] % LONGEST_SUM
+    blocks = values[..., rest:].unflatten(-1, (-1, LONGEST_SUM))
+    return squared_norms(blocks).sum(-1).add_(squared_norms(values[..., :rest]))
 
 
 def ghost_is_cheaper(positions: int, outputs: int, inputs: int) -> bool:

@@ -139,8 +139,9 @@ def check_loss(objective: Objective, probe: Batch) -> None:
             "The loss is not finite on made-up records. Check the starting weights, and any "
             "logarithm or division in the model and the loss."
         )
+    # Three copies, and not one, since a bare `squeeze()` may trip over a single row.
     alone = [
-        objective.loss(_rows_of(outputs, [row, row]), probe.targets[[row, row]])[0]
+        objective.loss(_rows_of(outputs, [row] * 3), probe.targets[[row] * 3])[0]
         for row in range(PROBE_ROWS)
     ]
     if not _same(losses, torch.stack(alone)):
@@ -153,10 +154,10 @@ def check_loss(objective: Objective, probe: Batch) -> None:
 
 def least_rows(objective: Objective, probe: Batch) -> int:
     try:
-        alone = objective.losses(probe.rows([0]))
+        objective.losses(probe.rows([0]))
     except Exception:  # whatever the user's code makes of a lost batch axis
         return 2
-    return 1 if _same(alone, objective.losses(probe.rows([0, 0]))[0]) else 2
+    return 1
 
 
 def check_state(objective: Objective, probe: Batch) -> list[str]:
@@ -166,15 +167,15 @@ def check_state(objective: Objective, probe: Batch) -> list[str]:
     versions = {name: value._version for name, value in model.named_parameters()}
     before = {name: value.clone() for name, value in model.named_buffers()}
 
-    def run(records: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        losses, after = objective.losses(records), dict(model.named_buffers())
+    def run(records: Batch) -> dict[str, Tensor]:
+        objective.outputs(records)
+        after = dict(model.named_buffers())
         for name, value in before.items():
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, value.clone())
-        return losses, after
+        return after
 
-    _, one = run(probe.rows([0, 1]))
-    _, other = run(probe.rows([2, 3, 3]))
+    one, other = run(probe.rows([0, 1])), run(probe.rows([2, 3, 3]))
     changed = [name for name, value in model.named_parameters() if value._version != versions[name]]
     changed += [name for name, value in one.items() if not torch.equal(value, other[name])]
     if changed:
@@ -193,11 +194,9 @@ def check_memory(objective: Objective, probe: Batch) -> None:
     """Refuse a model that carries something from one call to the next outside its buffers."""
     results = []
     for earlier in ([0, 1], [2, 3]):
-        objective.losses(probe.rows(earlier))
-        state = torch.get_rng_state()
+        objective.outputs(probe.rows(earlier))
         torch.default_generator.manual_seed(0)
         results.append(_layer_outputs(objective, probe.rows([1, 2])))
-        torch.set_rng_state(state)
     for (name, first), (_, second) in zip(*results, strict=False):
         if not _same(first, second):
             raise DpError(
@@ -219,6 +218,7 @@ def _layer_outputs(objective: Objective, records: Batch) -> list[tuple[str, Any]
     hooks = [
         layer.register_forward_hook(keep(f"Layer {name}" if name else "The model"))
         for name, layer in objective.model.named_modules()
+        if not isinstance(layer, torch.jit.ScriptModule)
     ]
     try:
         objective.outputs(records)

@@ -1,5 +1,7 @@
 """Changes that let an ordinary model train privately. Every trainable tensor keeps its name."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -135,7 +137,22 @@ def _stepwise(layer: nn.Module) -> nn.Module:
         getattr(replacement, name).requires_grad_(parameter.requires_grad)
     # Models often call this, and it means nothing without the fused kernel.
     replacement.flatten_parameters = _nothing
+    # Opacus keeps each weight under two names, and hides the second only in a top-level layer.
+    replacement._state_dict_hooks.clear()
+    replacement.register_state_dict_post_hook(_drop_second_names)
+    replacement.register_load_state_dict_pre_hook(_add_second_names)
     return replacement
+
+
+def _drop_second_names(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for second in layer.old_to_new:
+        state.pop(prefix + second, None)
+
+
+def _add_second_names(layer: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for second, plain in layer.old_to_new.items():
+        if prefix + plain in state:
+            state[prefix + second] = state[prefix + plain]
 
 
 def _nothing() -> None:

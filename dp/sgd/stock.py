@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from dp.sgd.attention import AttentionOfLayers
 from dp.sgd.batch import Chunk
+from dp.sgd.calls import Call, Found, Unsupported
 from dp.sgd.gradients import Dense, add_clipped
 from dp.sgd.objective import FlatGradient, Objective, trainable
-from dp.sgd.rules import Call, Found, Unsupported
 
 # Opacus writes out every row's whole gradient.
 CHUNK_VALUES = 16_000_000
@@ -70,6 +70,8 @@ class OpacusPath:
     def __init__(self, objective: Objective) -> None:
         # Opacus's hook on the first layer always causes this warning, and is right.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
+        if objective.held_buffers:
+            raise Unsupported("the model changes its own buffers")
         model = objective.model
         self.objective, self.parameters = objective, trainable(model)
         self._own: list[Any] = [nn.Parameter(value.data) for value in self.parameters]

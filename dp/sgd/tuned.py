@@ -19,16 +19,18 @@ from torch.overrides import TorchFunctionMode
 
 from dp.sgd.attention import multi_head_attention
 from dp.sgd.batch import Batch, Chunk
+from dp.sgd.calls import Found, Unsupported
 from dp.sgd.gradients import Dense, UnitGradients, add_clipped, combine
+from dp.sgd.kernels import linear_without_weight_gradient, tanh
 from dp.sgd.objective import FlatGradient, Objective, trainable
-from dp.sgd.products import linear_without_weight_gradient
-from dp.sgd.rules import RULES, Found, Unsupported
+from dp.sgd.rules import RULES
 
-# A chunk's watched outputs should fit the processor's caches...
-CHUNK_VALUES = 2_000_000
-# ...but every chunk also streams all weights, and a GPU wants much more work at once.
-GPU_CHUNK_VALUES = 64_000_000
-MOST_CHUNK_ROWS = 1024
+# A chunk's watched outputs should fit the processor's caches, and each call should have enough
+# work to hide Python's share. A GPU wants far more at once.
+CHUNK_VALUES = 1_000_000
+CALL_VALUES = 100_000
+GPU_FACTOR = 32
+MOST_CHUNK_ROWS = 512
 REUSED_BYTES = 31 * 2**20
 
 Function = Callable[..., Any]
@@ -47,14 +49,18 @@ class Layout:
 class _Interceptor(TorchFunctionMode):
     """Sends each call that involves a trainable parameter to `with_parameter`."""
 
+    rearranges = False
+
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         # Parameters, and tensors made from parameters alone, by id: the indices of those.
         self.roots = {id(parameter): (index,) for index, parameter in enumerate(parameters)}
         self._alive: list[Tensor] = []
 
-    def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None):  # type: ignore[no-untyped-def]
-        return self.run(func, *args, **kwargs) if kwargs else self.run(func, *args)
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self.run(func, *args, **(kwargs or {}))
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if function is F.multi_head_attention_forward:
@@ -63,11 +69,8 @@ class _Interceptor(TorchFunctionMode):
         for value in itertools.chain(args, kwargs.values()) if kwargs else args:
             roots += self.roots.get(id(value), ())
         if not roots or not torch.is_grad_enabled():
-            if function is Tensor.view and not isinstance(args[-1], torch.dtype):
-                # A channels-last tensor cannot always be viewed as the model's author expected.
-                function = Tensor.reshape
-            elif function is F.linear and not kwargs and not _differentiable(args[1:]):
-                function = linear_without_weight_gradient
+            if self.rearranges and not kwargs:
+                function = _substitute(function, args)
             return function(*args, **kwargs)
         axes = args[0].dim() if args and isinstance(args[0], Tensor) else 0
         return self.with_parameter((function, roots[0], axes), roots, args, kwargs)
@@ -82,6 +85,15 @@ class _Interceptor(TorchFunctionMode):
                 self.roots[id(value)] = tuple(dict.fromkeys(roots))
                 self._alive.append(value)
         return result
+
+
+def _substitute(function: Function, args: tuple[Any, ...]) -> Function:
+    if function is Tensor.view and not isinstance(args[-1], torch.dtype):
+        # A channels-last tensor cannot always be viewed as the model's author expected.
+        return Tensor.reshape
+    if function is F.linear and not _differentiable(args[1:]):
+        return linear_without_weight_gradient
+    return tanh if function is torch.tanh or function is Tensor.tanh else function
 
 
 def _differentiable(result: Any) -> list[Tensor]:
@@ -110,7 +122,15 @@ class _Survey(_Interceptor):
         super().__init__(parameters)
         self.rows = rows
         self.layouts: dict[CallKey, Layout | None] = {}
-        self.values = 0
+        self.watched: list[int] = []
+        self.largest = 0
+
+    def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = super().run(function, *args, **kwargs)
+        # The outputs of a frozen backbone take memory too, though only briefly.
+        if isinstance(result, Tensor) and result.dim() and len(result) % self.rows == 0:
+            self.largest = max(self.largest, result.numel())
+        return result
 
     def with_parameter(self, key: CallKey, roots: tuple[int, ...], args: Any, kwargs: Any) -> Any:
         result = key[0](*args, **kwargs)
@@ -122,7 +142,7 @@ class _Survey(_Interceptor):
             raise Unsupported("a layer has no single batch axis")
         if layout is None:
             return self.share(result, roots)
-        self.values += outputs[0].numel()
+        self.watched.append(outputs[0].numel())
         return result
 
 
@@ -131,7 +151,7 @@ class _Call:
 
     def __init__(self, tape: "_Tape", layout: Layout) -> None:
         self._tape, self._layout = tape, layout
-        self.units, self.channels_last = tape.units, tape.path.channels_last
+        self.units, self.rearranges = tape.units, tape.rearranges
 
     def trains(self, value: Any) -> bool:
         return id(value) in self._tape.roots
@@ -150,7 +170,7 @@ class _Tape(_Interceptor):
 
     def __init__(self, path: "TunedPath", chunk: Chunk) -> None:
         super().__init__(path.parameters)
-        self.path, self.units = path, chunk.units
+        self.path, self.units, self.rearranges = path, chunk.units, path.rearranges
         self.rows = max(len(chunk.records), path.objective.least_rows)
         self.watched: list[tuple[GradientEdge, Callable[[Tensor], Found]]] = []
 
@@ -168,10 +188,12 @@ class _Tape(_Interceptor):
 
 
 class TunedPath:
+    """With `rearranges`, images go channels-last and some functions get faster stand-ins."""
+
     name = "the tuned path"
 
-    def __init__(self, objective: Objective, probe: Batch, channels_last: bool) -> None:
-        self.objective, self.channels_last = objective, channels_last
+    def __init__(self, objective: Objective, probe: Batch, rearranges: bool) -> None:
+        self.objective, self.rearranges = objective, rearranges
         self.parameters = trainable(objective.model)
         # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise each
         # chunk takes its memory from the system again, page by page.
@@ -189,7 +211,7 @@ class TunedPath:
             objective.losses(records)
         self.layouts = survey.layouts
         self.rules = {key: self._rule(key) for key, layout in self.layouts.items() if layout}
-        self.most_rows = chunk_rows(self.parameters, survey.values // rows)
+        self.most_rows = _chunk_rows(self.parameters, survey)
 
     def _rule(self, key: CallKey) -> Callable[..., Tensor]:
         function, index, _ = key
@@ -244,8 +266,11 @@ class TunedPath:
         return [(i, combine(found, self.parameters[i].shape)) for i, found in uses.items()]
 
 
-def chunk_rows(parameters: list[nn.Parameter], values_per_row: int) -> int:
+def _chunk_rows(parameters: list[nn.Parameter], survey: _Survey) -> int:
     """From shapes alone, never from a timing, so that results repeat."""
+    # Every chunk streams all the weights, so a large model wants more rows to share that.
     weights = sum(parameter.numel() for parameter in parameters)
-    budget = CHUNK_VALUES if parameters[0].device.type == "cpu" else GPU_CHUNK_VALUES
-    return min(max((budget + weights) // max(values_per_row, 1), 2), MOST_CHUNK_ROWS)
+    budget = CHUNK_VALUES + CALL_VALUES * len(survey.watched) + weights
+    budget *= 1 if parameters[0].is_cpu else GPU_FACTOR
+    values = max(sum(survey.watched), survey.largest, 1)
+    return min(max(budget * survey.rows // values, 2), MOST_CHUNK_ROWS)

@@ -1,6 +1,6 @@
-"""Large matrix products through oneDNN.
+"""Large matrix products and tanh through oneDNN.
 
-Torch hands float32 products to MKL, which on AMD's AVX-512 processors runs at less than half the
+Torch hands both to MKL, which on AMD's AVX-512 processors runs at less than half the
 speed of the oneDNN kernels that torch also ships. The choice follows from shapes and the
 instruction set, never from a timing.
 """
@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Below this many multiplications, preparing the kernel costs more than it saves.
-LEAST_MULTIPLICATIONS = 3_000_000
+LEAST_MULTIPLICATIONS = 4_000_000
+LEAST_TANH_VALUES = 50_000
 
 _AVAILABLE = (
     torch.backends.mkldnn.is_available()
@@ -65,3 +66,23 @@ def linear_without_weight_gradient(
     if weight.dim() == 2 and _is_large(input, weight):
         return _Linear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        output = torch.empty_like(values)
+        # Flat, in memory order, so that channels-last tensors need no transposing.
+        flat = output.copy_(values).as_strided((values.numel(),), (1,))
+        flat.copy_(flat.to_mkldnn().tanh_().to_dense())  # type: ignore[attr-defined]
+        ctx.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+def tanh(input: Tensor) -> Tensor:
+    large = input.numel() >= LEAST_TANH_VALUES and input.is_cpu and input.dtype == torch.float32
+    return _Tanh.apply(input) if _AVAILABLE and large else torch.tanh(input)

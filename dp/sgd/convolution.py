@@ -1,0 +1,98 @@
+"""The rule for convolutions over one, two or three axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dp.sgd.calls import Call, Found, by_position, summed
+from dp.sgd.gradients import Dense, Outer, UnitGradients, ghost_is_cheaper
+
+# With fewer output positions, copying patches beats a grouped convolution.
+FEW_POSITIONS = 36
+
+
+def _per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * axes if len(values) == 1 else values
+
+
+def _patches(
+    images: Tensor, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
+    """A view of (rows, channels, *space) as (rows, *places, *kernel, channels)."""
+    windows = images.movedim(1, -1)
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
+        windows = windows.unfold(1 + axis, gap * (size - 1) + 1, step)[..., ::gap]
+    return windows.movedim(1 + len(kernel), -1)
+
+
+def _margins(padding: Any, kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """The zeros before and after each axis, last axis first, as `F.pad` wants them."""
+    if padding == "same":
+        spans = [gap * (size - 1) for size, gap in zip(kernel, dilation, strict=True)]
+    else:
+        spans = [2 * side for side in _per_axis(0 if padding == "valid" else padding, len(kernel))]
+    return [side for span in reversed(spans) for side in (span // 2, span - span // 2)]
+
+
+def _units_as_groups(values: Tensor, units: int) -> Tensor:
+    """(rows, channels, *space) as (a unit's rows, units * channels, *space), channels last."""
+    side_by_side = values.movedim(1, -1).unflatten(0, (units, -1)).movedim(0, -2)
+    return side_by_side.flatten(-2).contiguous().movedim(-1, 1)
+
+
+def convolution(
+    function: Callable[..., Tensor],
+    call: Call,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    outputs, channels, *kernel = weight.shape
+    stride, dilation = _per_axis(stride, len(kernel)), _per_axis(dilation, len(kernel))
+    margins = _margins(padding, kernel, dilation)
+    if call.rearranges and len(kernel) == 2:
+        # `contiguous` leaves a single channel as it is, and the output would be channels-first.
+        input = input.to(memory_format=torch.channels_last)
+
+    def weight_gradients(gradient: Tensor, flat: Tensor) -> UnitGradients:
+        units, positions, width = call.units, flat.shape[1], channels * math.prod(kernel)
+        if groups == 1 and (
+            positions <= FEW_POSITIONS or ghost_is_cheaper(positions, outputs, width)
+        ):
+            padded = F.pad(input, margins) if any(margins) else input
+            patches = by_position(call, _patches(padded, kernel, stride, dilation), width)
+            return Outer(flat, patches, channels_last=True)
+        # With one group for each unit, the ordinary weight gradient keeps the units apart.
+        even = margins[::2] == margins[1::2]
+        _, values, _ = torch.ops.aten.convolution_backward(
+            _units_as_groups(gradient, units),
+            _units_as_groups(input if even else F.pad(input, margins), units),
+            weight.new_empty(units * outputs, *kernel, channels).movedim(-1, 1),
+            None,
+            stride,
+            margins[::-2] if even else [0] * len(kernel),
+            dilation,
+            False,
+            [0] * len(kernel),
+            units * groups,
+            (False, True, False),
+        )
+        return Dense(values.movedim(1, -1).reshape(units, -1), channels_last=True)
+
+    def found(gradient: Tensor) -> Found:
+        flat = by_position(call, gradient.movedim(1, -1), outputs)
+        if call.trains(weight):
+            yield weight, weight_gradients(gradient, flat)
+        if bias is not None and call.trains(bias):
+            yield bias, summed(flat)
+
+    return call.watch(function(input, weight, bias, stride, padding, dilation, groups), found)
