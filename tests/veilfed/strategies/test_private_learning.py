@@ -4,6 +4,7 @@ from safetensors import safe_open
 
 import veilfed
 from tests.support.federation import blobs, entries, site_data, small_plan
+from veilfed.audit.verification import audit_run
 from veilfed.strategies.registry import COMPRESSORS, STRATEGIES
 
 TEST = blobs(400, seed=50)
@@ -26,7 +27,7 @@ def test_each_strategy_learns_under_dp_and_masks_and_passes_the_audit(tmp_path, 
 
     learned = summary["personal_tests"] or summary["site_tests"]
     assert learned["worst"] > 0.85
-    assert veilfed.audit_run(tmp_path / "run").ok
+    assert audit_run(tmp_path / "run").ok
     ledger = tmp_path / "run/ledgers/s0.jsonl"
     (approval,) = entries(ledger, "approval")
     steps = {"qfedavg": 3, "fedrep": 7, "per-fedavg": 4, "pfedme": 6}.get(name, 2)
@@ -102,7 +103,7 @@ def test_a_strategy_from_the_users_own_module(tmp_path):
     with safe_open(tmp_path / "run/model.safetensors", "numpy") as saved:
         assert (saved.get_tensor(saved.keys()[0]) == 7).all()
     (tmp_path / "mine.py").write_text("raise SystemExit('the audit ran this')")
-    assert veilfed.audit_run(tmp_path / "run").ok
+    assert audit_run(tmp_path / "run").ok
 
 
 def test_a_strategy_cannot_take_more_steps_than_it_declared(tmp_path):
