@@ -50,14 +50,13 @@ def read_results(run: Path | str) -> dict[str, Any]:
 
 
 def result_file(folder: RunFolder) -> Path:
-    """With encryption only sites have the result; simulated ones keep it in the run folder."""
-    for path in folder.model, *sorted(folder.path.glob(f"sites/*/{folder.model.name}")):
-        if path.is_file():
-            return path
-    raise VeilfedError(
-        f"{folder.path} has no {folder.model.name}. The run has not finished, or it was "
-        "encrypted and only the sites' folders have the result."
-    )
+    path = folder.find_model()
+    if path is None:
+        raise VeilfedError(
+            f"{folder.path} has no {folder.model.name}. The run has not finished, or it was "
+            "encrypted and only the sites' folders have the result."
+        )
+    return path
 
 
 def _read_counts(folder: RunFolder, size: int, most_sites: int) -> tuple[np.ndarray, int]:

@@ -1,0 +1,306 @@
+"""A coordinator's lies, told to real sites in the middle of a real run."""
+
+import json
+
+import numpy as np
+import pytest
+
+from protocol import rounds_pb2 as wire
+from protocol.link import Packet
+from secure_agg import he
+from tests.support.federation import Federation, entries, small_plan
+from tests.support.tampering import Interrupted, answer, changed, run_until, step_of
+from veilfed.federation import encryption
+from veilfed.federation.state import BOUND
+
+SITES = ["s0", "s1", "s2", "s3"]
+HE = {"aggregation__protection": "masks+he"}
+
+
+def stopped_before(tmp_path, step, round_number=1, **overrides):
+    """A federation, and the honest request that one of its sites is about to get."""
+    federation = Federation(tmp_path, small_plan(**overrides))
+    return federation, *run_until(federation, step, round_number)
+
+
+def own_spends(federation, name):
+    return entries(federation.sites[name].ledger.path, "spend")
+
+
+def assert_refused(site, packet, reason):
+    """The reply gives the reason, and nothing else but the ledger, which gains no line."""
+    length = site.ledger.length
+    reply = site.handle(packet)
+    assert reason in wire.Reply.FromString(reply.header).refusal
+    assert not reply.payload
+    assert site.ledger.length == length
+
+
+def test_showing_one_site_another_model(tmp_path):
+    federation = Federation(tmp_path, small_plan(rounds=1))
+    honest_keys = {}
+
+    def carry(name, request, packet, handle):
+        if step_of(request) == "announce" and name == "s0":
+            packet = Packet(packet.header, packet.payload[:-4] + np.float32(7).tobytes())
+        if step_of(request) == "key_list":
+            raise Interrupted(name, packet)
+        reply = handle(packet)
+        honest_keys[name] = wire.Reply.FromString(reply.header).keys
+        return reply
+
+    with pytest.raises(Interrupted):
+        federation.run(carry)
+    # An honest coordinator would leave s0 out. This one passes its keys on.
+    request = wire.Request(round=1, attempt=1, key_list={"keys": honest_keys})
+    for name, site in federation.sites.items():
+        assert_refused(site, Packet(request.SerializeToString()), "not signed for this sum")
+        assert not own_spends(federation, name)
+
+
+def test_swapping_a_key(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "key_list")
+
+    def swap(request):
+        request.key_list.keys["s3"].mask_key = request.key_list.keys["s2"].mask_key
+
+    assert_refused(federation.sites[name], changed(packet, swap), "not signed for this sum")
+
+
+def test_forging_a_peers_standing_to_change_a_weight(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "key_list", 2)
+
+    def forge(request):
+        request.key_list.keys["s3"].note = request.key_list.keys["s2"].note
+
+    assert_refused(federation.sites[name], changed(packet, forge), "not signed for this sum")
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_replaying_an_old_round(tmp_path, restart):
+    federation, name, _ = stopped_before(tmp_path, "announce", 3)
+    site = federation.new_site(name) if restart else federation.sites[name]
+    model = federation.job.site_state.pack(federation.job.first_state())
+    old = [request for sender, request, _ in federation.received if sender == name]
+    assert len(old) == 10
+    for request in old:
+        reason = "does not come after" if step_of(request) == "announce" else "is not in round"
+        assert_refused(site, Packet(request.SerializeToString(), model), reason)
+
+
+def test_replaying_old_keys_in_a_new_round(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "key_list", 2)
+    old = next(r for _, r, _ in federation.received if step_of(r) == "key_list").key_list
+
+    def replay(request):
+        request.key_list.keys["s3"].CopyFrom(old.keys["s3"])
+
+    assert_refused(federation.sites[name], changed(packet, replay), "not signed for this sum")
+
+
+def test_the_binding_differs_between_rounds_attempts_and_runs(tmp_path):
+    federation = Federation(tmp_path)
+    job, model = federation.job, b"the same model"
+    first = job.attempt(1, 1, SITES, model).binding
+    others = [job.attempt(2, 1, SITES, model), job.attempt(1, 2, SITES, model)]
+    others.append(Federation(tmp_path / "again").job.attempt(1, 1, SITES, model))
+    assert first not in [attempt.binding for attempt in others]
+
+
+@pytest.mark.parametrize(
+    ("cohort", "reason"),
+    [
+        (["s0", "s1"], "the plan asks for 3 to 4"),
+        (["s0", "s1", "s1"], "distinct sites of the roster"),
+        (["s0", "s1", "puppet"], "distinct sites of the roster"),
+        (["s1", "s2", "s3"], "distinct sites of the roster"),
+    ],
+)
+def test_announcing_a_cohort_that_would_lower_the_threshold(tmp_path, cohort, reason):
+    federation, _, packet = stopped_before(tmp_path, "announce")
+
+    def shrink(request):
+        request.ClearField("ledger_line")
+        request.announce.cohort[:] = cohort
+
+    assert_refused(federation.sites["s0"], changed(packet, shrink), reason)
+
+
+def test_announcing_a_cohort_so_large_that_two_quorums_fit(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce", aggregation__cohort=3)
+
+    def grow(request):
+        request.announce.cohort[:] = SITES
+
+    assert_refused(federation.sites[name], changed(packet, grow), "the plan asks for 3 to 3")
+
+
+def test_asking_for_a_round_beyond_the_plan(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce")
+    late = changed(packet, lambda request: setattr(request, "round", 4))
+    assert_refused(federation.sites[name], late, "no round 4")
+
+
+def test_asking_for_an_unmasked_vector(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "inbox")
+    plain = changed(packet, lambda request: request.notes.SetInParent())
+    assert_refused(federation.sites[name], plain, "out of order")
+    assert not own_spends(federation, name)
+
+
+def test_withholding_shares_costs_no_privacy(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "inbox")
+    alone = changed(packet, lambda request: request.inbox.boxes.clear())
+    assert_refused(federation.sites[name], alone, "fewer than the threshold")
+    assert not own_spends(federation, name)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("step", ["announce", "key_list", "inbox", "survivors", "confirmations"])
+def test_asking_twice(tmp_path, step, restart):
+    federation, name, packet = stopped_before(tmp_path, step)
+    assert not answer(federation.sites[name], packet).refusal
+    site = federation.new_site(name) if restart else federation.sites[name]
+    reason = "does not come after" if step == "announce" else name
+    assert_refused(site, packet, reason)
+
+
+def test_showing_two_survivor_lists(tmp_path):
+    federation, _, _ = stopped_before(tmp_path, "survivors")
+
+    def ask(name, **step):
+        request = wire.Request(round=1, attempt=1, **step)
+        return answer(federation.sites[name], Packet(request.SerializeToString()))
+
+    lists = {"s0": SITES, "s1": SITES, "s2": SITES[1:], "s3": SITES[1:]}
+    signatures = {
+        name: ask(name, survivors={"names": names}).confirmation.signature
+        for name, names in lists.items()
+    }
+    for name, names in lists.items():
+        shown = {signer: signatures[signer] for signer in names}
+        assert "did not sign" in ask(name, confirmations={"signatures": shown}).refusal
+
+
+def test_each_new_attempt_is_paid_for_until_the_site_retires(tmp_path):
+    """Aborting after the uploads, to see the same round's update again and again."""
+    federation = Federation(tmp_path, small_plan(rounds=1, privacy__max_releases=3))
+    summary = federation.run(
+        lambda name, request, packet, handle: (
+            None if step_of(request) == "survivors" else handle(packet)
+        )
+    )
+    spends = federation.spends("s0")
+    assert (summary["rounds"], len(spends)) == (0, 3)
+    assert 0 < spends[0]["epsilon"] < spends[1]["epsilon"] < spends[2]["epsilon"] <= 3
+
+
+def test_a_site_at_its_cap_refuses_more(tmp_path):
+    federation, name, _ = stopped_before(tmp_path, "finish", 1, privacy__max_releases=1)
+    request = wire.Request(round=2, attempt=1, announce={"cohort": SITES})
+    model = federation.job.site_state.pack(federation.job.first_state())
+    assert_refused(federation.sites[name], Packet(request.SerializeToString(), model), "all 1")
+
+
+@pytest.mark.parametrize("protection", ["masks", "masks+he"])
+def test_a_weight_that_the_signals_do_not_give(tmp_path, monkeypatch, protection):
+    federation = Federation(tmp_path, small_plan(rounds=1, aggregation__protection=protection))
+    computation = federation.sites["s0"]._computation
+    encode = computation._encode
+
+    def boost(turn, contribution, weight):
+        return encode(turn, contribution, weight + (turn.attempt.number == 1))
+
+    monkeypatch.setattr(computation, "_encode", boost)
+    federation.run()
+    first, second = federation.attempts()
+    assert "weight total is not the one" in json.dumps(first)
+    assert (first["outcome"], second["outcome"]) == ("failed", "done")
+
+
+def test_coarsening_the_grid_does_not_round_shared_noise_away(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce", privacy__noise="shared")
+    job, site = federation.job, federation.sites[name]
+    state = job.site_state.unpack(packet.payload) | {BOUND: np.array([1e20])}
+    assert not answer(site, Packet(packet.header, job.site_state.pack(state))).refusal
+    assert site.gate.terms.train.noise_std >= 8 * site._open.grid.step
+
+
+def test_sealing_a_key_of_its_own_to_a_site(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce", **HE)
+    job, coordinator = federation.job, federation.simulation.coordinator_identity
+    forged = encryption.Keyring(job, coordinator, he.SharedKey.generate().to_bytes())
+    sealed = forged.seal_for_all()[name]
+    swapped = changed(packet, lambda request: request.announce.briefing.key.CopyFrom(sealed))
+    assert_refused(federation.sites[name], swapped, "not signed by s0")
+
+
+def test_having_a_colluder_make_the_key(tmp_path):
+    federation, _, packet = stopped_before(tmp_path, "make_key", 0, **HE)
+    assert_refused(federation.sites["s1"], packet, "has s0 make the key")
+
+
+def test_asking_for_a_second_key_to_split_the_sites(tmp_path):
+    federation, _, packet = stopped_before(tmp_path, "make_key", 0, **HE)
+    first, second = (federation.sites["s0"].handle(packet) for _ in range(2))
+
+    def announce(name, key_from, snapshot_from):
+        key, signed = (
+            wire.Reply.FromString(r.header).shared_key for r in (key_from, snapshot_from)
+        )
+        briefing = wire.Briefing(key=key.sealed[name], snapshot=signed.snapshot)
+        request = wire.Request(round=1, attempt=1, announce={"cohort": SITES, "briefing": briefing})
+        return Packet(request.SerializeToString(), snapshot_from.payload)
+
+    assert_refused(federation.sites["s1"], announce("s1", first, second), "another key")
+    made = dict(zip(SITES, [first, first, second, second], strict=True))
+    keys = {s: answer(federation.sites[s], announce(s, made[s], made[s])).keys for s in SITES}
+    key_list = Packet(wire.Request(round=1, attempt=1, key_list={"keys": keys}).SerializeToString())
+    for site in federation.sites.values():
+        assert_refused(site, key_list, "not signed for this sum")
+
+
+@pytest.mark.parametrize("lie", ["changed", "signed by the coordinator", "from an earlier round"])
+def test_a_false_snapshot(tmp_path, lie):
+    federation, name, packet = stopped_before(tmp_path, "announce", 3, **HE)
+    job, snapshot = federation.job, bytes(packet.payload)
+    signed = wire.Request.FromString(packet.header).announce.briefing.snapshot
+    if lie == "changed":
+        snapshot = snapshot[:-1] + bytes([snapshot[-1] ^ 1])
+    elif lie == "signed by the coordinator":
+        coordinator = federation.simulation.coordinator_identity
+        statement = encryption._statement(job, "snapshot", 2, snapshot)
+        signed = wire.Signature(site=coordinator.name, signature=coordinator.sign(statement))
+    else:
+        reply = next(reply for _, r, reply in federation.received if step_of(r) == "apply")
+        snapshot, signed = reply.payload, wire.Reply.FromString(reply.header).snapshot
+    header = changed(packet, lambda r: r.announce.briefing.snapshot.CopyFrom(signed)).header
+    assert_refused(federation.sites[name], Packet(header, snapshot), "No site signed this snapshot")
+
+
+def test_passing_off_one_sites_ciphertext_as_the_sum(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "apply", **HE)
+    upload = next(reply for _, r, reply in federation.received if step_of(r) == "inbox")
+    assert_refused(federation.sites[name], Packet(packet.header, upload.payload), "not a sum of 4")
+
+
+def test_showing_the_decrypting_site_an_old_spend(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "apply", 2, **HE)
+    old = next(r for _, r, _ in federation.received if step_of(r) == "apply").apply
+
+    def replay(request):
+        request.apply.spend_lines["s3"] = old.spend_lines["s3"]
+
+    assert_refused(federation.sites[name], changed(packet, replay), "no spend for it")
+
+
+def test_asking_for_a_decryption_before_the_shares_are_revealed(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "survivors", **HE)
+    early = changed(packet, lambda request: request.apply.SetInParent())
+    assert_refused(federation.sites[name], early, "out of order")
+
+
+def test_asking_for_a_second_decryption(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "apply", **HE)
+    assert answer(federation.sites[name], packet).HasField("snapshot")
+    assert_refused(federation.sites[name], packet, "is not in round")
