@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from veilfed.audit.verification import audit_folder as audit_folder
     from veilfed.data.draft import draft_plan as draft_plan
     from veilfed.errors import VeilfedError as VeilfedError
+    from veilfed.experiments.attacks.suite import attack as attack
     from veilfed.experiments.budgeting import budget as budget
     from veilfed.experiments.simulation import simulate as simulate
     from veilfed.experiments.statistics import evaluate as evaluate
@@ -36,6 +37,7 @@ _HOMES = {
     "VeilfedError": "errors",
     "Work": "strategies.work",
     "evaluate": "experiments.statistics",
+    "attack": "experiments.attacks.suite",
     "audit_folder": "audit.verification",
     "budget": "experiments.budgeting",
     "draft_plan": "data.draft",

@@ -1,0 +1,109 @@
+"""`veilfed attack`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from veilfed.cli.options import PlanFile, Seed, Settings
+from veilfed.cli.terminal import console, errors, text
+from veilfed.experiments.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
+
+if TYPE_CHECKING:
+    from veilfed.audit.tables import Table
+    from veilfed.experiments.attacks.suite import Leakage
+
+
+def attack(
+    plan: PlanFile,
+    only: Annotated[
+        list[Attack] | None, typer.Option(help="Run this attack alone; may be repeated.")
+    ] = None,
+    canaries: Annotated[
+        int,
+        typer.Option(min=LEAST_CANARIES, max=MOST_CANARIES, help="More give a tighter bound."),
+    ] = CANARIES,
+    picture: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the inverted images in this PNG.")
+    ] = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure what a simulation leaks. Exits with 1 if that is more than its epsilon allows."""
+    from veilfed.plan.loading import load_plan, parse_overrides
+
+    # This check is quick, and comes before the seconds that importing torch takes.
+    loaded = load_plan(plan, parse_overrides(settings or []))
+
+    from veilfed.cli.audit_tables import print_table
+    from veilfed.experiments.attacks import suite
+
+    leakage = suite.attack(
+        loaded,
+        only=only or (),
+        canaries=canaries,
+        picture=picture,
+        seed=seed,
+        on_start=lambda name: errors.print(f"Running the attack: {name}"),
+    )
+    if as_json:
+        sys.stdout.write(json.dumps(leakage.to_dict(), indent=2) + "\n")
+    else:
+        for table in _tables(leakage):
+            print_table(table)
+        for name, reason in leakage.skipped.items():
+            console.print(text(f"Skipped {name}: {reason}."))
+        console.print(f"Seed {leakage.seed}")
+    if picture:
+        errors.print(text(f"Wrote {picture}"))
+    if leakage.canaries and not leakage.canaries.holds:
+        errors.print(text("The canaries leak more than the claimed epsilon allows.", "bold red"))
+        raise typer.Exit(1)
+
+
+def _tables(leakage: "Leakage") -> Iterator["Table"]:
+    from veilfed.audit.tables import Table
+
+    if audit := leakage.canaries:
+        yield Table(
+            f"Canaries: the claim {'holds' if audit.holds else 'FAILS'}",
+            [f"At delta {audit.delta:g}", "Epsilon"],
+            [
+                ["Claimed in the ledger", f"{audit.claimed_epsilon:.2f}"],
+                ["Lower bound, 95% confidence", f"{audit.lower_bound:.2f}"],
+                ["The same, with no assumption", f"{audit.lower_bound_without_assumption:.2f}"],
+            ],
+            f"{audit.trials:,} trials of {audit.steps:,} steps at sampling rate "
+            f"{audit.sampling_rate:.3g}, as at {audit.site}. The lower bound assumes that an "
+            "attacker's two kinds of error trade off as they do for Gaussian noise.",
+        )
+    if guess := leakage.membership:
+        rows = [
+            ["AUC", f"{guess.auc:.3f}"],
+            ["AUC by chance", f"0.5 +/- {guess.auc_margin:.3f}"],
+            [f"Members found at {guess.false_alarms:.1%} false alarms", f"{guess.found:.1%}"],
+        ]
+        if guess.found_at_most is not None:
+            rows.append(["The most that epsilon allows", f"{guess.found_at_most:.1%}"])
+        yield Table(
+            "Membership inference on the final model",
+            ["Measure", "Value"],
+            rows,
+            f"By the loss of {guess.members:,} members and {guess.outsiders:,} others. This attack "
+            "is a simple one: that it fails does not show that all would.",
+        )
+    if inversion := leakage.inversion:
+        yield Table(
+            "Gradient inversion",
+            ["Update", "Mean squared error", "Identified"],
+            [
+                [kind, f"{found.squared_error:.4f}", f"{found.identified} of {inversion.victims}"]
+                for kind, found in inversion.updates.items()
+            ],
+            f"Each victim holds one image, to be picked out from {inversion.line_up:,}. Guessing "
+            f"the mean image gives an error of {inversion.blind_error:.4f}.",
+        )

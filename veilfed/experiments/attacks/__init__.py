@@ -1,0 +1,1 @@
+"""Attacks on a simulated run, which measure what it leaks."""
