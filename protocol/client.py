@@ -2,9 +2,11 @@
 
 import io
 import logging
+import math
 import random
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,7 +14,7 @@ import grpc
 
 from protocol import frames
 from protocol.dialing import Dialer, raise_if_refused
-from protocol.errors import Refused
+from protocol.errors import Refused, Unreachable
 from protocol.link import Packet
 from protocol.transport_pb2 import Frame
 
@@ -35,7 +37,9 @@ class _Call:
 class Client:
     """The caller's thread works on requests while another keeps the connection up."""
 
-    def __init__(self, dialer: Dialer) -> None:
+    def __init__(self, dialer: Dialer, patience: Callable[[], float] = lambda: math.inf) -> None:
+        """It raises Unreachable after `patience()` seconds without a connection."""
+        self._patience = patience
         self.connected = False
         self._dialer = dialer
         self._process = secrets.token_bytes(16)
@@ -49,15 +53,12 @@ class Client:
         self._goodbye: str | None = None
         self._failure: Exception | None = None
 
-    def serve(
-        self, handle: Callable[[Packet], Packet], finished: Callable[[], bool] = lambda: False
-    ) -> str | None:
-        """Answer each request once, and return the coordinator's goodbye.
+    def serve(self, handle: Callable[[Packet], Packet]) -> str | None:
+        """Answer each request once. Return the coordinator's goodbye, or None after `stop`.
 
-        Once `finished` is true, a lost connection ends the call too, with None. A reply's
-        payload must stay unchanged until the next request, because it may be sent again.
+        A reply's payload must stay unchanged until the next request, as it may be sent again.
         """
-        dialing = threading.Thread(target=self._stay_connected, args=(finished,), daemon=True)
+        dialing = threading.Thread(target=self._stay_connected, daemon=True)
         dialing.start()
         try:
             while request := self._next_request():
@@ -88,17 +89,18 @@ class Client:
             request, self._request, self._reply = self._request, None, None
             return None if self._over else request
 
-    def _stay_connected(self, finished: Callable[[], bool]) -> None:
+    def _stay_connected(self) -> None:
         pause, last, repeats = FIRST_PAUSE_SECONDS, None, 0
+        lost_at = time.monotonic()
         try:
             while not self._over:
                 call = _Call()
                 error = self._run(call)
-                if self._over or self._goodbye is not None or finished():
+                if self._over or self._goodbye is not None:
                     return
                 if call.welcomed:
                     log.warning("connection lost")
-                    pause, last = FIRST_PAUSE_SECONDS, None
+                    pause, last, lost_at = FIRST_PAUSE_SECONDS, None, time.monotonic()
                 elif error:
                     diagnosis = self._dialer.explain(error)
                     repeats = repeats + 1 if diagnosis == last else 1
@@ -107,6 +109,10 @@ class Client:
                     hopeless = diagnosis.lasting and not self._ever_connected
                     if hopeless and repeats >= SAME_DIAGNOSES_TO_GIVE_UP:
                         raise Refused(diagnosis.cause)
+                    if time.monotonic() - lost_at >= self._patience():
+                        raise Unreachable(
+                            f"No connection for {self._patience():g} seconds. {diagnosis.cause}"
+                        )
                     if repeats == (2 if diagnosis.lasting else 1):
                         log.warning("cannot connect yet", extra={"cause": diagnosis.cause})
                 with self._changed:

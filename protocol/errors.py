@@ -7,3 +7,7 @@ class ProtocolError(Exception):
 
 class Refused(ProtocolError):
     """The other side will not work with us, and trying again would change nothing."""
+
+
+class Unreachable(ProtocolError):
+    """The coordinator could not be reached in the time allowed."""

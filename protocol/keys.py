@@ -24,7 +24,6 @@ from protocol.errors import ProtocolError
 FORMAT_VERSION = 1
 IDENTITY_FILE = "identity.key"
 MAX_NAME_LENGTH = 64
-MAX_CARD_BYTES = 16 * 1024
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9_-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)

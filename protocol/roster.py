@@ -14,7 +14,6 @@ from protocol.keys import DAMAGED, FORMAT_VERSION, Card, check_version
 
 MAX_SITES = 10_000
 MAX_DECLARED_SIZE = 10**10
-MAX_ROSTER_BYTES = 32 * 1024 * 1024
 NONCE_BYTES = 16
 
 

@@ -18,6 +18,7 @@ from protocol.certificates import check_dates, to_pem
 from protocol.errors import ProtocolError, Refused
 from protocol.keys import Identity
 from protocol.link import Packet
+from protocol.roster import Roster
 from protocol.settings import HELLO_KEY, METHOD, SERVICE, Settings
 from protocol.switchboard import RECONNECT_GRACE_SECONDS, Exchange, Stream, Switchboard
 from protocol.transport_pb2 import Frame, Goodbye, Hello, Welcome
@@ -28,6 +29,15 @@ SPARE_CALLS = 16
 CLOSING_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
+
+
+def check_coordinator(identity: Identity, roster: Roster) -> None:
+    if identity.card != roster.coordinator:
+        raise Refused(
+            f"These keys ({identity.name}) are not those of the roster's coordinator "
+            f"({roster.coordinator.name}). Use that party's keys, or make a new roster."
+        )
+    check_dates(identity.card.certificate, identity.name)
 
 
 class Server:
@@ -42,12 +52,7 @@ class Server:
         grace: float = RECONNECT_GRACE_SECONDS,
     ) -> None:
         roster = settings.roster
-        if identity.card != roster.coordinator:
-            raise Refused(
-                f"These keys ({identity.name}) are not those of the roster's coordinator "
-                f"({roster.coordinator.name}). Use that party's keys, or make a new roster."
-            )
-        check_dates(identity.card.certificate, identity.name)
+        check_coordinator(identity, roster)
         for card in roster.sites.values():
             try:
                 check_dates(card.certificate, card.name)
@@ -112,10 +117,8 @@ class Server:
         )
         try:
             # gRPC gives no reason for a failed bind, and is content with one address of several.
-            for family, *_, target in socket.getaddrinfo(
-                listen.host, listen.port, type=socket.SOCK_STREAM
-            )[:1]:
-                socket.create_server(target, family=family).close()
+            family, *_, target = socket.getaddrinfo(listen.host, listen.port)[0]
+            socket.create_server(target, family=family).close()
             return self._server.add_secure_port(str(listen), credentials)
         except (OSError, RuntimeError) as error:
             cause = str(getattr(error, "strerror", "the port was just taken")).partition(" (")[0]

@@ -12,6 +12,18 @@ if TYPE_CHECKING:
     from veilfed.audit.pages import write_statement as write_statement
     from veilfed.audit.verification import audit_folder as audit_folder
     from veilfed.data.draft import draft_plan as draft_plan
+    from veilfed.deployment.account import change_account as change_account
+    from veilfed.deployment.account import withdraw as withdraw
+    from veilfed.deployment.approval import approve as approve
+    from veilfed.deployment.coordinator_process import run_coordinator as run_coordinator
+    from veilfed.deployment.demo import run_demo as run_demo
+    from veilfed.deployment.identity import keygen as keygen
+    from veilfed.deployment.identity import recover as recover
+    from veilfed.deployment.identity import renew_keys as renew_keys
+    from veilfed.deployment.rosters import make_roster as make_roster
+    from veilfed.deployment.site_process import check_site as check_site
+    from veilfed.deployment.site_process import run_site as run_site
+    from veilfed.deployment.status import status as status
     from veilfed.errors import VeilfedError as VeilfedError
     from veilfed.experiments.attacks.suite import attack as attack
     from veilfed.experiments.budgeting import budget as budget
@@ -41,6 +53,18 @@ _HOMES = {
     "audit_folder": "audit.verification",
     "budget": "experiments.budgeting",
     "draft_plan": "data.draft",
+    "approve": "deployment.approval",
+    "change_account": "deployment.account",
+    "withdraw": "deployment.account",
+    "check_site": "deployment.site_process",
+    "run_site": "deployment.site_process",
+    "run_coordinator": "deployment.coordinator_process",
+    "keygen": "deployment.identity",
+    "renew_keys": "deployment.identity",
+    "recover": "deployment.identity",
+    "make_roster": "deployment.rosters",
+    "status": "deployment.status",
+    "run_demo": "deployment.demo",
     "load_plan": "plan.loading",
     "read_results": "analytics.results",
     "statistics": "experiments.statistics",
@@ -55,6 +79,18 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'veilfed' has no attribute {name!r}")
+    from veilfed.deployment.account import change_account as change_account
+    from veilfed.deployment.account import withdraw as withdraw
+    from veilfed.deployment.approval import approve as approve
+    from veilfed.deployment.coordinator_process import run_coordinator as run_coordinator
+    from veilfed.deployment.demo import run_demo as run_demo
+    from veilfed.deployment.identity import keygen as keygen
+    from veilfed.deployment.identity import recover as recover
+    from veilfed.deployment.identity import renew_keys as renew_keys
+    from veilfed.deployment.rosters import make_roster as make_roster
+    from veilfed.deployment.site_process import check_site as check_site
+    from veilfed.deployment.site_process import run_site as run_site
+    from veilfed.deployment.status import status as status
     from veilfed.errors import one_kind_of_error
 
     found = getattr(importlib.import_module(f"veilfed.{_HOMES[name]}"), name)

@@ -62,7 +62,7 @@ def test_a_certificate_issued_by_a_member_does_not_pass_tls(network):
     forged = issued(member.subject, key, victim.subject)
     dialer = Dialer(forged, network.settings, network.server.address)
     assert "does not accept this party's certificate" in refusal(dialer)
-    with pytest.raises(ProtocolError, match="not a party.s card"):
+    with pytest.raises(ProtocolError, match="not a party's card"):
         Card.from_json(forged.card.to_json())
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from protocol import frames, uploads
 from protocol.client import Client
-from protocol.errors import Refused
+from protocol.errors import Refused, Unreachable
 from protocol.frames import CHUNK_BYTES
 from protocol.link import Packet
 from protocol.transport_pb2 import Frame, Start
@@ -71,12 +71,13 @@ def test_a_site_waits_for_a_restarted_coordinator(network):
     assert ask(network.listen(network.server.address), "a") == [("a", b"2", b"")]
 
 
-def test_a_finished_site_does_not_wait_for_a_restart(network):
+def test_a_site_gives_up_when_its_patience_ends(network):
     network.listen()
-    serving = in_background(Client(network.dialer("a")).serve, Handler(), lambda: True)
+    serving = in_background(Client(network.dialer("a"), lambda: 0).serve, Handler())
     network.wait_for("a")
     network.server.close()
-    assert serving.result(PATIENCE) is None
+    with pytest.raises(Unreachable, match="Nothing answers"):
+        serving.result(PATIENCE)
 
 
 def test_a_cut_upload_is_sent_again_without_new_work(network):

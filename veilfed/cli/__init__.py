@@ -15,6 +15,7 @@ from veilfed.errors import VeilfedError, one_kind_of_error
 COMMANDS = {
     "Experiment": ("demo", "init", "budget", "simulate", "sweep", "predict", "stats", "evaluate"),
     "Deploy": ("keygen", "roster", "approve", "coordinator", "site", "status"),
+    "Look after a site": ("account", "withdraw", "recover"),
     "Audit": ("audit", "report", "attack"),
 }
 

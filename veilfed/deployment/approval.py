@@ -1,0 +1,138 @@
+"""A site's decision to join one run. Nothing else lets `site` start."""
+
+from dp.account import Balance, Budget, Reservation
+from dp.errors import AccountError, BudgetError
+from protocol.certificates import check_dates
+from veilfed.deployment.home import Home, Place, checked_note, person
+from veilfed.deployment.policy import Policy
+from veilfed.deployment.rosters import SPOKEN_DIGITS, agree, spoken
+from veilfed.errors import VeilfedError
+from veilfed.federation.site_ledger import Approval, open_ledger
+from veilfed.federation.terms import site_terms
+from veilfed.plan.loading import PlanSource
+from veilfed.runs.agreement import Agreement
+
+
+def approve(
+    plan: PlanSource,
+    roster: Place,
+    *,
+    digest: str,
+    purpose: str,
+    by: str | None = None,
+    group: str | None = None,
+    home: Place | None = None,
+) -> None:
+    """Reserve a run's cost. `digest` is the one that the other parties read out."""
+    Review(plan, roster, by=by, group=group, home=home).approve(digest, purpose)
+
+
+class Review:
+    """A proposed run as one site sees it. Making one records nothing."""
+
+    def __init__(
+        self,
+        plan: PlanSource,
+        roster: Place,
+        *,
+        by: str | None = None,
+        group: str | None = None,
+        home: Place | None = None,
+    ) -> None:
+        self._home, self._who, self._group = Home.at(home), person(by), group
+        self.agreement = agreement = agree(plan, roster)
+        self.site = member_name(self._home, agreement)
+        self._terms = site_terms(agreement.plan, agreement.roster.sizes, self.site)
+        privacy = agreement.plan.privacy
+        self._cost = Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
+
+    def budget_in_words(self) -> str:
+        balance = self._home.open_account().balance()
+        size = self.agreement.roster.sizes[self.site]
+        others = ", ".join(name for name in self.agreement.roster.sites if name != self.site)
+        return (
+            f"This site: {self.site}, declared size {size:,}\n"
+            f"Coordinator: {self.agreement.roster.coordinator.name}\n"
+            f"Other sites: {others or 'none'}\n"
+            f"Lifetime budget: {balance.budget}\n"
+            f"Left before this run: {balance.left(self._group)}\n"
+            f"This run takes: {self._cost or 'more than any budget can describe'}"
+        )
+
+    def check(self) -> None:
+        """Raise, and record a refusal, unless the site's policy and budget allow the run."""
+        balance = self._home.open_account().balance()
+        try:
+            Policy.from_fields(balance.policy).check(self.agreement)
+            balance.check(self.agreement.roster.nonce, self._cost, self._group)
+        except (VeilfedError, AccountError, BudgetError) as error:
+            self.refuse(str(error))
+            raise
+
+    def refuse(self, reason: str) -> None:
+        self._home.open_account().refuse(self.agreement.digest, self._who, reason)
+
+    def approve(self, digest: str, purpose: str) -> None:
+        purpose, heard = checked_note("--purpose", purpose), digest.replace(" ", "").lower()
+        if len(heard) < SPOKEN_DIGITS:
+            raise VeilfedError(f"Give all {SPOKEN_DIGITS} characters of the digest.")
+        if not self.agreement.digest.startswith(heard):
+            self.refuse("The digest differs from the one that was read out.")
+            raise VeilfedError(
+                f"These files have the digest {spoken(self.agreement.digest)}, not the one given: "
+                "the plan, the roster or a model file differs. Ask the organiser for them again."
+            )
+        self.check()
+        nonce, run = self.agreement.roster.nonce, self.agreement.digest
+        self._home.open_account().reserve(nonce, run, self._cost, self._who, purpose, self._group)
+        folder = self._home.run(run)
+        folder.open_for(self.agreement)
+        approval = Approval(self._who, purpose)
+        open_ledger(self.agreement, self._home.identity, folder, self._terms, approval)
+
+
+def member_name(home: Home, agreement: Agreement) -> str:
+    """The site's name, if the roster holds its present card."""
+    card, roster = home.identity.card, agreement.roster
+    if card == roster.coordinator:
+        raise VeilfedError(
+            f"The keys in {home.path} are the coordinator's. Give the site's own --home."
+        )
+    if roster.sites.get(card.name) != card:
+        fault = "another card for" if card.name in roster.sites else "no site named"
+        raise VeilfedError(
+            f"The roster has {fault} {card.name}. Send {home.card} to the organiser and ask "
+            "for a new roster."
+        )
+    for party in (card, roster.coordinator):
+        check_dates(party.certificate, party.name)
+    return card.name
+
+
+def reservation_for(balance: Balance, agreement: Agreement) -> Reservation:
+    reservation = balance.runs.get(agreement.roster.nonce)
+    if reservation is None:
+        raise VeilfedError("This site has not approved this run. Run `veilfed approve` first.")
+    if reservation.run != agreement.digest:
+        raise VeilfedError(
+            f"This site approved the digest {spoken(reservation.run)}, but these files have "
+            f"{spoken(agreement.digest)}: the plan, the roster or a model file was changed. Put "
+            "the approved files back. A changed plan needs a new roster and a new approval."
+        )
+    return reservation
+
+
+def approval_for(balance: Balance, agreement: Agreement) -> Approval:
+    entry = next(
+        entry
+        for entry in balance.history
+        if entry["kind"] == "approval" and entry["run"] == agreement.digest
+    )
+    return Approval(entry["who"], entry["purpose"])
+
+
+def is_withdrawn(balance: Balance, agreement: Agreement) -> bool:
+    return any(
+        entry["kind"] == "withdrawal" and entry["nonce"] == agreement.roster.nonce
+        for entry in balance.history
+    )

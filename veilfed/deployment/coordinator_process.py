@@ -1,0 +1,129 @@
+"""The coordinator as a process: listen, run the rounds, and hand out the model."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dp.ledger import Entry
+from dp.randomness import Randomness
+from protocol.addresses import Address
+from protocol.server import Server, check_coordinator
+from protocol.switchboard import RECONNECT_GRACE_SECONDS
+from veilfed.deployment.connection import check_seconds, settings_for
+from veilfed.deployment.home import Home, Place, running_in
+from veilfed.deployment.jobs import job_for
+from veilfed.deployment.logs import EventFile, events_to
+from veilfed.deployment.rosters import agree, spoken
+from veilfed.deployment.status import Status, reporting, spending
+from veilfed.errors import VeilfedError
+from veilfed.federation.coordinator import Coordinator, Metrics, Patience
+from veilfed.federation.job import Job
+from veilfed.plan.loading import PlanSource
+from veilfed.runs.folder import RunFolder
+
+LOGGED_FIELDS = ("round", "attempt", "reason", "validation_accuracy", "test", "seconds")
+
+log = logging.getLogger(__name__)
+
+
+def run_coordinator(
+    plan: PlanSource,
+    roster: Place,
+    *,
+    out: Place,
+    listen: str,
+    test: Any = None,
+    deadline: float = Patience.reply,
+    gather: float = Patience.gather,
+    wait: float = Patience.quorum,
+    model: Any = None,
+    loss: Any = None,
+    home: Place | None = None,
+    on_listening: Callable[[Address], None] = lambda address: None,
+    on_attempt: Callable[[Entry], None] = lambda entry: None,
+) -> dict[str, Any]:
+    """Run the rounds into the folder `out`, and return the summary. Called again, it resumes.
+
+    `test` is public data to score the model on. In seconds: a site has `deadline` to answer,
+    training included; all sites have `gather` to turn up at the start and at the end; and the
+    run stops after `wait` with too few.
+    """
+    check_seconds(deadline=deadline, gather=gather, wait=wait)
+    identity, agreement, address = (
+        Home.at(home).identity,
+        agree(plan, roster),
+        Address.parse(listen),
+    )
+    check_coordinator(identity, agreement.roster)
+    job = job_for(agreement, model, loss)
+    evaluate, folder = None if test is None else _evaluator(job, test), RunFolder(Path(out))
+    folder.open_for(agreement)
+    latest: Status = {}
+
+    def attempted(entry: Entry) -> None:
+        fields = {key: entry[key] for key in LOGGED_FIELDS if entry.get(key) is not None}
+        log.info("round done" if entry["outcome"] == "done" else "attempt failed", extra=fields)
+        latest.update(
+            {key: fields[key] for key in ("validation_accuracy", "test") if key in fields}
+        )
+        on_attempt(entry)
+
+    with running_in(folder), events_to(EventFile(folder)):
+        coordinator = Coordinator(
+            job,
+            identity,
+            folder,
+            Randomness.system(),
+            patience=Patience(deadline, gather, wait),
+            evaluate=evaluate,
+            on_attempt=attempted,
+        )
+        settings = settings_for(agreement, job.payload_limit)
+        grace = min(deadline, RECONNECT_GRACE_SECONDS)
+        with (
+            Server(identity, settings, address, folder.path, grace) as server,
+            reporting(folder, lambda: _status(job, coordinator, server) | latest),
+        ):
+            where = {"address": str(server.address), "digest": spoken(agreement.digest)}
+            log.info("listening", extra=where | {"rounds_done": coordinator.rounds_done})
+            on_listening(server.address)
+            summary = coordinator.run(server.link)
+            latest["state"] = summary["status"]
+            log.info(summary["status"], extra={"rounds": summary["rounds"]})
+            server.close(goodbye=summary["reason"])
+    return summary
+
+
+def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
+    from veilfed.data.loading import load_records
+
+    if job.encrypted:
+        raise VeilfedError(
+            'With protection = "masks+he" the coordinator never sees the model, so it cannot '
+            "test it. Leave --test out; progress then comes from the sites' noised counts."
+        )
+    records = job.learner.prepare(load_records(test, job.plan.task))
+
+    def evaluate(model: np.ndarray) -> Metrics:
+        with np.errstate(all="ignore"):
+            metrics = job.task.metrics(job.learner.outputs(model, records), records.targets)
+        return {name: value for name, value in metrics.items() if np.isfinite(value)}
+
+    return evaluate
+
+
+def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
+    return {
+        "role": "coordinator",
+        "address": str(server.address),
+        "round": coordinator.rounds_done,
+        "rounds": job.plan.rounds,
+        "connected": sorted(server.link.connected()),
+        "sites": {
+            site: spending(job.plan, member.spend, member.releases)
+            for site, member in coordinator.members.items()
+        },
+    }

@@ -1,0 +1,88 @@
+"""A party's home folder: its keys, its lifetime account and a folder for each run."""
+
+import getpass
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from dp.account import Account
+from protocol.keys import Identity
+from veilfed import SOFTWARE
+from veilfed.errors import VeilfedError
+from veilfed.runs.folder import RunFolder
+from veilfed.runs.home import HomeFolder
+
+HOME_VARIABLE = "VEILFED_HOME"
+LOCK_FILE = "running.lock"
+# Long enough to outlast `status`, which takes the lock for an instant to see if it is free.
+LOCK_SECONDS = 1.0
+MAX_NOTE_LENGTH = 1000
+
+Place = Path | str
+
+
+@dataclass(frozen=True)
+class Home(HomeFolder):
+    @classmethod
+    def at(cls, place: Place | None = None) -> Self:
+        """One fixed default, so that a site finds the same account from any working folder."""
+        default = os.environ.get(HOME_VARIABLE) or platformdirs.user_data_dir("veilfed", False)
+        return cls(Path(place or default).expanduser().absolute())
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.load(self.path)
+
+    def open_account(self) -> Account:
+        return self.account_as(self.identity)
+
+    def account_as(self, identity: Identity) -> Account:
+        return Account(self.account, identity.sign, identity.card.verify, SOFTWARE)
+
+    def last_spend_file(self, digest: str) -> Path:
+        """Outside the run's folder, so that restoring that folder alone does not restore this."""
+        return self.path / "last-spends" / digest[:16]
+
+
+@contextmanager
+def running_in(folder: RunFolder) -> Iterator[None]:
+    """Be the only process at work in this folder. The system frees the lock after a crash."""
+    lock = FileLock(folder.path / LOCK_FILE)
+    try:
+        lock.acquire(timeout=LOCK_SECONDS)
+    except Timeout:
+        raise VeilfedError(
+            f"Another process is already running in {folder.path}. Stop it first."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_running(folder: RunFolder) -> bool:
+    try:
+        with FileLock(folder.path / LOCK_FILE, timeout=LOCK_SECONDS / 10):
+            return False
+    except Timeout:
+        return True
+
+
+def person(by: str | None) -> str:
+    """Whom to record for a decision: the name given, or else the login."""
+    return checked_note("--by", getpass.getuser() if by is None else by)
+
+
+def checked_note(option: str, note: str) -> str:
+    if not note.strip() or len(note) > MAX_NOTE_LENGTH or not note.isprintable():
+        raise VeilfedError(
+            f"{option} goes on the record: give one line of 1 to {MAX_NOTE_LENGTH:,} characters."
+        )
+    return note

@@ -1,0 +1,58 @@
+"""A run's events, one JSON object a line. Of the records, they hold only noised values."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from logging.handlers import RotatingFileHandler
+from typing import Any
+
+from veilfed.runs.folder import RunFolder
+
+EVENTS_FILE = "events.jsonl"
+MAX_FILE_BYTES = 16 * 2**20
+OLD_FILES = 4
+# Named one by one, because the loggers of data and models may speak of records.
+SOURCES = ("protocol", "veilfed.deployment", "veilfed.federation.members")
+
+_STANDARD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
+
+
+def fields_of(record: logging.LogRecord) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key not in _STANDARD}
+
+
+@contextmanager
+def events_to(handler: logging.Handler) -> Iterator[None]:
+    loggers = [logging.getLogger(source) for source in SOURCES]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+        with suppress(OSError):
+            handler.close()
+
+
+class EventFile(RotatingFileHandler):
+    def __init__(self, folder: RunFolder) -> None:
+        path = folder.path / EVENTS_FILE
+        super().__init__(path, "a", MAX_FILE_BYTES, OLD_FILES, "utf-8", delay=True)
+
+    def format(self, record: logging.LogRecord) -> str:
+        event = {
+            "version": 1,
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+        }
+        return json.dumps(event | fields_of(record))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the ledger, which stops the run; a traceback adds nothing."""

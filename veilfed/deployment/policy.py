@@ -1,0 +1,52 @@
+"""The least protection that a site accepts. It is kept in the site's account."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError
+
+from veilfed.errors import VeilfedError
+from veilfed.federation.quorum import quorum_for
+from veilfed.plan.loading import describe_error
+from veilfed.plan.section import Section
+from veilfed.runs.agreement import Agreement
+
+# Weakest first.
+NOISES = ("none", "shared", "local")
+PROTECTIONS = ("none", "masks", "masks+he")
+
+
+class Policy(Section):
+    noise: Literal["none", "shared", "local"] = "shared"
+    protection: Literal["none", "masks", "masks+he"] = "masks"
+    min_sites: int = Field(1, ge=1)
+    colluders: int = Field(0, ge=0)
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise VeilfedError(f"policy: {describe_error(error, cls)}") from None
+
+    def check(self, agreement: Agreement) -> None:
+        plan = agreement.plan
+        quorum = quorum_for(plan, agreement.roster.sizes)
+        noise = plan.privacy.noise if plan.privacy.enabled else "none"
+        protection = plan.aggregation.protection
+        offers = {
+            "noise": (noise, NOISES.index(noise) >= NOISES.index(self.noise)),
+            "protection": (
+                protection,
+                PROTECTIONS.index(protection) >= PROTECTIONS.index(self.protection),
+            ),
+            "min_sites": (quorum.min_sites, quorum.min_sites >= self.min_sites),
+            "colluders": (quorum.colluders, quorum.colluders >= self.colluders),
+        }
+        for key, (offered, enough) in offers.items():
+            if not enough:
+                raise VeilfedError(
+                    f"The plan has {key} = {offered}, and this site's policy asks for at least "
+                    f"{getattr(self, key)}. Ask the organiser for a stronger plan, or change the "
+                    "policy with `veilfed account --policy`."
+                )

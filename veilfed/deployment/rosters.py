@@ -1,0 +1,62 @@
+"""The organiser's roster, and the agreement that each party works out from it and the plan."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from protocol.certificates import check_dates
+from protocol.errors import ProtocolError
+from protocol.keys import Card
+from protocol.roster import Roster
+from veilfed.deployment.home import Place
+from veilfed.errors import VeilfedError
+from veilfed.federation.terms import site_terms
+from veilfed.models.pinned import pinned_files
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.files import read_text, write_atomically
+
+# 128 bits: an organiser who searches for two agreements that read alike needs 2^64 tries.
+SPOKEN_DIGITS = 32
+
+Parsed = TypeVar("Parsed")
+
+
+def make_roster(
+    plan: PlanSource, *, coordinator: Place, sites: Mapping[Place, int], out: Place
+) -> str:
+    """Write a roster for one run of the plan, and return the digest that sites will approve.
+
+    `coordinator` is the path of its card, and `sites` maps each site's card to its declared size.
+    """
+    if Path(out).exists():
+        raise VeilfedError(f"{out} already exists. A roster serves one run: choose a new name.")
+    hub, *cards = (_read(path, Card.from_json) for path in (coordinator, *sites))
+    for card in (hub, *cards):
+        check_dates(card.certificate, card.name)
+    sizes = {card.name: size for card, size in zip(cards, sites.values(), strict=True)}
+    agreement = _agreement(plan, Roster.create(hub, cards, sizes))
+    site_terms(agreement.plan, sizes, cards[0].name)  # a plan that cannot run fails here
+    write_atomically(Path(out), agreement.roster.to_json())
+    return agreement.digest
+
+
+def agree(plan: PlanSource, roster: Place) -> Agreement:
+    return _agreement(plan, _read(roster, Roster.from_json))
+
+
+def spoken(digest: str) -> str:
+    """A digest's start, in groups that are easy to read out."""
+    return " ".join(digest[start : start + 4] for start in range(0, SPOKEN_DIGITS, 4))
+
+
+def _agreement(plan: PlanSource, roster: Roster) -> Agreement:
+    loaded = load_plan(plan)
+    return Agreement.create(loaded, roster, pinned_files(loaded))
+
+
+def _read(path: Place, parse: Callable[[str], Parsed]) -> Parsed:
+    try:
+        return parse(read_text(Path(path)))
+    except ProtocolError as error:
+        raise VeilfedError(f"{path}: {error}") from None

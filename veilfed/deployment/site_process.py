@@ -1,0 +1,225 @@
+"""A site as a process: check the approval, dial out, and answer until the run is over."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dp.errors import RestoredLedgerError
+from dp.randomness import Randomness
+from protocol.client import Client
+from protocol.dialing import Dialer
+from protocol.errors import ProtocolError
+from protocol.link import Packet
+from veilfed.data.loading import load_records
+from veilfed.deployment.approval import approval_for, is_withdrawn, member_name, reservation_for
+from veilfed.deployment.connection import check_seconds, dialer_for
+from veilfed.deployment.home import Home, Place, running_in
+from veilfed.deployment.jobs import job_for, own_learner
+from veilfed.deployment.logs import EventFile, events_to
+from veilfed.deployment.policy import Policy
+from veilfed.deployment.rosters import agree
+from veilfed.deployment.status import ENDED_EARLY, FINISHED, Status, reporting, spending
+from veilfed.errors import VeilfedError
+from veilfed.federation.outcome import save_outcome
+from veilfed.federation.site import Site
+from veilfed.plan.loading import PlanSource
+from veilfed.runs.agreement import Agreement
+from veilfed.runs.folder import RunFolder
+
+CHECKED_UNITS = 4
+WAIT_SECONDS = 7 * 86_400.0
+# With the model in hand, a site stays this long for a coordinator that crashed before it had
+# stored the site's last ledger line.
+LINGER_SECONDS = 30.0
+WITHDRAWN = "This site has withdrawn from the run. To take part again, approve a new roster."
+_LOST_LEDGER = (
+    "This site has released results in this run, and {} does not show them: it was deleted or "
+    "restored from an older copy. Put the newest ledger back, or leave this run."
+)
+
+log = logging.getLogger(__name__)
+
+
+def run_site(
+    plan: PlanSource,
+    roster: Place,
+    *,
+    data: Any,
+    connect: str,
+    proxy: str | None = None,
+    wait: float = WAIT_SECONDS,
+    model: Any = None,
+    loss: Any = None,
+    home: Place | None = None,
+) -> Status:
+    """Take part in an approved run, and return its status. Called again, it resumes.
+
+    `data` is a file, a DataFrame, a `Dataset` or an (x, y) pair. `model` is an `nn.Module` in
+    place of the plan's. The site gives up after `wait` seconds without a coordinator.
+    """
+    check_seconds(wait=wait)
+    place, agreement = Home.at(home), agree(plan, roster)
+    dialer = dialer_for(place.identity, agreement, connect, proxy)
+    folder = _approved_folder(place, agreement)
+    with running_in(folder), events_to(EventFile(folder)):
+        return _SiteProcess(place, agreement, data, model, loss).serve(dialer, wait)
+
+
+def check_site(
+    plan: PlanSource,
+    roster: Place,
+    *,
+    data: Any,
+    connect: str,
+    proxy: str | None = None,
+    model: Any = None,
+    loss: Any = None,
+    home: Place | None = None,
+    on_pass: Callable[[str], None] = lambda line: None,
+) -> None:
+    """Try all that `run_site` needs, in turn, and raise at the first fault. Spends nothing."""
+    place, agreement = Home.at(home), agree(plan, roster)
+    dialer = dialer_for(place.identity, agreement, connect, proxy)
+    name = member_name(place, agreement)
+    on_pass(f"Keys: the roster holds the card of {name}, and the certificates are in date.")
+    records = load_records(data, agreement.plan.task)
+    unit = "people" if agreement.plan.task.id else "records"
+    declared = agreement.roster.sizes[name]
+    on_pass(f"Data: {records.units:,} {unit} fit the plan. The roster declares {declared:,}.")
+    learner = own_learner(job_for(agreement, model, loss), name)
+    sample = learner.prepare(records.select_units(np.arange(min(records.units, CHECKED_UNITS))))
+    learner.gradient_sum(learner.start(), sample, agreement.plan.privacy.clip, 0)
+    on_pass(f"Model: a trial step over {learner.start().size:,} parameters ran, and was discarded.")
+    _approved_folder(place, agreement)
+    on_pass("Approval: this run is approved.")
+    dialer.check()
+    on_pass(f"Connection: the coordinator at {dialer.address} accepts this site.")
+
+
+def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
+    name, balance = member_name(home, agreement), home.open_account().balance()
+    reservation, folder = reservation_for(balance, agreement), home.run(agreement.digest)
+    if is_withdrawn(balance, agreement):
+        raise VeilfedError(WITHDRAWN)
+    if not reservation.closed:
+        Policy.from_fields(balance.policy).check(agreement)
+    if reservation.released and not folder.ledger(name).exists():
+        raise RestoredLedgerError(_LOST_LEDGER.format(folder.ledger(name)))
+    folder.open_for(agreement)
+    return folder
+
+
+class _SiteProcess:
+    """Stands between the network and the site, and holds it to the lifetime account."""
+
+    def __init__(self, home: Home, agreement: Agreement, data: Any, model: Any, loss: Any) -> None:
+        self._home, self._agreement = home, agreement
+        self._folder = folder = home.run(agreement.digest)
+        self._last_spend = home.last_spend_file(agreement.digest)
+        self._last_spend.parent.mkdir(exist_ok=True)
+        records = load_records(data, agreement.plan.task)
+        self._job = job_for(agreement, model, loss)
+        learner = own_learner(self._job, home.identity.name)
+        balance = home.open_account().balance()
+        self._site = site = Site(
+            self._job,
+            home.identity,
+            records,
+            folder,
+            Randomness.system(),
+            approval=approval_for(balance, agreement),
+            on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner),
+            learner=None if learner is self._job.learner else learner,
+        )
+        if self._last_spend.exists():
+            site.ledger.check_shown(self._last_spend.read_bytes())
+        self._charged = reservation_for(balance, agreement).released
+        if self._charged and not site.gate.releases:
+            raise RestoredLedgerError(_LOST_LEDGER.format(site.ledger.path))
+        self._noted_releases = -1
+        self._account_size = 0
+
+    def serve(self, dialer: Dialer, wait: float) -> Status:
+        settings = replace(dialer.settings, payload_limit=self._job.payload_limit)
+        gate = self._site.gate
+        linger = 0.0 if gate.closed else min(wait, LINGER_SECONDS)
+        client = Client(replace(dialer, settings=settings), lambda: linger if gate.closed else wait)
+
+        def look() -> Status:
+            if self._withdrawn():
+                client.stop()
+            connected = [self._agreement.roster.coordinator.name] if client.connected else []
+            return self._status() | {"connected": connected}
+
+        log.info("started", extra={"run": self._agreement.digest, "releases": gate.releases})
+        with reporting(self._folder, look):
+            try:
+                goodbye = client.serve(self._handle)
+            except ProtocolError:
+                if not gate.closed:
+                    raise
+            if not gate.closed:
+                raise VeilfedError(
+                    WITHDRAWN
+                    if goodbye is None
+                    else f"The run ended ({goodbye!r}) before this site had the final model. Ask "
+                    "the organiser to start the coordinator once more, then run this again."
+                )
+            status = self._status()
+            self._home.open_account().close(self._agreement.roster.nonce, status["state"])
+            log.info(status["state"], extra={"rounds": status["round"], "epsilon": gate.epsilon})
+        return status | {"folder": str(self._folder.path)}
+
+    def _handle(self, request: Packet) -> Packet:
+        self._stop_if_withdrawn()
+        reply = self._site.handle(request)
+        # A reply carries every ledger line that the coordinator lacks, also one from before a
+        # crash, so this comes before any reply and not only before an upload.
+        if self._site.gate.releases not in (0, self._noted_releases):
+            self._note_release()
+        self._stop_if_withdrawn()
+        return reply
+
+    def _note_release(self) -> None:
+        gate = self._site.gate
+        if not self._charged:
+            self._home.open_account().mark_released(self._agreement.roster.nonce)
+            self._charged = True
+        # Not synced: it only adds to the check against the coordinator's copy of the ledger.
+        draft = self._last_spend.with_suffix(".part")
+        draft.write_bytes(self._site.ledger.last_line)
+        draft.replace(self._last_spend)
+        self._noted_releases, spend = gate.releases, gate.last_spend
+        log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})
+
+    def _stop_if_withdrawn(self) -> None:
+        if self._withdrawn():
+            raise VeilfedError(WITHDRAWN)
+
+    def _withdrawn(self) -> bool:
+        """The account only grows, so it is read again only when its size has changed."""
+        size = self._home.account.stat().st_size
+        if size != self._account_size:
+            if is_withdrawn(self._home.open_account().balance(), self._agreement):
+                return True
+            self._account_size = size
+        return False
+
+    def _status(self) -> Status:
+        gate, rounds = self._site.gate, self._agreement.plan.rounds
+        status = {
+            "role": "site",
+            "round": gate.entered[0],
+            "rounds": rounds,
+            "sites": {
+                self._site.name: spending(self._agreement.plan, gate.last_spend, gate.releases)
+            },
+        }
+        if gate.closed:
+            done = json.loads(self._site.ledger.last_line)["rounds"]
+            status |= {"round": done, "state": FINISHED if done == rounds else ENDED_EARLY}
+        return status

@@ -1,0 +1,131 @@
+"""What a running party says of itself, and reading that beside the account and the ledgers."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
+
+from dp.account import Reservation, read_balance
+from dp.ledger import Entry
+from protocol.certificates import expiry
+from protocol.keys import Card
+from veilfed.deployment.home import Home, Place, is_running
+from veilfed.errors import VeilfedError
+from veilfed.plan.plan import Plan
+from veilfed.runs.files import read_json, read_text, write_json
+from veilfed.runs.folder import RunFolder
+
+STATUS_FILE = "status.json"
+SECONDS_BETWEEN_WRITES = 0.5
+FINISHED, ENDED_EARLY = "finished", "ended early"
+
+Status = dict[str, Any]
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def reporting(folder: RunFolder, look: Callable[[], Status]) -> Iterator[None]:
+    """Keep the folder's status file fresh from another thread, so that rounds never wait for it.
+
+    `look` gives a `state` only once the run has ended.
+    """
+    over, written = threading.Event(), None
+
+    def write(state: str) -> None:
+        nonlocal written
+        status = {"version": 1, "state": state} | look()
+        if status != written:
+            with suppress(VeilfedError):  # a full disk is the ledger's to report
+                write_json(folder.path / STATUS_FILE, status)
+                written = status
+
+    def keep_fresh() -> None:
+        while not over.wait(SECONDS_BETWEEN_WRITES):
+            write("running")
+
+    write("running")
+    thread = threading.Thread(target=keep_fresh, daemon=True)
+    thread.start()
+    state = "stopped"
+    try:
+        yield
+    except Exception as error:
+        state = "failed"
+        # Only the kind: an error's text may speak of records.
+        log.info("failed", extra={"error": type(error).__name__})
+        raise
+    finally:
+        over.set()
+        thread.join()
+        write(state)
+
+
+def spending(plan: Plan, last_spend: Entry, releases: int) -> Status:
+    """One site's share of a status. Without privacy, no epsilon describes it."""
+    private = plan.privacy.enabled
+    return {
+        "releases": releases,
+        "epsilon": last_spend.get("epsilon", 0.0) if private else None,
+        "epsilon_limit": plan.privacy.epsilon if private else None,
+    }
+
+
+def status(folder: Place | None = None) -> Status:
+    """The state of a run folder, or of a home folder with its budget and its runs."""
+    path = Home.at(folder).path
+    return _run_status(RunFolder(path)) if RunFolder(path).holds_run else _home_status(Home(path))
+
+
+def _run_status(folder: RunFolder) -> Status:
+    path = folder.path / STATUS_FILE
+    running = is_running(folder)
+    found = read_json(path) if path.exists() else {"version": 1, "state": "not started"}
+    if not path.exists() and folder.summary.exists():
+        raise VeilfedError(f"{folder.path} holds a simulation. Look at it with `veilfed audit`.")
+    if found["state"] not in (FINISHED, ENDED_EARLY) and running:
+        found["state"] = "running"
+    elif found["state"] == "running":
+        found["state"] = "interrupted"
+    if not running:
+        found["connected"] = []
+    return found | {"run": folder.read_agreement().digest, "folder": str(folder.path)}
+
+
+def _home_status(home: Home) -> Status:
+    if not home.card.is_file():
+        raise VeilfedError(
+            f"{home.path} holds neither keys nor a run. Name a run folder or a home folder, or "
+            "start with `veilfed keygen`."
+        )
+    card = Card.from_json(read_text(home.card))
+    found = {
+        "version": 1,
+        "name": card.name,
+        "home": str(home.path),
+        "keys_expire": expiry(card.certificate).date().isoformat(),
+    }
+    if not home.account.exists() and not home.runs.exists():
+        return found
+    balance = read_balance(home.account, card.verify)
+    return found | {
+        "budget": asdict(balance.budget),
+        "left": asdict(balance.left()),
+        "groups": {group: asdict(balance.left(group)) for group in balance.groups},
+        "released_without_privacy": balance.unbounded,
+        "policy": balance.policy,
+        "runs": [_reserved_run(home, reservation) for reservation in balance.runs.values()],
+    }
+
+
+def _reserved_run(home: Home, reservation: Reservation) -> Status:
+    folder = home.run(reservation.run)
+    found = (
+        _run_status(folder) if folder.holds_run else {"run": reservation.run, "state": "missing"}
+    )
+    if reservation.closed and found["state"] not in (FINISHED, ENDED_EARLY, "missing"):
+        found["state"] = "withdrawn"
+    charged = reservation.cost if reservation.counts else None
+    return found | {"charged": asdict(charged) if charged else None}
