@@ -15,7 +15,7 @@ from veilfed.audit.findings import Audit
 from veilfed.audit.tables import spread
 from veilfed.audit.words import rounded_up
 
-INK, ACCENT, LIMIT = "#4a5562", "#1f5f99", "#b3261e"
+INK, ACCENT, LIMIT = "#4a5562", "#1f5f99", "#1c2430"
 # More sites than this share one colour, since a legend could not tell them apart.
 MOST_NAMED = 10
 MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
@@ -33,7 +33,9 @@ def epsilon_chart(audit: Audit) -> Chart | None:
     if not audit.private or not sites:
         return None
     budget, axes = audit.agreement.plan.privacy.epsilon, _axes(audit, "Epsilon spent")
-    for number, site in enumerate(spread(sorted(sites, key=lambda s: s.epsilon or 0), MOST_LINES)):
+    if len(sites) > MOST_LINES:
+        sites = spread(sorted(sites, key=lambda site: site.epsilon or 0), MOST_LINES)
+    for number, site in enumerate(sites):
         spends = spread(site.spends, MOST_POINTS)
         # Dashes keep lines apart where they coincide, and on paper without colour.
         style = {"label": site.name, "linestyle": _DASHES[number % len(_DASHES)]}
@@ -41,7 +43,7 @@ def epsilon_chart(audit: Audit) -> Chart | None:
             style = {"label": None if number else "a site", "color": ACCENT, "alpha": 0.4}
         rounds, epsilons = [0, *(s.round for s in spends)], [0, *(s.epsilon for s in spends)]
         axes.step(rounds, epsilons, where="post", linewidth=1.3, **style)
-    axes.axhline(budget, color=LIMIT, linewidth=1.6, label=f"budget ({budget:g})")
+    axes.axhline(budget, color=LIMIT, linewidth=2, label=f"budget ({budget:g})")
     axes.set_ylim(0, 1.08 * budget)
     return _chart(
         axes,
@@ -57,7 +59,8 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
     validated = [(a.round - 1, a.validation_accuracy) for a in audit.attempts]
     if audit.own_site:
-        validated = [(s.round - 1, s.accuracy) for s in audit.sites[audit.own_site].spends]
+        spends = audit.sites[audit.own_site].spends
+        validated = [(s.round - 1, s.accuracy) for s in spends if s.scored == "received"]
     validated = [point for point in validated if point[1] is not None]
     if not tested and not validated:
         return None

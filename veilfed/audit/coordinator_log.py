@@ -20,7 +20,6 @@ class CoordinatorLog(SignedFile):
             if entry.index == 0 and not (
                 isinstance(entry, Start) and entry.run == agreement.digest
             ):
-                self.broken = True
                 self.report(1, "this is the log of another run")
                 break
             if isinstance(entry, Begin):
@@ -40,31 +39,19 @@ class CoordinatorLog(SignedFile):
     def cross_check(self, ledger: SiteLedger) -> None:
         """Report on whichever of the two files falls short of the other, and join their figures."""
         self._join(ledger)
-        if not ledger.broken:
-            self._check_heads(ledger)
+        if ledger.problems:
+            return
+        self._check_heads(ledger)
         if ledger.entered > self._begun:
             self.fall_short(f"{ledger.party} entered round {ledger.entered[0]}")
         elif ledger.result.closed is not None and not self._ended:
             self.fall_short(f"{ledger.party} was told that the run had ended")
 
-    def fall_short(self, evidence: str) -> None:
-        """Report, once, that the log lacks something that is known to have happened."""
-        if not self.broken:
-            self.broken = True
-            if self.path.exists():
-                self.report(self.length + 1, f"the log was cut here, since {evidence}")
-            else:
-                self.report(None, f"the log was deleted, since {evidence}")
-
     def _check_heads(self, ledger: SiteLedger) -> None:
         heads = self._heads.get(ledger.party, [])
         for line, (length, head) in heads:
             if length > ledger.length:
-                seen = f"the coordinator saw {heads[-1][1][0]} lines of it"
-                if ledger.path.exists():
-                    ledger.report(ledger.length + 1, f"the ledger was cut here: {seen}")
-                else:
-                    ledger.report(None, f"the ledger was deleted: {seen}")
+                ledger.fall_short(f"the coordinator saw {heads[-1][1][0]} lines of it")
                 return
             if ledger.heads[length] != head:
                 ledger.report(

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from dp.accountant import Release
 from dp.terms import Terms
 
 # A ledger's length and the hash of its last line, as the coordinator saw them.
@@ -47,9 +46,19 @@ class Enter(_InAttempt):
 class Signals(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
+    scored: str | None = None
     accuracy: float | None = None
     deviation: float | None = None
     cosine: float | None = None
+
+
+class Release(BaseModel):
+    """Without privacy the noise multiplier is 0, which the accountant's own `Release` refuses."""
+
+    records: Literal["train", "validation"]
+    sampling_rate: float
+    noise_multiplier: float
+    steps: int = Field(ge=1)
 
 
 class Spend(_InAttempt):
@@ -61,6 +70,7 @@ class Spend(_InAttempt):
     releases: list[Release]
     signals: Signals = Signals()
     quality: float | None = None
+    lowered_by: str | None = None
     left: list[str] = []
 
 

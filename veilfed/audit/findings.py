@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dp.account import Balance
+from dp.terms import Terms
 from veilfed.audit.entries import Approval, Attempt
 from veilfed.audit.words import SIMULATED, Description, count, describe, rounded_up
 from veilfed.runs.agreement import Agreement
@@ -34,10 +35,12 @@ class Spent:
     epsilon_train: float | None
     epsilon_validation: float | None
     left: list[str]
+    scored: str | None
     accuracy: float | None
     deviation: float | None
     cosine: float | None
     quality: float | None
+    lowered_by: str | None
     outcome: Outcome = "unknown"
     chance: float | None = None
     weight: float | None = None
@@ -97,9 +100,12 @@ class Audit:
         return max(spent, default=0.0) if self.private else None
 
     @property
+    def terms(self) -> set[Terms]:
+        return {site.approval.terms for site in self.sites.values() if site.approval}
+
+    @property
     def description(self) -> Description:
-        terms = {site.approval.terms for site in self.sites.values() if site.approval}
-        described = describe(self.agreement.plan, self.agreement.roster.sizes, list(terms))
+        described = describe(self.agreement.plan, self.agreement.roster.sizes, list(self.terms))
         early = f"The run did not reach its last round ({self.ending})."
         more = [early] * (self.ending not in (None, "finished"))
         more += [SIMULATED] * self.agreement.simulated

@@ -130,6 +130,8 @@ class Forecast:
             steps = terms.steps * min(terms.cap, plan.rounds * cohort / len(self._sizes))
         if not terms.private:
             return SiteForecast(sites, size, terms, batch, None, None)
+        if plan.counts:
+            return SiteForecast(sites, size, terms, batch, noise / batch, None)
         over_the_run = noise / batch * math.sqrt(self.traffic.parameters / steps)
         return SiteForecast(sites, size, terms, batch, noise / batch, over_the_run)
 
@@ -176,7 +178,9 @@ class Forecast:
                 "Noise": f"{site.terms.train.noise_multiplier:.4g}",
                 "Batch": f"{site.batch:,.0f}",
                 "Noise/batch": f"{site.noise_to_batch:.3g}",
-                "Noise/signal": f"{site.noise_to_signal:.2f}",
+                "Noise/signal": "-"
+                if site.noise_to_signal is None
+                else f"{site.noise_to_signal:.2f}",
             }
             for site in self.sites
         ]

@@ -5,11 +5,25 @@ These are the bounds of Kairouz, Oh and Viswanath (ICML 2015), Theorem 2.1.
 
 import math
 
+import numpy as np
+
+from dp import accountant
+from dp.terms import Terms
+
+_LADDER_DELTAS = 12
+
 
 def most_found(epsilon: float, delta: float, false_alarms: float) -> float:
     """The largest share of members flagged by a test that flags this share of non-members."""
     growth = math.exp(min(epsilon, 700))
     return min(growth * false_alarms + delta, 1 - (1 - delta - false_alarms) / growth, 1.0)
+
+
+def guarantees(terms: Terms) -> list[tuple[float, float]]:
+    """Pairs of epsilon and delta that all hold at the cap. Together they allow less than one."""
+    releases = terms.releases(terms.cap * terms.steps, terms.validation_cap)
+    deltas = [terms.delta, *np.geomspace(1e-3, 0.5, _LADDER_DELTAS).tolist()]
+    return [(accountant.epsilon(releases, delta), delta) for delta in deltas]
 
 
 def best_accuracy(epsilon: float, delta: float) -> float:

@@ -1,17 +1,21 @@
 """The two printable pages: the report on a run, and the statement to sign before one."""
 
 import math
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from dp.terms import Terms
 from veilfed import SOFTWARE
 from veilfed.audit import participation, tables
 from veilfed.audit.findings import Audit
 from veilfed.audit.forecast import Forecast
-from veilfed.audit.membership import best_accuracy, most_found
+from veilfed.audit.membership import best_accuracy, guarantees, most_found
 from veilfed.audit.tables import Table
 from veilfed.audit.verification import audit_run
 from veilfed.audit.words import UNITS, plan_digest, rounded_up
@@ -44,9 +48,6 @@ def render_report(audit: Audit) -> str:
     from veilfed.audit import charts
 
     each = max(2, MOST_RELEASES // len(audit.sites))
-    spent = {"As spent": audit.epsilon}
-    if fallback := max(site.fallback or 0 for site in audit.sites.values()):
-        spent["Fallback"] = fallback
     return _render(
         "report.html",
         audit.agreement,
@@ -59,7 +60,7 @@ def render_report(audit: Audit) -> str:
         sites=tables.sites_table(audit),
         rounds=tables.round_tables(audit, 11, 8),
         lifetime=audit.account and tables.lifetime_table(audit.account),
-        membership=_membership_table(audit.agreement.plan, spent),
+        membership=_membership_table(audit.agreement.plan, audit.terms),
         rule=participation.rule_in_words(audit),
         weights=participation.weights_table(audit),
         setbacks=participation.setbacks_table(audit, 40),
@@ -77,17 +78,13 @@ def write_statement(forecast: Forecast, path: Path | str, purpose: str) -> None:
         )
     if Path(path).exists():
         raise VeilfedError(f"{path} already exists. Choose another name for the statement.")
-    plan = forecast.plan
-    limits = {"At the budget": plan.privacy.epsilon if plan.privacy.enabled else None}
-    if fallback := forecast.sites[0].terms.fallback_guarantee:
-        limits["Fallback"] = fallback
     page = _render(
         "statement.html",
         forecast.agreement,
         forecast=forecast,
         purpose=purpose,
         description=forecast.description,
-        membership=_membership_table(plan, limits),
+        membership=_membership_table(forecast.plan, {site.terms for site in forecast.sites}),
     )
     write_atomically(Path(path), page)
 
@@ -110,26 +107,37 @@ def _key_figures(audit: Audit) -> dict[str, str]:
     return figures
 
 
-def _membership_table(plan: Plan, epsilons: dict[str, float | None]) -> Table | None:
-    known = {f"{name} ({rounded_up(e)})": e for name, e in epsilons.items() if e is not None}
-    if not known:
+def _membership_table(plan: Plan, terms: set[Terms]) -> Table | None:
+    if not plan.privacy.enabled or not terms:
         return None
-    delta, unit = plan.privacy.delta, plan.unit
+    privacy, unit = plan.privacy, plan.unit
+    # For each column, the pairs of epsilon and delta that hold at each site.
+    columns = {
+        f"Any run at epsilon {privacy.epsilon:g}": [[(privacy.epsilon, privacy.delta)]],
+        "This plan's noise": [guarantees(each) for each in terms],
+    }
+    if fallback := max(each.fallback_guarantee or 0 for each in terms):
+        columns[f"Fallback ({rounded_up(fallback)})"] = [[(fallback, privacy.delta)]]
+
+    def row(label: str, chance: float, bound: Callable[[float, float], float]) -> list[str]:
+        weakest = (max(min(starmap(bound, site)) for site in sites) for sites in columns.values())
+        return [label, f"{chance:.1%}", *map(_at_most, weakest)]
+
     rows = [
-        [
-            f"{unit.capitalize()}s found when {alarms:.1%} of the others are wrongly flagged",
-            f"{alarms:.1%}",
-            *(_at_most(most_found(epsilon, delta, alarms)) for epsilon in known.values()),
-        ]
+        row(
+            f"{unit.capitalize()}s found, with {alarms:.1%} of the others wrongly flagged",
+            alarms,
+            partial(most_found, false_alarms=alarms),
+        )
         for alarms in FALSE_ALARMS
     ]
-    rights = (_at_most(best_accuracy(epsilon, delta)) for epsilon in known.values())
-    rows.append(["Right guesses when in and out are equally likely", "50.0%", *rights])
+    rows.append(row("Right guesses, when in and out are equally likely", 0.5, best_accuracy))
     caption = (
-        f"The attacker may know every other {unit} and see all that left the site. "
-        "These are upper bounds, which real attacks need not reach."
+        f"Upper bounds for an attacker who knows every other {unit} and sees all that the "
+        "guarantee covers, with each site at its cap. Gaussian noise hides more than its epsilon "
+        "alone promises, so the bound from this plan's noise is the lower one."
     )
-    return Table("The best that any attacker can do", ["", "By chance", *known], rows, caption)
+    return Table("The best that any attacker can do", ["", "By chance", *columns], rows, caption)
 
 
 def _at_most(share: float) -> str:

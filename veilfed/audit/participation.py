@@ -16,15 +16,21 @@ _RULES = {
     ),
     "feddaaw": (
         "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
-        "The factor, and the site's chance of being drawn, fall when its signals (validation "
-        "accuracy and first-layer cosine) lie clearly below the other sites'. Each site works "
-        "out its own weight from signed signals; the coordinator cannot choose it."
+        "The factor falls when the site's signals (validation accuracy and first-layer cosine) "
+        "are clearly out of line with the others', and the same signals set its chance of being "
+        "drawn. Each site works out its own weight; the coordinator cannot choose it."
     ),
     "feddaaw-paper": (
         "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
         "first-layer cosine and free resources, and weighted by their accuracy."
     ),
     None: "Chances and weights followed the rule that the plan's own strategy names.",
+}
+
+_CAUSES = {
+    "learnable": "no model predicted its labels",
+    "agreeing": "the shared model did not come to fit its labels",
+    "steady": "its first layer turned much further than the others'",
 }
 
 
@@ -87,7 +93,7 @@ def departures_table(audit: Audit) -> Table:
             {
                 "Site": site.name,
                 "What left (times)": ", ".join(items) or "nothing on record",
-                "Approved": f"by {approval.approver}, {approval.time[:10]}" if approval else "",
+                "Approved": f"{approval.time[:10]} by {approval.approver}" if approval else "",
                 "Purpose": approval.purpose if approval else "",
             }
         )
@@ -122,10 +128,12 @@ def _why(audit: Audit, site: SiteAudit) -> str:
     if weighting_rule(plan) == "feddaaw-paper":
         reason = "Weighted by its accuracy."
     elif lowered:
+        causes = Counter(_CAUSES[s.lowered_by] for s in lowered if s.lowered_by in _CAUSES)
         reason = (
-            f"Its signals lowered its weight in {len(lowered):,} of "
-            f"{count(len(site.spends), 'release')}, first in round {lowered[0].round}."
+            f"Weight lowered in {len(lowered):,} of {count(len(site.spends), 'release')}, "
+            f"first in round {lowered[0].round}"
         )
+        reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
         reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
     last = site.spends[-1].round

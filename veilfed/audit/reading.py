@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from dp.errors import DpError, LedgerError
+from dp.errors import LedgerError
 from dp.ledger import EMPTY_HEAD, Chain, LineError, Verify, read_lines
 from veilfed.audit.findings import Finding
 
@@ -18,7 +18,6 @@ class SignedFile:
         self.party, self.path, self._verify = party, path, verify
         self.heads = [EMPTY_HEAD]
         self.problems: list[Finding] = []
-        self.broken = False
         self.torn = False
 
     @property
@@ -45,11 +44,16 @@ class SignedFile:
             reason = f"it is signed, but its {field} is not valid: {fault['msg'][:200]}"
         except LedgerError as error:
             reason = str(error)
-        except DpError as error:
-            reason = f"it is signed, but not valid: {error}"
-        self.broken = True
         self.report(self.length + 1, reason)
 
     def report(self, line: int | None, reason: str) -> None:
         place = f"{self.path}, line {line}" if line else str(self.path)
         self.problems.append(Finding(self.party, place, reason.rstrip(".") + "."))
+
+    def fall_short(self, evidence: str) -> None:
+        """Report, as the file's only fault, that it lacks something known to have happened."""
+        if not self.problems:
+            if self.path.exists():
+                self.report(self.length + 1, f"the file was cut here, since {evidence}")
+            else:
+                self.report(None, f"the file was deleted, since {evidence}")

@@ -39,7 +39,6 @@ class SiteLedger(SignedFile):
             try:
                 self._take_in(entry)
             except (_Breach, DpError) as breach:
-                self.broken = True
                 self.report(entry.index + 1, str(breach))
                 break
         if self.torn and self.result.closed is not None:
@@ -145,10 +144,12 @@ class SiteLedger(SignedFile):
                 train,
                 validation,
                 entry.left,
+                entry.signals.scored,
                 entry.signals.accuracy,
                 entry.signals.deviation,
                 entry.signals.cosine,
                 entry.quality,
+                entry.lowered_by,
             )
         )
 
@@ -156,7 +157,8 @@ class SiteLedger(SignedFile):
 def _check_releases(
     entry: Spend, terms: Terms, taken: dict[str, int], validations: int, releases: int
 ) -> None:
-    if entry.releases != terms.releases(taken["train"], taken["validation"]):
+    approved = terms.releases(taken["train"], taken["validation"])
+    if list(map(vars, entry.releases)) != list(map(vars, approved)):
         raise _Breach("its releases do not have the approved sampling rate and noise")
     if releases > terms.cap or taken["train"] > terms.steps or validations > terms.validation_cap:
         raise _Breach("it goes past the approved number of releases or steps")

@@ -3,17 +3,14 @@
 import hashlib
 from pathlib import Path
 
-from dp.account import Balance, read_balance
-from dp.errors import DpError
 from protocol.errors import ProtocolError
-from protocol.keys import Card
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
+from veilfed.audit.lifetime import check_account, read_account, read_card
 from veilfed.audit.site_ledger import SiteLedger, same_epsilon
 from veilfed.audit.words import listed
 from veilfed.errors import VeilfedError
 from veilfed.runs.agreement import Agreement
-from veilfed.runs.files import read_text
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.home import HomeFolder
 
@@ -54,7 +51,7 @@ def audit_run(
     folder = RunFolder(Path(path))
     agreement = folder.read_agreement()
     home = HomeFolder.around(folder) if not folder.log.exists() else None
-    own_site = _read_card(home).name if home else _only_site(agreement, folder)
+    own_site = read_card(home).name if home else _only_site(agreement, folder)
     if own_site and own_site not in agreement.roster.sites:
         raise VeilfedError(f"{folder.path} holds a run that {own_site} has no part in.")
     names = [own_site] if own_site else list(agreement.roster.sites)
@@ -80,7 +77,7 @@ def audit_run(
     if own_site:
         _check_own_ending(result, folder, ledgers[0])
     if home:
-        _check_account(result, home, ledgers[0])
+        check_account(result, home, ledgers[0])
     result.problems += [problem for ledger in ledgers for problem in ledger.problems]
     _check_strays(result, folder)
     if opacus:
@@ -143,10 +140,9 @@ def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> N
     if result.ending is not None or ledger.problems:
         return
     if folder.model.exists():
-        ledger.report(
-            ledger.length + 1,
-            "the ledger was cut here, since the final model is there and the closing entry is not. "
-            "If the site was killed just as the run ended, start it again",
+        ledger.fall_short(
+            "the final model is there and the closing entry is not. "
+            "If the site was killed just as the run ended, start it again"
         )
     else:
         result.notes.append(f"The ledger of {ledger.party} is open after line {ledger.length}.")
@@ -192,33 +188,6 @@ def _check_strays(result: Audit, folder: RunFolder) -> None:
             result.problems.append(Finding(path.stem, str(path), "the roster has no such site."))
 
 
-def _check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
-    result.account = account = _read_account(home, result.problems)
-    if account is None:
-        return
-    site, nonce = ledger.result, result.agreement.roster.nonce
-    reservation, reason = account.runs.get(nonce), None
-    if reservation is None or reservation.run != result.agreement.digest:
-        reason = "it has no approval of this run, so it was cut or started again."
-    elif site.spends and not reservation.released and reservation.closed:
-        reason = "it was refunded for this run, whose ledger shows releases."
-    elif (site.guarantee or 0) > (reservation.cost.epsilon if reservation.cost else 0):
-        reason = "it reserved less for this run than the run's guarantee."
-    if reason:
-        result.problems.append(Finding(site.name, str(home.account), reason))
-    if reservation is None or ledger.problems:
-        return
-    ends = [e["kind"] for e in account.history if e.get("nonce") == nonce]
-    if reservation.released and not ledger.length:
-        ledger.report(None, "the ledger was deleted or emptied: the account shows releases")
-    elif reservation.released and site.closed is None and "close" in ends:
-        ledger.report(ledger.length + 1, "the ledger was cut here: the account shows the run's end")
-    elif reservation.closed and site.closed is None:
-        result.ending = "the site withdrew"
-        if reservation.released:
-            result.notes.append("Whatever the ledger shows, the account keeps the full cost.")
-
-
 def _ask_opacus(result: Audit, folder: RunFolder) -> None:
     try:
         from dp.sgd.second_opinion import opacus_bounds
@@ -240,8 +209,8 @@ def _ask_opacus(result: Audit, folder: RunFolder) -> None:
 
 
 def _audit_home(home: HomeFolder, opacus: bool) -> HomeAudit:
-    result = HomeAudit(_read_card(home).name, None, [], [])
-    result.account = _read_account(home, result.problems)
+    result = HomeAudit(read_card(home).name, None, [], [])
+    result.account = read_account(home, result.problems)
     reserved = result.account.runs.values() if result.account else []
     expected = [home.run(run.run).path for run in reserved if run.released]
     kept = sorted(path.parent for path in home.runs.glob("*/run.json"))
@@ -252,16 +221,3 @@ def _audit_home(home: HomeFolder, opacus: bool) -> HomeAudit:
             reason = str(error) if path.exists() else "the account shows releases, but it is gone."
             result.problems.append(Finding(result.site, str(path), reason))
     return result
-
-
-def _read_card(home: HomeFolder) -> Card:
-    return Card.from_json(read_text(home.card))
-
-
-def _read_account(home: HomeFolder, problems: list[Finding]) -> Balance | None:
-    card = _read_card(home)
-    try:
-        return read_balance(home.account, card.verify)
-    except DpError as error:
-        problems.append(Finding(card.name, "its lifetime account", str(error)))
-        return None

@@ -112,8 +112,8 @@ def _warnings(plan: Plan, sizes: Mapping[str, int], quorum: Quorum, fallback: fl
         warnings.append(f"There are no masks: the coordinator sees each site's own {update}.")
     elif quorum.min_sites == 2:
         warnings.append(
-            f"With only two sites in a sum, each can work out the other's {update} from the model. "
-            "The masks hide it from the coordinator alone."
+            f"With only two sites in a sum, each can work out the other's {update} from the "
+            "result. The masks hide it from the coordinator alone."
         )
     if fallback:
         warnings.append(
@@ -140,15 +140,21 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     sentences = [
         f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
         f"{privacy.delta:g}, for adding or removing {unit}.",
-        f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1 in 100 of "
-        f"those that were not, finds at most "
-        f"{math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))} in 100 of those "
-        "that were.",
     ]
+    found = math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))
+    if found < 100:
+        sentences.append(
+            f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1 in 100 of "
+            f"those that were not, finds at most {found} in 100 of those that were."
+        )
+    else:
+        sentences.append(
+            f"By itself, so large an epsilon hardly limits a test for one {plan.unit}'s presence."
+        )
     if terms:
         sentences.append(
             f"A site retires after {count(max(t.cap for t in terms), 'release')}. "
-            "An attempt that fails after the site has trained counts as one."
+            "An attempt that fails after the site's release counts as one."
         )
     sentences.append("The guarantee is per site: someone with records at two sites pays twice.")
     if plan.unit == "record":
@@ -172,6 +178,9 @@ def _leaves(plan: Plan) -> list[str]:
         f"In each round that it joins: its update to the model, {noised}, {cover}. The same "
         "vector holds its weight and any totals that the strategy needs."
     ]
+    if plan.counts:
+        subject = "its columns' values" if plan.statistics else "how the model does on its records"
+        leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
     if plan.privacy.validation_share and plan.unit != "site":
         leaves.append(
             f"{'Noised' if private else 'Exact'} counts of right and wrong answers on the "
@@ -225,6 +234,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
             f"The plan's own code ({', '.join(named)}). It runs at each site with access to the "
             "records, so read it before approving."
         )
+    if plan.model.name == "module":
+        trust.append("The model that each party passes from Python. No digest covers its code.")
     trust.append(
         "Each site's own machine. A ledger shows what the software recorded; "
         "no audit can prove that the noise was really added."
@@ -233,15 +244,16 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
 
 
 def _unprotected(plan: Plan) -> list[str]:
-    holders = "Every site gets the trained model"
+    holders = "Every site gets"
     if plan.aggregation.protection != "masks+he":
-        holders = "The coordinator and every site get the trained model"
+        holders = "The coordinator and every site get"
+    result = "the summed table" if plan.counts else "the trained model"
     return [
         "The plan (columns, ranges, categories and classes), the sites' names and their declared "
         "sizes are known to all parties.",
         "The coordinator sees who took part in each round and when, and each site's ledger with "
         "its signals and weight. The other sites see a summary of those signals.",
-        f"{holders}, and with it whatever holds for the population as a whole.",
+        f"{holders} {result}, and with it whatever holds for the population as a whole.",
         "Anyone on the network sees the sizes and timing of messages. Nothing here stops a site "
         "from sending a poisoned update, or the coordinator from ending the run.",
     ]

@@ -8,15 +8,15 @@ from protocol.keys import Identity
 from protocol.roster import MAX_SITES, Roster
 from secure_agg import he
 from veilfed.audit.forecast import Forecast, Traffic
+from veilfed.deployment.jobs import job_for
+from veilfed.deployment.rosters import agree
 from veilfed.errors import VeilfedError
 from veilfed.experiments.simulation import Simulation
 from veilfed.federation.job import Job
 from veilfed.federation.vectors import VectorFormat
-from veilfed.models.learner import TorchLearner
 from veilfed.models.pinned import pinned_files
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.runs.agreement import Agreement
-from veilfed.runs.files import read_text
 
 
 def budget(
@@ -35,10 +35,10 @@ def budget(
     plan = load_plan(plan, overrides)
     if roster is not None and sizes:
         raise VeilfedError("A roster already declares the sizes. Give one of the two.")
-    if roster is not None or sizes:
-        parties = _stand_ins(sizes) if roster is None else Roster.from_json(read_text(Path(roster)))
-        agreement = Agreement.create(plan, parties, pinned_files(plan))
-        job = Job(agreement, TorchLearner(agreement.plan, agreement.public_seed))
+    if roster is not None:
+        job = job_for(agree(plan, roster), None, None)
+    elif sizes:
+        job = job_for(Agreement.create(plan, _stand_ins(sizes), pinned_files(plan)), None, None)
     elif plan.simulation.data is not None:
         job = Simulation(plan, seed=seed).job
     else:

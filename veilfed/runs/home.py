@@ -25,6 +25,10 @@ class HomeFolder:
     def run(self, digest: str) -> RunFolder:
         return RunFolder(self.runs / digest[:16])
 
+    def last_spend_file(self, digest: str) -> Path:
+        """Outside the run's folder, so that restoring that folder alone does not restore this."""
+        return self.path / "last-spends" / digest[:16]
+
     @classmethod
     def around(cls, run: RunFolder) -> "HomeFolder | None":
         """The home that holds this run, if one does."""

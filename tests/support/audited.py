@@ -1,0 +1,118 @@
+"""Finished runs for audits to read, made once, and ways to change their files."""
+
+import json
+import shutil
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from dp.ledger import Ledger
+from dp.randomness import Randomness
+from protocol.keys import Identity
+from tests.support.federation import Federation, blobs, silence, small_plan
+from veilfed.data.loading import load_records
+from veilfed.deployment.approval import approve
+from veilfed.deployment.home import Home
+from veilfed.deployment.identity import keygen
+from veilfed.deployment.jobs import job_for
+from veilfed.deployment.rosters import agree, make_roster
+from veilfed.experiments.local_link import LocalLink
+from veilfed.federation.coordinator import Coordinator
+from veilfed.federation.outcome import save_outcome
+from veilfed.federation.site import Site
+from veilfed.federation.site_ledger import Approval
+from veilfed.runs.folder import RunFolder
+
+MARKUP = "=SUM(1)</td><script>document.title='x'</script><img src=x>[bold red]x[/]"
+
+
+def troubled_run(path):
+    """Four rounds. s3 pays and drops out in round 1, and round 2 fails once after all have paid."""
+
+    def carry(site, request, packet, handle):
+        now = request.WhichOneof("step"), request.round, request.attempt
+        if now == ("inbox", 1, 1) and site == "s3":
+            handle(packet)
+            return None
+        if site in ("s0", "s1"):
+            return silence(site, "survivors", 2)(site, request, packet, handle)
+        return handle(packet)
+
+    federation = Federation(path, small_plan(rounds=4))
+    federation.run(carry)
+    return federation
+
+
+@dataclass
+class Deployment:
+    """Three sites with homes and accounts, and a finished run. Packets travel in memory."""
+
+    path: object
+    digest: str
+
+    def home(self, site):
+        return Home.at(self.path / site)
+
+    def run(self, site):
+        return self.home(site).run(self.digest)
+
+    @classmethod
+    def make(cls, path):
+        plan, names = small_plan(task__shape=[5]), ("north", "south", "west")
+        hub = keygen("hub", budget=None, by="Ada", home=path / "hub")
+        cards = {keygen(name, budget=10, by="Ada", home=path / name): 200 for name in names}
+        roster = path / "roster.json"
+        made = cls(path, make_roster(plan, coordinator=hub, sites=cards, out=roster))
+        for name in names:
+            approve(plan, roster, digest=made.digest, purpose=MARKUP, by="Ada", home=path / name)
+        job = job_for(agree(plan, roster), None, None)
+        with closing(LocalLink({name: made._site(job, name).handle for name in names})) as link:
+            identity, folder = Identity.load(path / "hub"), RunFolder(path / "run")
+            Coordinator(job, identity, folder, Randomness.system()).run(link)
+        for name in names:
+            account = made.home(name).open_account()
+            account.mark_released(job.agreement.roster.nonce)
+            account.close(job.agreement.roster.nonce, "finished")
+        return made
+
+    def copy(self, path):
+        return Deployment(shutil.copytree(self.path, path / "copy"), self.digest)
+
+    def _site(self, job, name):
+        folder = self.run(name)
+        return Site(
+            job,
+            self.home(name).identity,
+            load_records(blobs(200), job.plan.task),
+            folder,
+            Randomness.system(),
+            approval=Approval("Ada", MARKUP),
+            on_finish=lambda outcome: save_outcome(job, outcome, folder, job.learner),
+        )
+
+
+def plan_with_markup(path):
+    """A plan whose column and label hold markup and a formula."""
+    x, y = blobs(600, features=1)
+    table = path / "records.csv"
+    rows = np.column_stack([x, y])
+    np.savetxt(table, rows, delimiter=",", header=f"{MARKUP},y{MARKUP}", comments="", fmt="%g")
+    task = {"label": f"y{MARKUP}", "classes": [0, 1], "columns": {MARKUP: {"range": [-5, 5]}}}
+    return {"rounds": 2, "task": task, "simulation": {"data": str(table)}}
+
+
+def change_lines(path, change):
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(change(lines)))
+
+
+def sign_again(path, identity, change):
+    """Rewrite a ledger as a site with its own key could: `change` edits the list of entries."""
+    entries = [json.loads(line) for line in path.read_bytes().splitlines()]
+    change(entries)
+    path.unlink()
+    ledger = Ledger(path, identity.sign, identity.card.verify, "test", sync=False)
+    own = {"version", "index", "previous", "time", "software", "signature"}
+    for entry in entries:
+        ledger.append(**{key: value for key, value in entry.items() if key not in own})
