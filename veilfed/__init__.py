@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from veilfed.experiments.statistics import evaluate as evaluate
     from veilfed.experiments.statistics import statistics as statistics
     from veilfed.experiments.sweep import sweep as sweep
+    from veilfed.models.prediction import load_model as load_model
+    from veilfed.models.prediction import predict as predict
     from veilfed.plan.loading import load_plan as load_plan
     from veilfed.plan.plan import Plan as Plan
     from veilfed.strategies.base import Strategy as Strategy
@@ -65,7 +67,9 @@ _HOMES = {
     "make_roster": "deployment.rosters",
     "status": "deployment.status",
     "run_demo": "deployment.demo",
+    "load_model": "models.prediction",
     "load_plan": "plan.loading",
+    "predict": "models.prediction",
     "read_results": "analytics.results",
     "statistics": "experiments.statistics",
     "simulate": "experiments.simulation",

@@ -61,7 +61,8 @@ class BagOfWords(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width))
         self.rest = nn.Sequential()
         if hidden:
-            self.rest.extend([*_activation(width, norm), *_dense(width, hidden[1:], outputs, norm)])
+            # The table of words stands for the first layer.
+            self.rest.extend(_dense(1, hidden, outputs, norm)[1:])
 
     def forward(self, tokens: Tensor, features: Tensor | None = None) -> Tensor:
         counts = tokens.count_nonzero(1).clamp(min=1)
@@ -138,16 +139,12 @@ def _check_size(inputs: int, hidden: tuple[int, ...], outputs: int) -> None:
         )
 
 
-def _activation(width: int, norm: bool) -> list[nn.Module]:
-    return [nn.LayerNorm(width), nn.Tanh()] if norm else [nn.Tanh()]
-
-
 def _dense(inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool) -> list[nn.Module]:
     _check_size(inputs, hidden, outputs)
     widths = (inputs, *hidden)
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
-        layers += [nn.Linear(before, after), *_activation(after, norm)]
+        layers += [nn.Linear(before, after), *([nn.LayerNorm(after)] if norm else []), nn.Tanh()]
     last = nn.Linear(widths[-1], outputs)
     if not hidden:
         # A lone linear layer has no symmetry to break, so random weights would only be noise.

@@ -1,5 +1,6 @@
 """Tensors in safetensors files, and the choice of layers by name."""
 
+import json
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -37,7 +38,15 @@ def write_tensors(
     # Copies, because safetensors refuses tied weights, and a plain model wants each of their names.
     copies = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
     header = {"veilfed_version": str(FORMAT_VERSION), **(metadata or {})}
-    write_atomically(path, safetensors.torch.save(copies, header))
+    write_atomically(path, _with_sorted_header(safetensors.torch.save(copies, header)))
+
+
+def _with_sorted_header(content: bytes) -> bytes:
+    """safetensors lists metadata in a random order, and a seeded run must repeat bit for bit."""
+    size = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + size])
+    text = json.dumps(header, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return b"".join([content[:8], text.encode().ljust(size), memoryview(content)[8 + size :]])
 
 
 def matching(patterns: Iterable[str], names: Iterable[str], key: str) -> set[str]:

@@ -1,0 +1,133 @@
+import csv
+import io
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch import nn
+
+import veilfed
+from tests.support.federation import blobs, site_data, small_plan
+from tests.support.models import write_code
+from veilfed.cli import main
+from veilfed.errors import VeilfedError
+from veilfed.models.prediction import load_model, predict, write_predictions
+
+FACTORY = """
+    import pathlib
+    from torch import nn
+
+    def build(shape, outputs):
+        pathlib.Path(__file__).with_name("ran").touch()
+        layers = nn.Unflatten(1, (1, 5)), nn.Conv1d(1, 8, 3), nn.BatchNorm1d(8), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(24, outputs))
+    """
+
+
+def command(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["veilfed", "predict", *map(str, arguments)])
+    with pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code
+
+
+def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"dose": rng.uniform(0, 900, 400), "arm": rng.choice(["a", "b"], 400)})
+    frame["result"] = np.where(frame.dose + 300 * (frame.arm == "b") > 600, "=cmd()", "fine")
+    columns = {"dose": {"range": [0, 900]}, "arm": {"categories": ["a", "b"]}}
+    task = {"label": "result", "classes": ["fine", "=cmd()"], "columns": columns}
+    summary = veilfed.simulate(
+        {"rounds": 8, "task": task}, tmp_path / "run", seed=0, data=frame, test=frame
+    )
+    frame[["arm", "dose"]].to_csv(tmp_path / "new.csv", index=False)
+
+    assert command(monkeypatch, tmp_path / "run", tmp_path / "new.csv") == 0
+    printed = capsys.readouterr().out
+    found = pd.read_csv(io.StringIO(printed)).prediction
+    assert set(found) == {"fine", "'=cmd()"}
+    assert (found.str.lstrip("'") == frame.result).mean() == summary["test"]["accuracy"]
+
+    arguments = tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "out.csv"
+    assert command(monkeypatch, *arguments) == 0
+    assert command(monkeypatch, *arguments) == 1
+    assert "already exists" in capsys.readouterr().err
+    assert (tmp_path / "out.csv").read_text() == printed
+
+
+def test_an_image_model_takes_pixels_and_names_its_files(tmp_path, monkeypatch, capsys):
+    rng = np.random.default_rng(0)
+    y = np.arange(80) % 2
+    x = rng.integers(60, size=(80, 1, 16, 16), dtype=np.uint8)
+    x[y == 0, :, 8, :], x[y == 1, :, :, 8] = 255, 255
+    plan = {"rounds": 2, "task": {"classes": 2}, "privacy": {"enabled": False}}
+    veilfed.simulate(plan, tmp_path / "run", seed=0, data=(x, y))
+    outputs = load_model(tmp_path / "run")(torch.tensor(x) / 255)
+    assert outputs.argmax(1).tolist() == y.tolist()
+
+    (tmp_path / "new").mkdir()
+    Image.fromarray(x[0, 0]).save(tmp_path / "new/b.png")
+    Image.fromarray(x[1, 0]).save(tmp_path / "new/a.png")
+    assert command(monkeypatch, tmp_path / "run", tmp_path / "new") == 0
+    rows = list(csv.reader(io.StringIO(capsys.readouterr().out)))
+    assert [row[:2] for row in rows] == [["file", "prediction"], ["a.png", "1"], ["b.png", "0"]]
+
+
+def test_a_factory_runs_only_when_the_users_own_plan_names_it(tmp_path):
+    write_code(tmp_path / "nets.py", FACTORY)
+    tables = 'rounds = 2\n[task]\nclasses = 2\n[model]\nfactory = "{}"'
+    write_code(tmp_path / "plan.toml", tables.format("nets:build"))
+    write_code(tmp_path / "other.toml", tables.format("nets:other"))
+    run, (x, y) = tmp_path / "run", blobs(100)
+    summary = veilfed.simulate(tmp_path / "plan.toml", run, seed=0, data=site_data(), test=(x, y))
+    write_code(run / "nets.py", FACTORY)
+    (tmp_path / "ran").unlink()
+
+    with pytest.raises(VeilfedError, match="--plan"):
+        predict(run, (x, y))
+    with pytest.raises(VeilfedError, match="which the plan does not name"):
+        load_model(run, tmp_path / "other.toml")
+    assert not list(tmp_path.rglob("ran"))
+
+    model = load_model(run, tmp_path / "plan.toml")
+    assert isinstance(model[2], nn.GroupNorm)
+    assert not model.training
+    found = predict(run, (x, y), tmp_path / "plan.toml")["prediction"]
+    assert (found == y).mean() == summary["test"]["accuracy"]
+    assert not (run / "ran").exists()
+
+
+def test_a_module_from_python_must_be_given_again(tmp_path):
+    veilfed.simulate(small_plan(), tmp_path, seed=0, data=site_data(), model=nn.Linear(5, 2))
+    with pytest.raises(VeilfedError, match="Pass it again"):
+        load_model(tmp_path)
+    with pytest.raises(VeilfedError, match="Give the model that the run trained"):
+        load_model(tmp_path, model=nn.Sequential(nn.Linear(5, 2)))
+    weight = load_model(tmp_path, model=nn.Linear(5, 2)).weight
+    assert torch.equal(weight, load_file(tmp_path / "model.safetensors")["weight"])
+
+
+def test_a_sites_personal_model_loads_by_its_file(tmp_path):
+    plan = small_plan(model__name="mlp", aggregation__strategy="fedper")
+    veilfed.simulate(plan, tmp_path, seed=0, data=site_data())
+    file = tmp_path / "sites/s1/personal.safetensors"
+    assert torch.equal(load_model(file)[3].weight, load_file(file)["3.weight"])
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(VeilfedError, match="has not finished"):
+        load_model(tmp_path)
+    with pytest.raises(VeilfedError, match="not a run folder"):
+        load_model(tmp_path / "ledgers")
+
+
+def test_no_cell_is_a_formula_or_a_control_sequence():
+    texts = ["=1+1", " @SUM(A1)", "+x", "-1+2", "-1", -2, "\t=1", 'a,"b"\n\x1b[2J']
+    file = io.StringIO()
+    write_predictions({"=name": np.array(texts, dtype=object), "p": np.full(8, -0.25)}, file)
+    header, *rows = csv.reader(io.StringIO(file.getvalue()))
+    assert header == ["'=name", "p"]
+    expected = ["'=1+1", "' @SUM(A1)", "'+x", "'-1+2", "-1", "-2", r"\t=1", r'a,"b"\n\x1b[2J']
+    assert rows == [[text, "-0.25"] for text in expected]
