@@ -16,6 +16,7 @@ from protocol import frames
 from protocol.dialing import Dialer, raise_if_refused
 from protocol.errors import Refused, Unreachable
 from protocol.link import Packet
+from protocol.settings import CLOSING_SECONDS
 from protocol.transport_pb2 import Frame
 
 FIRST_PAUSE_SECONDS = 0.1
@@ -70,6 +71,7 @@ class Client:
                 del request, reply
         finally:
             self.stop()
+            dialing.join(CLOSING_SECONDS)
         if self._failure:
             raise self._failure
         return self._goodbye

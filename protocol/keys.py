@@ -185,8 +185,8 @@ class Identity:
             serialization.NoEncryption(),
         )
 
-    def save(self, folder: Path) -> None:
-        """Write the private keys so that only their owner can read them. Never overwrites."""
+    def to_json(self) -> str:
+        """The private keys, unprotected."""
         document = {
             "version": FORMAT_VERSION,
             "name": self.name,
@@ -195,6 +195,25 @@ class Identity:
             "tls": self.tls_key_pem().decode(),
             "certificate": _encode(self.card.certificate),
         }
+        return json.dumps(document, indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        document = json.loads(text)
+        check_version(document, "key file")
+        tls = serialization.load_pem_private_key(document["tls"].encode(), None)
+        if not isinstance(tls, ec.EllipticCurvePrivateKey):
+            raise TypeError("The TLS key is not an elliptic-curve key.")
+        return cls(
+            document["name"],
+            Ed25519PrivateKey.from_private_bytes(_decode(document["signing"])),
+            X25519PrivateKey.from_private_bytes(_decode(document["sealing"])),
+            tls,
+            _decode(document["certificate"]),
+        )
+
+    def save(self, folder: Path) -> None:
+        """Write the private keys so that only their owner can read them. Never overwrites."""
         path = folder / IDENTITY_FILE
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
@@ -203,7 +222,7 @@ class Identity:
             raise ProtocolError(f"{path} already holds keys. Choose another folder.") from None
         try:
             with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                json.dump(document, file, indent=2)
+                file.write(self.to_json())
                 file.flush()
                 os.fsync(file.fileno())
         except OSError:
@@ -218,18 +237,7 @@ class Identity:
         if os.name == "posix" and path.stat().st_mode & 0o077:
             raise ProtocolError(f"Others can read or change {path}. Run: chmod 600 {path}")
         try:
-            document = json.loads(path.read_text(encoding="utf-8"))
-            check_version(document, "key file")
-            tls = serialization.load_pem_private_key(document["tls"].encode(), None)
-            if not isinstance(tls, ec.EllipticCurvePrivateKey):
-                raise TypeError(tls)
-            return cls(
-                document["name"],
-                Ed25519PrivateKey.from_private_bytes(_decode(document["signing"])),
-                X25519PrivateKey.from_private_bytes(_decode(document["sealing"])),
-                tls,
-                _decode(document["certificate"]),
-            )
+            return cls.from_json(path.read_text(encoding="utf-8"))
         except DAMAGED:
             raise ProtocolError(f"{path} is damaged. Restore it from a backup.") from None
 

@@ -19,14 +19,13 @@ from protocol.errors import ProtocolError, Refused
 from protocol.keys import Identity
 from protocol.link import Packet
 from protocol.roster import Roster
-from protocol.settings import HELLO_KEY, METHOD, SERVICE, Settings
+from protocol.settings import CLOSING_SECONDS, HELLO_KEY, METHOD, SERVICE, Settings
 from protocol.switchboard import RECONNECT_GRACE_SECONDS, Exchange, Stream, Switchboard
 from protocol.transport_pb2 import Frame, Goodbye, Hello, Welcome
 
 # What all sites together may have in flight, unread, inside gRPC.
 RECEIVE_WINDOW_BYTES = 32 * 1024 * 1024
 SPARE_CALLS = 16
-CLOSING_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ SERVICE = "veilfed.transport.Transport"
 METHOD = "Connect"
 HELLO_KEY = "veilfed-hello-bin"
 PING_PATIENCE_SECONDS = 60
+CLOSING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)

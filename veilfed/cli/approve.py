@@ -24,7 +24,7 @@ def approve(
     home: HomeOption = None,
 ) -> None:
     """Show what a run means for this site, and reserve its cost."""
-    from veilfed.audit.words import terms_in_words
+    from veilfed.audit.words import plan_digest, terms_in_words
     from veilfed.cli.audit_tables import print_description
     from veilfed.deployment.approval import Review
     from veilfed.deployment.home import checked_note
@@ -33,7 +33,8 @@ def approve(
     checked_note("--purpose", purpose)
     review = Review(plan, roster, by=by, group=group, home=home)
     print_description(terms_in_words(review.agreement, review.site))
-    console.print(text(review.budget_in_words()), end="\n\n")
+    console.print(text(review.budget_in_words()))
+    console.print(f"Plan, as on a statement: {plan_digest(review.agreement)}", end="\n\n")
     console.print(text(f"Digest: {spoken(review.agreement.digest)}", "bold"))
     if digest is None:
         review.check()

@@ -29,6 +29,9 @@ def coordinator(
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="Stop after this long with too few sites.")
     ] = 86_400,
+    end_now: Annotated[
+        bool, typer.Option("--end-now", help="Run no more rounds, and hand out the model as it is.")
+    ] = False,
     home: HomeOption = None,
 ) -> None:
     """Run the rounds of a deployment. Started again, it resumes."""
@@ -44,6 +47,7 @@ def coordinator(
             deadline=deadline,
             gather=gather,
             wait=wait,
+            end_now=end_now,
             home=home,
         )
     show_summary(summary, out)

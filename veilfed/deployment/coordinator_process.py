@@ -39,6 +39,7 @@ def run_coordinator(
     deadline: float = Patience.reply,
     gather: float = Patience.gather,
     wait: float = Patience.quorum,
+    end_now: bool = False,
     model: Any = None,
     loss: Any = None,
     home: Place | None = None,
@@ -49,7 +50,8 @@ def run_coordinator(
 
     `test` is public data to score the model on. In seconds: a site has `deadline` to answer,
     training included; all sites have `gather` to turn up at the start and at the end; and the
-    run stops after `wait` with too few.
+    run stops after `wait` with too few. `end_now` runs no more rounds, and hands out the model
+    as it stands.
     """
     check_seconds(deadline=deadline, gather=gather, wait=wait)
     identity, agreement, address = (
@@ -60,6 +62,8 @@ def run_coordinator(
     check_coordinator(identity, agreement.roster)
     job = job_for(agreement, model, loss)
     evaluate, folder = None if test is None else _evaluator(job, test), RunFolder(Path(out))
+    if end_now and not folder.checkpoint.exists():
+        raise VeilfedError(f"{folder.path} holds no finished round, so there is no run to end.")
     folder.open_for(agreement)
     latest: Status = {}
 
@@ -90,6 +94,8 @@ def run_coordinator(
             where = {"address": str(server.address), "digest": spoken(agreement.digest)}
             log.info("listening", extra=where | {"rounds_done": coordinator.rounds_done})
             on_listening(server.address)
+            if end_now:
+                coordinator.end("the organiser ended it")
             summary = coordinator.run(server.link)
             latest["state"] = summary["status"]
             log.info(summary["status"], extra={"rounds": summary["rounds"]})
@@ -105,7 +111,7 @@ def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
             'With protection = "masks+he" the coordinator never sees the model, so it cannot '
             "test it. Leave --test out; progress then comes from the sites' noised counts."
         )
-    records = job.learner.prepare(load_records(test, job.plan.task))
+    records = job.learner.prepare(load_records(test, job.plan.task, job.plan.folder))
 
     def evaluate(model: np.ndarray) -> Metrics:
         with np.errstate(all="ignore"):

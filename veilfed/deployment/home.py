@@ -46,10 +46,6 @@ class Home(HomeFolder):
     def account_as(self, identity: Identity) -> Account:
         return Account(self.account, identity.sign, identity.card.verify, SOFTWARE)
 
-    def last_spend_file(self, digest: str) -> Path:
-        """Outside the run's folder, so that restoring that folder alone does not restore this."""
-        return self.path / "last-spends" / digest[:16]
-
 
 @contextmanager
 def running_in(folder: RunFolder) -> Iterator[None]:

@@ -46,7 +46,12 @@ class Policy(Section):
         for key, (offered, enough) in offers.items():
             if not enough:
                 raise VeilfedError(
-                    f"The plan has {key} = {offered}, and this site's policy asks for at least "
-                    f"{getattr(self, key)}. Ask the organiser for a stronger plan, or change the "
-                    "policy with `veilfed account --policy`."
+                    f"The plan offers {_in_words(key, offered)}, and this site's policy asks for "
+                    f"{_in_words(key, getattr(self, key))} or better. Ask the organiser for a "
+                    f"stronger plan, or lower the policy: `veilfed account --policy {key}=...`."
                 )
+
+
+def _in_words(key: str, value: object) -> str:
+    absent = {"noise": "no differential privacy", "protection": "no masks"}
+    return absent[key] if value == "none" else f"{key} = {value}"

@@ -3,12 +3,13 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dp.errors import RestoredLedgerError
+from dp.errors import DpError, RestoredLedgerError
 from dp.randomness import Randomness
 from protocol.client import Client
 from protocol.dialing import Dialer
@@ -86,7 +87,7 @@ def check_site(
     dialer = dialer_for(place.identity, agreement, connect, proxy)
     name = member_name(place, agreement)
     on_pass(f"Keys: the roster holds the card of {name}, and the certificates are in date.")
-    records = load_records(data, agreement.plan.task)
+    records = load_records(data, agreement.plan.task, agreement.plan.folder)
     unit = "people" if agreement.plan.task.id else "records"
     declared = agreement.roster.sizes[name]
     on_pass(f"Data: {records.units:,} {unit} fit the plan. The roster declares {declared:,}.")
@@ -121,7 +122,7 @@ class _SiteProcess:
         self._folder = folder = home.run(agreement.digest)
         self._last_spend = home.last_spend_file(agreement.digest)
         self._last_spend.parent.mkdir(exist_ok=True)
-        records = load_records(data, agreement.plan.task)
+        records = load_records(data, agreement.plan.task, agreement.plan.folder)
         self._job = job_for(agreement, model, loss)
         learner = own_learner(self._job, home.identity.name)
         balance = home.open_account().balance()
@@ -150,8 +151,9 @@ class _SiteProcess:
         client = Client(replace(dialer, settings=settings), lambda: linger if gate.closed else wait)
 
         def look() -> Status:
-            if self._withdrawn():
-                client.stop()
+            with suppress(OSError, DpError):  # the next request meets the same fault, and stops
+                if self._withdrawn():
+                    client.stop()
             connected = [self._agreement.roster.coordinator.name] if client.connected else []
             return self._status() | {"connected": connected}
 

@@ -1,7 +1,6 @@
 """The coordinator: draws cohorts, collects sums and keeps the run's record."""
 
 import hashlib
-import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -25,8 +24,6 @@ from veilfed.federation.job import Job
 from veilfed.federation.members import Conversation, Member, Receiver
 from veilfed.federation.results import round_results
 from veilfed.runs.folder import RunFolder
-
-log = logging.getLogger(__name__)
 
 MAX_FAILURES_IN_A_ROW = 50
 FINISHED = "finished"
@@ -97,6 +94,14 @@ class Coordinator:
                     f"Round {entry['round']} failed {failures} times in a row. {entry['reason']}"
                 )
         return self._finish(link)
+
+    def end(self, why: str) -> None:
+        """Run no more rounds, also after a restart. `why` is recorded if some were left."""
+        if not self._ending:
+            done, planned = self.rounds_done, self._job.plan.rounds
+            early = f"ended early, after {done} of {planned} rounds: {why}"
+            self._ending = FINISHED if done == planned else early
+            self._log.append("end", reason=self._ending, rounds=done)
 
     def _attempt(self, link: Link) -> Entry:
         """One try at the next round, top to bottom."""
@@ -176,7 +181,8 @@ class Coordinator:
         if len(available) < needed:
             raise VeilfedError(
                 f"Only {len(available)} sites are connected, and a round needs {needed}. The run "
-                f"stopped after round {self.rounds_done}; the same command takes it up again."
+                f"stopped after round {self.rounds_done}; the same command takes it up again, and "
+                "--end-now hands out the model as it is."
             )
         return available
 
@@ -197,17 +203,10 @@ class Coordinator:
     def _finish(self, link: Link) -> dict[str, Any]:
         """Safe to repeat, so that a site that was away at the end can still get its model."""
         job, model, rounds = self._job, self._custody.model, self.rounds_done
-        if not self._ending:
-            left = len(self._active())
-            self._ending = (
-                FINISHED
-                if rounds == job.plan.rounds
-                else (
-                    f"ended early, after {rounds} of {job.plan.rounds} rounds: {left} sites have "
-                    f"budget left and take part, and a round needs {job.quorum.min_sites}"
-                )
-            )
-            self._log.append("end", reason=self._ending, rounds=rounds)
+        self.end(
+            f"{len(self._active())} sites have budget left and take part, and a round needs "
+            f"{job.quorum.min_sites}"
+        )
         if model is not None and not self._folder.model.exists():
             job.learner.save(model, self._folder.model)
         self._hand_out(link)
