@@ -6,7 +6,7 @@ import numpy as np
 
 from feddaaw.errors import FeddaawError
 from feddaaw.standing import Standing
-from feddaaw.weights import LEAST_QUALITY, Yardstick, assess, firmness, unserved
+from feddaaw.weights import LEAST_QUALITY, Yardstick, assess, unserved
 
 LEAST_ODDS = LEAST_QUALITY
 MOST_ODDS = 4.0
@@ -31,7 +31,7 @@ def _odds(own: Standing, usual: Yardstick, progress: float) -> float:
     # Disagreement lowers only the weight. Lowering the odds too would starve a site that is merely
     # different of the rounds in which it could show that.
     learnable = max(LEAST_ODDS, assess(own, usual, progress).learnable)
-    return learnable * (1 + (MOST_ODDS - 1) * firmness(progress) * unserved(own, usual))
+    return learnable * (1 + (MOST_ODDS - 1) * unserved(own, usual, progress))
 
 
 def draw(probabilities: np.ndarray, count: int, uniforms: np.ndarray) -> np.ndarray:

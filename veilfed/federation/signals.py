@@ -69,10 +69,6 @@ def read_signal(signals: Any) -> Signal:
     )
 
 
-def signal_of(round_number: int, signals: Any) -> Signal:
-    return read_signal(signals)
-
-
 def to_note(standing: Standing) -> bytes:
     """A site signs this with its keys, so the whole cohort sees it unforged."""
     return json.dumps(asdict(standing), separators=(",", ":")).encode()

@@ -38,6 +38,12 @@ class BySize:
         """The site's factor, at most 1."""
         return 1.0
 
+    def lowered_by(
+        self, own: Standing, cohort: Sequence[Standing], round_number: int
+    ) -> str | None:
+        """One word for the ledger on why the factor is below 1, where the rule has one."""
+        return None
+
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
         return np.full(len(sites), 1 / len(sites))
 
@@ -51,7 +57,12 @@ class BySignals(BySize):
         return weights.scores_trained(own, self.chance)
 
     def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
-        return weights.quality(own, cohort, self.chance, self._progress(round_number))
+        return self._assess(own, cohort, round_number).quality
+
+    def lowered_by(
+        self, own: Standing, cohort: Sequence[Standing], round_number: int
+    ) -> str | None:
+        return self._assess(own, cohort, round_number).lowered_by
 
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
         rounds_left = self.rounds - round_number + 1
@@ -61,6 +72,12 @@ class BySignals(BySize):
             self._progress(round_number),
             [site.releases_left / rounds_left for site in sites],
         )
+
+    def _assess(
+        self, own: Standing, cohort: Sequence[Standing], round_number: int
+    ) -> weights.Assessment:
+        usual = weights.Yardstick.of(cohort, self.chance)
+        return weights.assess(own, usual, self._progress(round_number))
 
     def _progress(self, round_number: int) -> float:
         return (round_number - 1) / self.rounds
