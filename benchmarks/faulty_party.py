@@ -5,6 +5,7 @@ of points: before and after each sync to disk, each request, and each reply that
 writes what it did, and what passed through it, to FOLDER/NAME.witness.
 """
 
+import gc
 import hashlib
 import json
 import logging
@@ -18,6 +19,7 @@ import numpy as np
 import psutil
 
 os.environ["GRPC_VERBOSITY"] = "NONE"
+
 
 from dp.ledger import line_hash, read_lines
 from protocol import frames, rounds_pb2
@@ -157,4 +159,5 @@ def _attempt(original, self, link):
 
 
 logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it would log each cut as a traceback
+gc.set_threshold(100_000)  # or much of each restart goes to collecting during imports
 cli.main()

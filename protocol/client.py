@@ -16,7 +16,7 @@ from protocol import frames
 from protocol.dialing import Dialer, raise_if_refused
 from protocol.errors import Refused, Unreachable
 from protocol.link import Packet
-from protocol.settings import CLOSING_SECONDS
+from protocol.settings import CLOSING_SECONDS, LONGEST_WAIT_SECONDS
 from protocol.transport_pb2 import Frame
 
 FIRST_PAUSE_SECONDS = 0.1
@@ -87,7 +87,8 @@ class Client:
 
     def _next_request(self) -> tuple[bytes, Packet] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._over or self._request)
+            while not self._over and not self._request:
+                self._changed.wait(LONGEST_WAIT_SECONDS)
             request, self._request, self._reply = self._request, None, None
             return None if self._over else request
 

@@ -12,6 +12,8 @@ METHOD = "Connect"
 HELLO_KEY = "veilfed-hello-bin"
 PING_PATIENCE_SECONDS = 60
 CLOSING_SECONDS = 2.0
+# On Windows, a thread that waits on a lock does not see Ctrl-C until it wakes.
+LONGEST_WAIT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)

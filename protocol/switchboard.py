@@ -12,6 +12,7 @@ from typing import BinaryIO
 from protocol.errors import Refused
 from protocol.frames import check_packet
 from protocol.link import Packet
+from protocol.settings import LONGEST_WAIT_SECONDS
 from protocol.uploads import Uploads
 
 # How long an exchange waits for a site whose stream has dropped.
@@ -57,10 +58,10 @@ class Switchboard:
             return frozenset(self._streams)
 
     def wait_for(self, enough: Callable[[frozenset[str]], bool], timeout: float) -> frozenset[str]:
+        deadline = time.monotonic() + timeout
         with self._changed:
-            self._changed.wait_for(
-                lambda: enough(self._ready()), min(timeout, threading.TIMEOUT_MAX)
-            )
+            while not enough(self._ready()) and (remaining := deadline - time.monotonic()) > 0:
+                self._changed.wait(min(remaining, LONGEST_WAIT_SECONDS))
             return self._ready()
 
     def exchange(
@@ -166,7 +167,7 @@ class Switchboard:
                 remaining = min(deadline, hope) - time.monotonic()
                 if not exchange.unanswered or remaining <= 0:
                     return None
-                self._changed.wait(min(remaining, threading.TIMEOUT_MAX))
+                self._changed.wait(min(remaining, LONGEST_WAIT_SECONDS))
             if exchange.failure:
                 raise exchange.failure
             return exchange.replies.popleft()

@@ -64,6 +64,8 @@ def running_in(folder: RunFolder) -> Iterator[None]:
 
 
 def is_running(folder: RunFolder) -> bool:
+    if not (folder.path / LOCK_FILE).exists():
+        return False
     try:
         with FileLock(folder.path / LOCK_FILE, timeout=LOCK_SECONDS / 10):
             return False

@@ -1,0 +1,210 @@
+import errno
+import json
+import os
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+
+import veilfed
+from tests.support.deployment import (
+    SIZES,
+    Deployment,
+    Interruption,
+    interrupt_after,
+    plan_with,
+    unchanged,
+)
+from tests.support.network import PATIENCE, eventually
+from tests.support.patients import patients
+from veilfed import VeilfedError
+from veilfed.data.tasks import task_for
+from veilfed.deployment import coordinator_process
+from veilfed.deployment.connection import is_serving
+from veilfed.deployment.loopback import COORDINATOR
+from veilfed.deployment.rosters import agree
+
+PAIR = {"a": 100, "b": 100}
+# What a test waits for a site that it has stopped on purpose.
+BRIEFLY = 0.05
+
+
+def approved(folder, sizes=SIZES, **tables):
+    parties = Deployment(folder, sizes, **tables)
+    parties.approve_all()
+    return parties
+
+
+def interrupted(parties):
+    """Round 1 is done, the coordinator is gone and the sites have given up."""
+    running = parties.coordinate(on_attempt=interrupt_after(1))
+    sites = [parties.join(site, wait=BRIEFLY) for site in parties.sizes]
+    assert isinstance(running.exception(PATIENCE), Interruption)
+    for site in sites:
+        assert "No connection" in str(site.exception(PATIENCE))
+    return parties
+
+
+def models(parties):
+    return {parties.run(site).model.read_bytes() for site in parties.sizes}
+
+
+@pytest.mark.parametrize("noise", ["local", "shared"])
+@pytest.mark.parametrize("protection", ["masks", "masks+he"])
+def test_every_site_ends_with_the_model_and_its_ledger(tmp_path, noise, protection):
+    parties = approved(tmp_path, privacy={"noise": noise}, aggregation={"protection": protection})
+    summary, hub = parties.complete(), parties.run(COORDINATOR)
+    assert (summary["status"], summary["rounds"], len(models(parties))) == ("finished", 3, 1)
+    assert hub.model.exists() == (protection == "masks")
+    assert veilfed.audit_folder(hub.path).ok
+    assert veilfed.audit_folder(parties.run("a").path, coordinator=hub.path).ok
+    (run,) = parties.status("a")["runs"]
+    assert run["state"] == veilfed.status(hub.path)["state"] == "finished"
+    assert run["sites"]["a"]["epsilon"] == summary["sites"]["a"]["epsilon"] > 0
+
+
+def test_a_run_resumes_only_on_the_same_data(tmp_path):
+    parties = interrupted(approved(tmp_path, PAIR))
+    hub = parties.run(COORDINATOR)
+    assert veilfed.status(hub.path)["state"] == "failed"
+    assert not hub.summary.exists()
+    assert not veilfed.audit_folder(hub.path).ok
+    with pytest.raises(VeilfedError, match="not what this run began with"):
+        veilfed.run_site(**parties.arguments("a", data=patients(100, seed=9)))
+    summary = parties.complete(test=patients(50))
+    assert (summary["rounds"], summary["failed_attempts"]) == (3, 0)
+    assert "accuracy" in summary["test"]
+    assert veilfed.audit_folder(hub.path).ok
+
+
+def test_a_cut_or_deleted_ledger_stops_the_site_with_no_coordinator_to_show_it(tmp_path):
+    parties = interrupted(approved(tmp_path, PAIR))
+    ledger = parties.run("a").ledger("a")
+    ledger.write_bytes(b"".join(ledger.read_bytes().splitlines(keepends=True)[:-1]))
+    with unchanged(ledger), pytest.raises(VeilfedError, match="lacks a line 3"):
+        veilfed.run_site(**parties.arguments("a"))
+    ledger.unlink()
+    with pytest.raises(VeilfedError, match="deleted"):
+        veilfed.run_site(**parties.arguments("a"))
+    assert not ledger.exists()
+
+
+def test_the_organiser_can_end_a_run_that_cannot_go_on(tmp_path):
+    parties = interrupted(approved(tmp_path, PAIR))
+    with pytest.raises(VeilfedError, match="Only 0 sites"):
+        parties.coordinate(gather=BRIEFLY, wait=BRIEFLY).result(PATIENCE)
+    summary = parties.complete(end_now=True)
+    assert (summary["status"], summary["rounds"], len(models(parties))) == ("ended early", 1, 1)
+    assert parties.status("a")["runs"][0]["state"] == "ended early"
+
+
+def test_a_finished_approval_releases_nothing_to_a_second_coordinator(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    parties.complete()
+    with unchanged(parties.run("a").ledger("a")):
+        summary = parties.complete(out=tmp_path / "again")
+    assert summary["rounds"] == 0
+
+
+def test_a_new_run_follows_renewed_keys_and_starts_from_the_old_model(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    parties.complete()
+    start = parties.run(COORDINATOR).model
+    veilfed.renew_keys(home=parties.home("a").path)
+    for site in PAIR:
+        veilfed.change_account(budget=7, reason="A second study", home=parties.home(site).path)
+    still = {"local_steps": 1, "learning_rate": 1e-9}
+    parties.next_roster(plan_with(model={"name": "linear", "weights": str(start)}, training=still))
+    parties.approve_all()
+    parties.complete(out=tmp_path / "second")
+    before, after = (veilfed.load_model(tmp_path / name) for name in ("run", "second"))
+    torch.testing.assert_close(after.state_dict(), before.state_dict())
+    assert parties.status("a")["left"]["epsilon"] == 1
+    audit = veilfed.audit_folder(parties.home("a").path)
+    assert (audit.ok, len(audit.runs)) == (True, 2)
+
+
+def test_a_site_with_another_plan_is_refused_and_the_rest_finish(tmp_path):
+    parties, changed = Deployment(tmp_path), plan_with(rounds=30)
+    for site in "abc":
+        parties.approve(site)
+    parties.approve("d", plan=changed, digest=agree(changed, parties.roster).digest)
+    running = parties.coordinate(gather=BRIEFLY)
+    with pytest.raises(VeilfedError, match="the plan, the roster or a model file differs"):
+        veilfed.run_site(**parties.arguments("d", plan=changed))
+    for site in [parties.join(site) for site in "abc"]:
+        assert site.result(PATIENCE)["state"] == "finished"
+    assert running.result(PATIENCE)["without_model"] == ["d"]
+    assert veilfed.audit_folder(parties.run(COORDINATOR).path).ok
+
+
+def test_withdrawal_stops_a_running_site(tmp_path):
+    parties, home = approved(tmp_path, PAIR), tmp_path / "a"
+
+    def withdraw_and_leave(entry):
+        assert veilfed.withdraw(parties.digest, reason="Consent ended", home=home)
+        assert "withdrawn" in str(sites[0].exception(PATIENCE))
+        raise Interruption
+
+    running = parties.coordinate(on_attempt=withdraw_and_leave)
+    sites = [parties.join(site, wait=BRIEFLY) for site in PAIR]
+    assert isinstance(running.exception(PATIENCE), Interruption)
+    (run,) = parties.status("a")["runs"]
+    assert (run["state"], run["sites"]["a"]["releases"]) == ("withdrawn", 1)
+    assert run["charged"]["epsilon"] == 3
+
+
+def test_a_full_disk_stops_a_site_before_its_upload(tmp_path, monkeypatch):
+    parties, sync = approved(tmp_path, PAIR), os.fsync
+    ledger = parties.run("a").ledger("a")
+
+    def fail_on_a_spend(descriptor):
+        if (
+            os.path.samestat(os.fstat(descriptor), ledger.stat())
+            and b"spend" in ledger.read_bytes()
+        ):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_on_a_spend)
+    monkeypatch.setattr(coordinator_process, "RECONNECT_GRACE_SECONDS", BRIEFLY)
+    running = parties.coordinate(on_attempt=interrupt_after(1))
+    stopped, _ = (parties.join(site, wait=BRIEFLY) for site in PAIR)
+    assert "Free some disk space" in str(stopped.exception(PATIENCE))
+    assert isinstance(running.exception(PATIENCE), Interruption)
+    attempt = json.loads(parties.run(COORDINATOR).log.read_text().splitlines()[-1])
+    assert attempt["dropped"] == {"a": "It did not answer with its upload."}
+    assert not veilfed.withdraw(parties.digest, reason="No room", home=tmp_path / "a")
+
+
+def test_checks_and_status_of_a_live_run_spend_nothing(tmp_path):
+    parties, passed, go = approved(tmp_path, PAIR), [], threading.Event()
+    running = parties.coordinate(on_attempt=lambda entry: go.wait(PATIENCE))
+    hub = parties.run(COORDINATOR).path
+    with unchanged(parties.run("a").ledger("a")), unchanged(parties.home("a").account):
+        veilfed.check_site(**parties.arguments("a"), on_pass=passed.append)
+    assert [line.split(":")[0] for line in passed] == [
+        *("Keys", "Data", "Model", "Approval", "Connection")
+    ]
+    sites = [parties.join(site) for site in PAIR]
+    eventually(lambda: veilfed.status(hub).get("round") == 1)
+    assert (veilfed.status(hub)["state"], veilfed.status(hub)["connected"]) == ("running", [*PAIR])
+    assert is_serving(hub, parties.address, None, parties.home(COORDINATOR).path)
+    with pytest.raises(VeilfedError, match="already running"):
+        veilfed.run_site(**parties.arguments("a"))
+    go.set()
+    for party in (running, *sites):
+        party.result(PATIENCE)
+    assert not is_serving(hub, parties.address, None, parties.home("a").path)
+
+
+def test_parties_can_bring_a_module_and_a_table_from_python(tmp_path):
+    parties = approved(tmp_path, PAIR, model={"name": "module"})
+    (width,) = task_for(parties.run("a").read_agreement().plan.task).input_shape
+    module = torch.nn.Linear(width, 2)
+    running = parties.coordinate(model=module)
+    for site in [parties.join(site, model=module, data=patients(90)) for site in PAIR]:
+        site.result(PATIENCE)
+    assert running.result(PATIENCE)["rounds"] == 3
+    module.load_state_dict(safetensors.torch.load_file(parties.run("b").model))
