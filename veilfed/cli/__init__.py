@@ -1,7 +1,6 @@
 """The command line. Each command is a module here, and imports what it needs only when it runs."""
 
 import importlib
-import importlib.util
 import logging
 import sys
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 import typer
 
 from veilfed import SOFTWARE
+from veilfed.cli.process import tune_process
 from veilfed.cli.terminal import errors, text
 from veilfed.errors import VeilfedError, one_kind_of_error
 
@@ -21,6 +21,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    tune_process()
     warnings = _Warnings(logging.WARNING)
     logging.getLogger("veilfed").addHandler(warnings)
     try:
@@ -39,8 +40,6 @@ def _application() -> typer.Typer:
     app.callback()(_options)
     for panel, names in COMMANDS.items():
         for name in names:
-            if importlib.util.find_spec(f"veilfed.cli.{name}") is None:
-                continue
             module = importlib.import_module(f"veilfed.cli.{name}")
             app.command(name, rich_help_panel=panel)(getattr(module, name))
     return app

@@ -12,3 +12,7 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a key, such as privacy.epsilon=1."),
 ]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Work in N processes on this machine.")]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers.")
+]

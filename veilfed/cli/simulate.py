@@ -1,11 +1,18 @@
 """`veilfed simulate`."""
 
-from veilfed.cli.options import OutFolder, PlanFile, Seed, Settings
+from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings
 from veilfed.cli.progress import Progress, show_summary
 
 
-def simulate(plan: PlanFile, out: OutFolder, seed: Seed = None, settings: Settings = None) -> None:
-    """Train with simulated sites in this process."""
+def simulate(
+    plan: PlanFile,
+    out: OutFolder,
+    seed: Seed = None,
+    settings: Settings = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Train with simulated sites."""
     from veilfed.plan.loading import load_plan, parse_overrides
     from veilfed.runs.folder import RunFolder
 
@@ -16,4 +23,5 @@ def simulate(plan: PlanFile, out: OutFolder, seed: Seed = None, settings: Settin
     from veilfed.experiments.simulation import Simulation
 
     simulation = Simulation(loaded, seed=seed)
-    show_summary(simulation.run(RunFolder(out), Progress(simulation.plan.rounds)), out)
+    progress = Progress(simulation.plan.rounds)
+    show_summary(simulation.run(RunFolder(out), progress, jobs, scheduler), out)

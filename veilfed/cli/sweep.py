@@ -5,14 +5,9 @@ from typing import Annotated
 
 import typer
 
-from veilfed.cli.options import PlanFile, Settings
+from veilfed.cli.options import Jobs, PlanFile, Scheduler, Settings
 from veilfed.cli.terminal import console, errors, text
 from veilfed.errors import VeilfedError
-
-Jobs = Annotated[int | None, typer.Option(metavar="N", help="Work in N processes on this machine.")]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers.")
-]
 
 
 def sweep(
