@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -38,10 +39,10 @@ def epsilon_chart(audit: Audit) -> Chart | None:
     for number, site in enumerate(sites):
         spends = spread(site.spends, MOST_POINTS)
         # Dashes keep lines apart where they coincide, and on paper without colour.
-        style = {"label": site.name, "linestyle": _DASHES[number % len(_DASHES)]}
+        style: dict[str, Any] = {"label": site.name, "linestyle": _DASHES[number % len(_DASHES)]}
         if len(sites) > MOST_NAMED:
             style = {"label": None if number else "a site", "color": ACCENT, "alpha": 0.4}
-        rounds, epsilons = [0, *(s.round for s in spends)], [0, *(s.epsilon for s in spends)]
+        rounds, epsilons = [0, *(s.round for s in spends)], [0, *(s.epsilon or 0 for s in spends)]
         axes.step(rounds, epsilons, where="post", linewidth=1.3, **style)
     axes.axhline(budget, color=LIMIT, linewidth=2, label=f"budget ({budget:g})")
     axes.set_ylim(0, 1.08 * budget)

@@ -72,5 +72,7 @@ class CoordinatorLog(SignedFile):
         for spend in ledger.result.spends:
             if attempt := attempts.get((spend.round, spend.attempt)):
                 spend.chance, spend.weight = attempt.chances[site], attempt.weights.get(site)
-                counted = "dropped" if spend.weight is None else "counted"
-                spend.outcome = "failed" if attempt.outcome == "failed" else counted
+                if attempt.outcome == "failed":
+                    spend.outcome = "failed"
+                else:
+                    spend.outcome = "dropped" if spend.weight is None else "counted"

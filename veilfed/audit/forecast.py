@@ -177,8 +177,8 @@ class Forecast:
                 "Steps": f"{site.terms.steps:,}",
                 "Noise": f"{site.terms.train.noise_multiplier:.4g}",
                 "Batch": f"{site.batch:,.0f}",
-                "Noise/batch": f"{site.noise_to_batch:.3g}",
-                "Noise/signal": "-"
+                "Noise to batch": f"{site.noise_to_batch:.3g}",
+                "Noise to signal": "-"
                 if site.noise_to_signal is None
                 else f"{site.noise_to_signal:.2f}",
             }
@@ -187,8 +187,8 @@ class Forecast:
         caption = (
             "Sites of one declared size share a row. Steps are per round, and noise is the noise "
             "multiplier. "
-            "Noise/batch is the noise on each value of a step's mean gradient, in clipping bounds. "
-            "Noise/signal is the noise's length over the whole run against the longest possible "
+            "Noise to batch is the noise on each value of a mean gradient, in clipping bounds. "
+            "Noise to signal is the noise's length over the whole run against the longest possible "
             "gradient; as a rule of thumb, nothing is learnt from 1 up."
         )
         if self.plan.shares_noise or self.plan.unit == "site":

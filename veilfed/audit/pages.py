@@ -113,7 +113,7 @@ def _membership_table(plan: Plan, terms: set[Terms]) -> Table | None:
     privacy, unit = plan.privacy, plan.unit
     # For each column, the pairs of epsilon and delta that hold at each site.
     columns = {
-        f"Any run at epsilon {privacy.epsilon:g}": [[(privacy.epsilon, privacy.delta)]],
+        f"Epsilon {privacy.epsilon:g} alone": [[(privacy.epsilon, privacy.delta)]],
         "This plan's noise": [guarantees(each) for each in terms],
     }
     if fallback := max(each.fallback_guarantee or 0 for each in terms):

@@ -157,8 +157,7 @@ class SiteLedger(SignedFile):
 def _check_releases(
     entry: Spend, terms: Terms, taken: dict[str, int], validations: int, releases: int
 ) -> None:
-    approved = terms.releases(taken["train"], taken["validation"])
-    if list(map(vars, entry.releases)) != list(map(vars, approved)):
+    if list(map(vars, entry.releases)) != terms.events(taken["train"], taken["validation"]):
         raise _Breach("its releases do not have the approved sampling rate and noise")
     if releases > terms.cap or taken["train"] > terms.steps or validations > terms.validation_cap:
         raise _Breach("it goes past the approved number of releases or steps")

@@ -28,6 +28,11 @@ class Table:
         headings = list(records[0]) if records else []
         return cls(title, headings, [list(r.values()) for r in records], caption, text_columns)
 
+    @property
+    def has_short_labels(self) -> bool:
+        """Whether the first column can stay unbroken and still leave room for the rest."""
+        return all(len(row[0]) <= 26 for row in self.rows)
+
     def is_figure(self, column: int) -> bool:
         return 0 < column < len(self.headings) - self.text_columns
 

@@ -120,7 +120,7 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
         log.fall_short("this is no site's own folder, and a coordinator starts its log at once")
     if folder.summary.exists() and not log.close:
         log.fall_short(f"{folder.summary.name} is written only after the closing entry")
-    result.attempts, result.ending = log.attempts, log.close and log.close.reason
+    result.attempts, result.ending = log.attempts, log.close.reason if log.close else None
     result.problems += log.problems
     if result.own_site or not log.close:
         return

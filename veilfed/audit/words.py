@@ -203,7 +203,7 @@ def _leaves(plan: Plan) -> list[str]:
 
 def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
     trust = []
-    allies = "on its own" if not quorum.colluders else f"with {count(quorum.colluders, 'site')}"
+    allies = f" with {count(quorum.colluders, 'site')} on its side" if quorum.colluders else ""
     if plan.privacy.enabled and not plan.shares_noise:
         trust.append(
             "For epsilon, nobody else: each site adds all of its own noise, so the guarantee holds "
@@ -218,7 +218,7 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         )
     if plan.aggregation.protection != "none":
         trust.append(
-            f"A coordinator that cheats, {allies}, gets from an attempt only one sum with at least "
+            f"A cheating coordinator{allies} gets from an attempt only one sum with at least "
             f"{quorum.honest} honest updates in it. It can compare sums across attempts or send "
             "crafted models, and masks do not protect against that."
         )

@@ -42,6 +42,7 @@ def print_table(table: Table) -> None:
         figure = table.is_figure(column)
         # Fold rather than cut, so that a narrow terminal hides no digit.
         shown.add_column(text(heading), justify="right" if figure else "left", overflow="fold")
+    shown.columns[0].no_wrap = table.has_short_labels
     for row in table.rows:
         shown.add_row(*map(text, row))
     console.print(text(table.title, "bold"))
