@@ -83,18 +83,6 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'veilfed' has no attribute {name!r}")
-    from veilfed.deployment.account import change_account as change_account
-    from veilfed.deployment.account import withdraw as withdraw
-    from veilfed.deployment.approval import approve as approve
-    from veilfed.deployment.coordinator_process import run_coordinator as run_coordinator
-    from veilfed.deployment.demo import run_demo as run_demo
-    from veilfed.deployment.identity import keygen as keygen
-    from veilfed.deployment.identity import recover as recover
-    from veilfed.deployment.identity import renew_keys as renew_keys
-    from veilfed.deployment.rosters import make_roster as make_roster
-    from veilfed.deployment.site_process import check_site as check_site
-    from veilfed.deployment.site_process import run_site as run_site
-    from veilfed.deployment.status import status as status
     from veilfed.errors import one_kind_of_error
 
     found = getattr(importlib.import_module(f"veilfed.{_HOMES[name]}"), name)
