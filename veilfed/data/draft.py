@@ -21,6 +21,9 @@ LEAST_RECORDS = 20
 MAX_NUMBERED_CLASSES = 20
 # Classes are weighted when the rarest is below this share of the commonest.
 UNBALANCED = 0.4
+# Under clipping, weights in exact inverse to the counts call the rare class too often. On
+# validation records, this much more for the others kept the balanced accuracy and raised accuracy.
+COMMON_CLASS_BONUS = 1.4
 
 _PREFACE = """\
 # Drafted from a sample. Every party to a run reads this plan, so the sample must be public or
@@ -142,7 +145,8 @@ def _target(
             notes["other_labels"] = "the sample has rarer labels, which are not named here"
         least = min(counts.values())
         if least < UNBALANCED * max(counts.values()):
-            keys["class_weights"] = [float(f"{least / count:.2g}") for count in counts.values()]
+            weights = (min(1, COMMON_CLASS_BONUS * least / count) for count in counts.values())
+            keys["class_weights"] = [float(f"{weight:.2g}") for weight in weights]
             notes["class_weights"] = "so that the model finds the rare outcome"
     return keys, [_line(key, value, notes.get(key)) for key, value in keys.items()]
 
