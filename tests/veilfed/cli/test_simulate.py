@@ -7,7 +7,6 @@ import torch
 
 import veilfed
 from tests.support.federation import blobs
-from veilfed.cli import main
 
 PLAN = """rounds = 3
 [task]
@@ -75,16 +74,11 @@ def test_a_seed_repeats_the_model_across_processes_interfaces_and_cores(folder):
         (["--out", "plan.toml"], "already in use"),
     ],
 )
-def test_bad_input_gets_one_message_and_writes_nothing(
-    folder, monkeypatch, capsys, arguments, message
-):
-    monkeypatch.setattr(sys, "argv", ["veilfed", "simulate", "plan.toml", "--out", "a", *arguments])
-    with pytest.raises(SystemExit) as stop:
-        main()
+def test_bad_input_gets_one_message_and_writes_nothing(folder, command, arguments, message):
+    code, out, errors = command("simulate", "plan.toml", "--out", "a", *arguments)
 
-    printed = capsys.readouterr()
-    assert (stop.value.code, printed.out) == (1, "")
-    assert message in printed.err.partition("Error: ")[2]
+    assert (code, out) == (1, "")
+    assert message in errors.partition("Error: ")[2]
     assert sorted(path.name for path in folder.iterdir()) == ["plan.toml", "records.csv"]
     assert (folder / "plan.toml").read_text() == PLAN
 
