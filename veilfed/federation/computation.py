@@ -114,6 +114,8 @@ class Computation:
         left = [f"{protected[self._plan.aggregation.protection]} vector"]
         left += [name for name in ("accuracy", "cosine") if name in measured]
         spend.declare(signals=measured, quality=quality, weight=weight / WEIGHT_UNITS, left=left)
+        if quality < 1 and (reason := turn.weights.lowered_by(self._site, measured)):
+            spend.declare(lowered_by=reason)
         return quality, weight
 
     def _encode(self, turn: Turn, contribution: Contribution, weight: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from feddaaw.standing import update
+from feddaaw.standing import Standing, update
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.signals import from_note, read_signal
 from veilfed.federation.terms import sampling_rate
@@ -19,8 +19,10 @@ class Weights:
         self._largest = max(attempt.cohort, key=job.sizes.__getitem__)
 
     def quality(self, site: str, signals: Any) -> float:
-        own = update(self._standings[site], read_signal(signals))
-        return self._job.weighting.quality(own, list(self._standings.values()), self._round)
+        return self._job.weighting.quality(*self._case(site, signals))
+
+    def lowered_by(self, site: str, signals: Any) -> str | None:
+        return self._job.weighting.lowered_by(*self._case(site, signals))
 
     def units(self, site: str, quality: float) -> int:
         """Quality times size share, in parts of `WEIGHT_UNITS`. The largest site has share 1."""
@@ -37,3 +39,7 @@ class Weights:
             rate = sampling_rate(job.plan, job.sizes, self._largest)
             return rate * job.sizes[self._largest] * total
         return total
+
+    def _case(self, site: str, signals: Any) -> tuple[Standing, list[Standing], int]:
+        own = update(self._standings[site], read_signal(signals))
+        return own, list(self._standings.values()), self._round

@@ -75,7 +75,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
         step = reply.WhichOneof("step")
         assert step in ("keys", "shares", "upload", "confirmation", "reveal", "closed")
         for entry in map(json.loads, reply.ledger_lines):
-            assert entry.keys() - frame == allowed[entry["kind"]]
+            assert entry.keys() - frame - {"lowered_by"} == allowed[entry["kind"]]
             if entry["kind"] == "spend":
                 assert set(entry["signals"]) <= {
                     "scored",
