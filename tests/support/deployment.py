@@ -62,7 +62,7 @@ class Deployment(Loopback):
         return running.result(PATIENCE)
 
     def approve(self, site, **options):
-        defaults = {"digest": self.digest, "purpose": "A test", "by": "Ada"}
+        defaults = {"digest": self.digest, "purpose": "A test", "by": "officer"}
         arguments = {"plan": self.plan, "roster": self.roster, **defaults, **options}
         veilfed.approve(**arguments, home=self.home(site).path)
 

@@ -16,8 +16,8 @@ def parties(tmp_path):
 def test_an_approval_reserves_the_cost_and_says_who_and_why(parties):
     parties.approve("a")
     entry = parties.history("a")[-1]
-    assert (entry["kind"], entry["who"], entry["purpose"]) == ("approval", "Ada", "A test")
-    assert b'"approver":"Ada"' in parties.run("a").ledger("a").read_bytes()
+    assert (entry["kind"], entry["who"], entry["purpose"]) == ("approval", "officer", "A test")
+    assert b'"approver":"officer"' in parties.run("a").ledger("a").read_bytes()
     assert parties.status("a")["left"]["epsilon"] == 0
 
 
@@ -34,11 +34,11 @@ def test_a_plan_over_the_budget_is_refused_until_the_budget_is_raised(parties):
     with pytest.raises(VeilfedError, match="lifetime budget"):
         parties.approve("a")
     veilfed.change_account(
-        budget=6, reason="The board agreed", by="Bo", home=parties.home("a").path
+        budget=6, reason="The board agreed", by="board", home=parties.home("a").path
     )
     parties.approve("a")
     decisions = [(entry["kind"], entry["who"]) for entry in parties.history("a")[-3:]]
-    assert decisions == [("refusal", "Ada"), ("budget", "Bo"), ("approval", "Ada")]
+    assert decisions == [("refusal", "officer"), ("budget", "board"), ("approval", "officer")]
 
 
 def test_another_digest_is_refused(parties):
