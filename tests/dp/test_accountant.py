@@ -59,6 +59,7 @@ def test_agrees_with_stock_dp_accounting(mechanisms, delta):
     assert theirs * (1 - 1e-5) <= ours <= theirs * 1.001
 
 
+@pytest.mark.filterwarnings("ignore:Optimal order")
 @pytest.mark.parametrize(("rate", "noise", "steps"), [(0.04, 1.46, 480), (0.3, 6.0, 200)])
 def test_agrees_with_opacus(rate, noise, steps):
     from opacus.accountants import PRVAccountant

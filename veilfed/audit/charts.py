@@ -95,7 +95,7 @@ def weights_chart(audit: Audit) -> Chart | None:
     columns = min(len(done), MOST_COLUMNS)
     weights = np.array([[a.weights.get(site.name, 0.0) for a in done] for site in sites])
     means = np.stack([part.mean(axis=1) for part in np.array_split(weights, columns, axis=1)], 1)
-    axes = _axes(audit, "", height=0.9 + 0.2 * min(max(len(sites), 4), 25))
+    axes = _axes(audit, "", height=1.0 + 0.15 * min(max(len(sites), 4), 25))
     shades = LinearSegmentedColormap.from_list("weights", ["#d3e3f3", "#123c63"])
     image = axes.imshow(
         np.ma.masked_equal(means, 0),

@@ -29,6 +29,8 @@ MAX_PURPOSE_LENGTH = 2000
 FALSE_ALARMS = (0.001, 0.01, 0.1)
 # The page lists this many single releases at most, so that a browser can still open it.
 MOST_RELEASES = 4000
+# With more sites, only the chart shows epsilon round by round.
+MOST_TABULATED = 24
 
 
 def write_report(
@@ -58,7 +60,7 @@ def render_report(audit: Audit) -> str:
         accuracy_chart=charts.accuracy_chart(audit),
         weights_chart=charts.weights_chart(audit),
         sites=tables.sites_table(audit),
-        rounds=tables.round_tables(audit, 11, 8),
+        rounds=tables.round_tables(audit, 11, 8) if len(audit.sites) <= MOST_TABULATED else [],
         lifetime=audit.account and tables.lifetime_table(audit.account),
         membership=_membership_table(audit.agreement.plan, audit.terms),
         rule=participation.rule_in_words(audit),

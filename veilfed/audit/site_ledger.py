@@ -2,6 +2,7 @@
 
 import math
 
+from dp.accountant import MAX_STEPS
 from dp.errors import DpError
 from dp.terms import Terms
 from veilfed.audit.entries import SITE_ENTRY, Approval, Enter, SiteClose, Spend
@@ -87,8 +88,8 @@ class SiteLedger(SignedFile):
         for name, (approved, planned) in compared.items():
             if approved != planned:
                 raise _Breach(f"the approval gives {name} as {approved!r}, not {planned!r}")
-        if min(terms.cap, terms.steps, terms.validate_every) < 1:
-            raise _Breach("the approval's cap, steps and validation interval must be at least 1")
+        if not all(1 <= n <= MAX_STEPS for n in (terms.cap, terms.steps, terms.validate_every)):
+            raise _Breach("the approval's cap, steps or validation interval is out of range")
         guarantee = terms.guarantee
         if guarantee is not None and guarantee > privacy.epsilon:
             raise _Breach(

@@ -93,7 +93,7 @@ def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show
     federation.run()
     assert write_report(federation.folder.path).ok
     wrong, *others = rows(show(federation.folder.path / "report.html"), "Why each site")
-    assert wrong[-1].startswith("Weight lowered")
+    assert wrong[-1].startswith("Weight lowered") and ", mostly as " in wrong[-1]
     assert all(float(wrong[-2][:-1]) < float(other[-2][:-1]) for other in others)
 
 
