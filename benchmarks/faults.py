@@ -4,8 +4,8 @@
 
 Exits 0 only if every run finishes or stops for a stated and correct reason, every ledger covers
 all that left its site, a restored ledger stops its site, no budget is passed, and every sum holds
-each survivor's update exactly once. The seed fixes the faults' kinds, targets and points; the
-timing of processes still varies.
+each survivor's update exactly once. The seed draws the faults' kinds, targets and points; the
+timing of processes still varies, so two runs with one seed can differ.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import json
 import math
 import random
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -111,7 +112,12 @@ class Run:
         copy = self.parties.run(COORDINATOR).ledger(site)
         known = list(read_lines(copy)) if copy.exists() else []
         spends = [index for index, line in enumerate(known) if b'"kind":"spend"' in line]
-        if not spends:
+        hub = self.parties.run(COORDINATOR)
+        # Near the end, the coordinator could be gone before it has shown the site its copy.
+        if (
+            not spends
+            or hub.log.read_bytes().count(b'"begin"') + 3 > hub.read_agreement().plan.rounds
+        ):
             return
         self.restored = site
         self.thaw_at.pop(site, None)
@@ -229,6 +235,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.faults < 1:
         parser.error("--faults must be at least 1")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # which ends the parties too
     protections = [arguments.protection] if arguments.protection else ["masks", "masks+he"]
     size = min(FAULTS_A_RUN, math.ceil(arguments.faults / len(protections)))
     faults, runs, start = [], 0, time.monotonic()
