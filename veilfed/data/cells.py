@@ -61,6 +61,8 @@ def _bare(cell: str) -> str:
     text = unicodedata.normalize("NFKC", cell).strip().casefold().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     return _SPACED_THOUSANDS.sub("", _CURRENCY.sub(r"\1", text))
 
 

@@ -106,7 +106,7 @@ def test_a_stored_number_is_never_in_doubt():
 @pytest.mark.parametrize(
     ("cells", "decimal", "expected"),
     [
-        (["1,234", "2,5"], None, [1.234, 2.5]),
+        (["1,234", "2,5-"], None, [1.234, -2.5]),
         (["1,234", "2.5"], None, [1234, 2.5]),
         (["1.234", "2.345"], None, [1.234, 2.345]),
         (["1.234", "7", "0.125"], None, [1.234, 7, 0.125]),

@@ -1,0 +1,47 @@
+import csv
+import importlib
+
+import numpy as np
+import pytest
+
+from tests.support.sweeps import InlineWorkers
+from veilfed.experiments import sweep_files
+
+
+@pytest.fixture
+def drafted(tmp_path, monkeypatch, command):
+    """A plan for a file in which one record in ten says yes."""
+    rng = np.random.default_rng(0)
+    yes = rng.random(3000) < 0.1
+    costs = np.exp(rng.normal(size=len(yes)) + 5 + 2 * yes)
+    rows = [f"{at};{cost:.2f};{'yes' if yes[at] else 'no'}" for at, cost in enumerate(costs)]
+    (tmp_path / "sample.csv").write_text("\n".join(["id;cost;y", *rows]).replace(".", ","))
+    monkeypatch.chdir(tmp_path)
+    code, plan, _ = command("init", "--from", "sample.csv", "--label", "y")
+    assert code == 0
+    (tmp_path / "plans").mkdir()
+    (tmp_path / "plans/plan.toml").write_text(plan, encoding="utf-8")
+    return yes
+
+
+def test_from_a_sample_to_predictions_that_find_the_rare_outcome(drafted, command):
+    settings = ["--seed", "0", "--set", "rounds=10"]
+    assert command("simulate", "plans/plan.toml", "--out", "run", *settings)[0] == 0
+    _, out, _ = command("predict", "run", "sample.csv")
+    said = np.array([line["prediction"] == "yes" for line in csv.DictReader(out.splitlines())])
+    assert said[drafted].mean() > 0.65
+    assert said[~drafted].mean() < 0.3
+
+
+def test_a_sweep_prints_its_table_and_fails_if_a_run_did(drafted, command, monkeypatch):
+    module = importlib.import_module("veilfed.experiments.sweep")
+    monkeypatch.setattr(module, "open_workers", lambda *_: InlineWorkers())
+    monkeypatch.setattr(sweep_files, "_plot", lambda *_: None)
+    start = ["sweep", "plans/plan.toml", "--out", "out", "--set", "rounds=1", "--no-baselines"]
+    code, out, _ = command(*start, "--seeds", "2", "--vary", "privacy.epsilon=3")
+    assert code == 0
+    assert "epsilon=3" in out
+    assert "On test records, 2 seeds" in out
+    code, _, errors = command(*start, "--seeds", "1", "--vary", "privacy.epsilon=3,1e-300")
+    assert code == 1
+    assert "1 of the runs failed" in errors
