@@ -15,13 +15,13 @@ def handle(path, key=KEY):
 
 
 def reserve(account, nonce, epsilon, group=None, delta=1e-5):
-    account.reserve(nonce, f"run {nonce}", Budget(epsilon, delta), "Ada", "a study", group)
+    account.reserve(nonce, f"run {nonce}", Budget(epsilon, delta), "officer", "a study", group)
 
 
 @pytest.fixture
 def account(tmp_path):
     account = handle(tmp_path / "account.jsonl")
-    account.create(Budget(10, 1e-4), {"masks": True}, "Ada")
+    account.create(Budget(10, 1e-4), {"masks": True}, "officer")
     return account
 
 
@@ -34,12 +34,12 @@ def test_runs_add_up_and_what_does_not_fit_is_refused_on_the_record(account):
     balance = read_balance(account.path, KEY.verify)
     assert balance.left() == Budget(3, 8e-5)
     assert [(entry["kind"], entry["who"]) for entry in balance.history[3:]] == [
-        ("refusal", "Ada")
+        ("refusal", "officer")
     ] * 2
 
 
 def test_decimal_costs_fill_a_budget_exactly(account):
-    account.set_budget(Budget(0.3, 2e-5), "Bo", "stricter")
+    account.set_budget(Budget(0.3, 2e-5), "operator", "stricter")
     reserve(account, "a", 0.1)
     reserve(account, "b", 0.2)
     assert account.balance().left() == Budget(0, 0)
@@ -50,7 +50,7 @@ def test_only_a_run_that_released_nothing_is_refunded(account):
     reserve(account, "used", 4)
     account.mark_released("used")
     account.close("quiet", "never started")
-    account.withdraw("used", "Bo", "consent changed")
+    account.withdraw("used", "operator", "consent changed")
     assert account.balance().spent() == Budget(4, 1e-5)
     for nonce in ("quiet", "used"):
         with pytest.raises(AccountError, match="withdrawn or closed"):
@@ -62,7 +62,7 @@ def test_only_a_run_that_released_nothing_is_refunded(account):
 
 
 def test_a_run_without_privacy_is_remembered(account):
-    account.reserve("a", "run", None, "Ada", "a baseline")
+    account.reserve("a", "run", None, "officer", "a baseline")
     assert not account.balance().unbounded
     account.mark_released("a")
     assert account.balance().unbounded
@@ -73,7 +73,7 @@ def test_separate_groups_pay_apart_and_all_pay_for_a_run_on_everyone(account):
     with pytest.raises(AccountError, match="No group"):
         reserve(account, "a", 1, "children")
     for group in ("children", "adults"):
-        account.declare_group(group, "Ada", "separate wards")
+        account.declare_group(group, "officer", "separate wards")
     reserve(account, "a", 7, "children")
     reserve(account, "b", 5, "adults")
     balance = account.balance()
@@ -84,7 +84,7 @@ def test_separate_groups_pay_apart_and_all_pay_for_a_run_on_everyone(account):
 
 def test_a_missing_or_emptied_account_is_never_made_anew(account):
     with pytest.raises(AccountError, match="already holds"):
-        account.create(Budget(99, 0.1), {}, "Bo")
+        account.create(Budget(99, 0.1), {}, "operator")
     for lose in (lambda: account.path.write_bytes(b""), account.path.unlink):
         lose()
         with pytest.raises(AccountError, match="missing or empty"):
@@ -94,7 +94,7 @@ def test_a_missing_or_emptied_account_is_never_made_anew(account):
 
 def test_a_lost_account_starts_again_with_the_worst_case_charged(tmp_path):
     account = handle(tmp_path / "account.jsonl")
-    account.create(Budget(12, 2e-4), {}, "Ada", lost=Budget(10, 1e-4))
+    account.create(Budget(12, 2e-4), {}, "officer", lost=Budget(10, 1e-4))
     assert account.balance().left() == Budget(2, 1e-4)
 
 
@@ -102,8 +102,8 @@ def test_history_survives_renewals_and_still_cannot_be_edited(account):
     reserve(account, "a", 3)
     for name in ("second", "third"):
         key = Signer()
-        account.renew_key(key.sign, key.verify, name, "Bo")
-        account.set_policy({"after": name}, "Bo", "review")
+        account.renew_key(key.sign, key.verify, name, "operator")
+        account.set_policy({"after": name}, "operator", "review")
     balance = handle(account.path, key).balance()
     assert (balance.left().epsilon, balance.policy) == (7, {"after": "third"})
     with pytest.raises(LedgerError):
@@ -129,4 +129,4 @@ def test_approvals_at_the_same_moment_cannot_overspend(account):
 @pytest.mark.parametrize("amounts", [(-1, 0), (math.nan, 0), (math.inf, 0), (1, -1e-5), (1, 1)])
 def test_a_meaningless_budget_is_refused(account, amounts):
     with pytest.raises(BudgetError):
-        account.set_budget(Budget(*amounts), "Bo", "a slip")
+        account.set_budget(Budget(*amounts), "operator", "a slip")

@@ -60,12 +60,14 @@ class Deployment:
     @classmethod
     def make(cls, path):
         plan, names = small_plan(task__shape=[5]), ("north", "south", "west")
-        hub = keygen("hub", budget=None, by="Ada", home=path / "hub")
-        cards = {keygen(name, budget=10, by="Ada", home=path / name): 200 for name in names}
+        hub = keygen("hub", budget=None, by="officer", home=path / "hub")
+        cards = {keygen(name, budget=10, by="officer", home=path / name): 200 for name in names}
         roster = path / "roster.json"
         made = cls(path, make_roster(plan, coordinator=hub, sites=cards, out=roster))
         for name in names:
-            approve(plan, roster, digest=made.digest, purpose=MARKUP, by="Ada", home=path / name)
+            approve(
+                plan, roster, digest=made.digest, purpose=MARKUP, by="officer", home=path / name
+            )
         job = job_for(agree(plan, roster), None, None)
         with closing(LocalLink({name: made._site(job, name).handle for name in names})) as link:
             identity, folder = Identity.load(path / "hub"), RunFolder(path / "run")
@@ -87,7 +89,7 @@ class Deployment:
             load_records(blobs(200), job.plan.task),
             folder,
             Randomness.system(),
-            approval=Approval("Ada", MARKUP),
+            approval=Approval("officer", MARKUP),
             on_finish=lambda outcome: save_outcome(job, outcome, folder, job.learner),
         )
 

@@ -1,10 +1,8 @@
 import shutil
-import sys
 
 import pytest
 
 from tests.support.audited import Deployment, troubled_run
-from veilfed.cli import main
 from veilfed.runs.folder import RunFolder
 
 
@@ -26,16 +24,3 @@ def first_deployment(tmp_path_factory):
 @pytest.fixture
 def deployment(first_deployment, tmp_path):
     return first_deployment.copy(tmp_path)
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command line here, and gives its exit code, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["veilfed", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run

@@ -87,9 +87,9 @@ def test_a_deleted_run_fails_the_home(deployment):
 
 def test_old_runs_still_verify_with_new_keys_or_a_recovered_account(deployment):
     home = deployment.home("north")
-    renew_keys(by="Bo", home=home.path)
+    renew_keys(by="operator", home=home.path)
     assert audit_folder(home.path).ok
     home.account.unlink()
-    recover("north", old_budget=10, budget=12, by="Bo", home=home.path)
+    recover("north", old_budget=10, budget=12, by="operator", home=home.path)
     result = audit_folder(home.path)
     assert result.ok and result.account.left().epsilon == 2
