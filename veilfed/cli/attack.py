@@ -48,7 +48,7 @@ def attack(
         canaries=canaries,
         picture=picture,
         seed=seed,
-        on_start=lambda name: errors.print(f"Running the attack: {name}"),
+        on_start=lambda name: errors.print(f"Trying {name}"),
     )
     if as_json:
         sys.stdout.write(json.dumps(leakage.to_dict(), indent=2) + "\n")

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from dp.randomness import Randomness
 from dp.terms import Terms
 from veilfed.data.records import Records
-from veilfed.errors import VeilfedError
 from veilfed.experiments.attacks.bounds import Guesses, gaussian_bound, plain_bound
+from veilfed.experiments.attacks.choices import Attack, Unfit
 from veilfed.experiments.attacks.observed import ObservedSimulation
 from veilfed.experiments.partitions import SimulatedData
 from veilfed.experiments.simulation import Simulation, declared_size
@@ -78,28 +78,25 @@ class _Alternating(Strategy):
         state["model"] = -state["model"]
 
 
-def why_no_canaries(plan: Plan) -> str | None:
-    if not plan.privacy.enabled:
-        return "privacy is off, so there is no epsilon to test"
-    if plan.unit == "site":
-        return 'with unit = "site" a canary is a whole site, and a run is only one trial'
-    return None
-
-
 def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
     """Audit the terms of the smallest site, whose records are sampled most often."""
     plan, sizes = original.plan, original.job.sizes
+    if not plan.privacy.enabled:
+        raise Unfit(Attack.CANARIES, "privacy is off, so there is no epsilon to test")
+    if plan.unit == "site":
+        raise Unfit(Attack.CANARIES, "a canary would be a whole site, and a run only one trial")
     audited = min(sizes, key=sizes.__getitem__)
     terms = site_terms(plan, sizes, audited)
     if terms.cap * terms.steps > MOST_STEPS:
-        raise VeilfedError(
-            f"{audited} may take {terms.cap * terms.steps:,} steps, and canaries are limited to "
-            f"{MOST_STEPS:,}. Audit a shorter run, with --set rounds=N."
+        raise Unfit(
+            Attack.CANARIES,
+            f"{audited} may take {terms.cap * terms.steps:,} steps, over the limit of "
+            f"{MOST_STEPS:,}. Audit a shorter run, with --set rounds=N",
         )
     # With local noise everyone else may collude, and one other site can stand for them all.
     quorum = original.job.quorum if plan.shares_noise else Quorum(2, 2, 0)
     names = [f"site-{index}" for index in range(quorum.cohort)]
-    honest = names[: quorum.honest if plan.shares_noise else 1]
+    honest = names[: quorum.min_sites - quorum.colluders if plan.shares_noise else 1]
 
     held = Randomness.seeded(seed).derive("canaries").uniform(canaries) < 0.5
     rows = ROWS_OF_A_PERSON if plan.unit == "person" else 1

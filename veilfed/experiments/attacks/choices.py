@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from veilfed.errors import VeilfedError
+
 CANARIES = 50_000
 LEAST_CANARIES, MOST_CANARIES = 1_000, 5_000_000
 
@@ -10,3 +12,11 @@ class Attack(StrEnum):
     CANARIES = "canaries"
     MEMBERSHIP = "membership"
     INVERSION = "inversion"
+
+
+class Unfit(VeilfedError):
+    """An attack cannot run on this plan. Unless it was asked for by name, it is skipped."""
+
+    def __init__(self, attack: Attack, reason: str) -> None:
+        super().__init__(f"The attack '{attack}' does not fit this plan: {reason}.")
+        self.reason = reason

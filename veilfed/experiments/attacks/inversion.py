@@ -1,7 +1,8 @@
 """Gradient inversion (Zhu et al., 2019): search for the image whose gradient is the update.
 
 The victims are as exposed as a site can be: each holds one image and sends one step on it, the
-attacker knows its label, and the private one spends its whole budget on that single release.
+attacker knows its label and the typical image, and the private one spends its whole budget on
+that single release.
 """
 
 import math
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from dp.randomness import Randomness
 from dp.sgd.objective import Loss, trainable
 from veilfed.data.records import Records, join_records
+from veilfed.experiments.attacks.choices import Attack, Unfit
 from veilfed.experiments.attacks.observed import ObservedSimulation, Watcher
 from veilfed.experiments.partitions import SimulatedData
 from veilfed.experiments.simulation import Simulation
@@ -26,13 +28,14 @@ from veilfed.plan.plan import Plan
 from veilfed.plan.privacy import PrivacyPlan
 from veilfed.plan.simulation import SimulationPlan
 from veilfed.plan.training import TrainingPlan
-from veilfed.plan.user_code import load_reference
+from veilfed.plan.user_code import describe_failure, load_reference
 
 VICTIMS = 4
 # A victim is identified if its image is, of this many, the most like the attacker's.
-LINE_UP = 1000
-SEARCH_STEPS = 300
-SEARCH_RATE = 0.1
+LINE_UP, LEAST_LINE_UP = 1000, 20
+SEARCH_STEPS = 200
+SEARCH_RATE = 0.05
+START_NOISE = 0.02
 MOST_PIXELS = 3 * 64 * 64
 
 
@@ -54,20 +57,22 @@ class InversionAttack:
     images: np.ndarray = field(repr=False)
 
 
-def why_no_inversion(original: Simulation) -> str | None:
+def _objection(original: Simulation) -> str | None:
     inputs = original.data.test.inputs
     if isinstance(inputs, dict) or inputs.ndim not in (3, 4) or original.plan.task.columns:
         return "the records are not images"
     if math.prod(inputs.shape[1:]) > MOST_PIXELS:
         return f"the images have more than {MOST_PIXELS:,} values each"
-    if sum(len(records) for records in original.data.sites.values()) < VICTIMS:
-        return f"the sites hold fewer than {VICTIMS} images"
+    if sum(len(records) for records in original.data.sites.values()) < LEAST_LINE_UP:
+        return f"the sites hold fewer than {LEAST_LINE_UP} images"
     return None
 
 
 def invert_updates(
     original: Simulation, seed: int, model: nn.Module | None = None, loss: Loss | None = None
 ) -> InversionAttack:
+    if reason := _objection(original):
+        raise Unfit(Attack.INVERSION, reason)
     plan, randomness = original.plan, Randomness.seeded(seed).derive("inversion")
     everyone = join_records(list(original.data.sites.values()))
     line_up = everyone.select_rows(np.argsort(randomness.uniform(len(everyone)))[:LINE_UP])
@@ -90,6 +95,7 @@ def invert_updates(
     raw = as_tensor(line_up.inputs, torch.float32)
     low, span = raw.min(), (raw.max() - raw.min()).clamp(min=1e-30)
     pixels = ((raw - low) / span).numpy()
+    typical = pixels[VICTIMS:].mean(0)
     network = assemble(plan, seed, model).model.eval()
     if loss is None and plan.model.loss is not None:
         loss = load_reference(plan.folder, plan.model.loss)
@@ -97,21 +103,25 @@ def invert_updates(
 
     def recover(update: np.ndarray, row: int) -> np.ndarray:
         target = torch.tensor(line_up.targets[row : row + 1])
-        start = 0.4 + 0.2 * randomness.derive("start", row).uniform(pixels[row].size)
+        # A little noise, since some functions have no slope on a flat background.
+        jitter = START_NOISE * randomness.derive("start", row).uniform(typical.size)
         return _search(
             lambda image: loss(network(low + span * image[None]), target).sum(),
             trainable(network),
             torch.from_numpy(-update).float(),
-            torch.from_numpy(start).float().view(pixels[row].shape),
+            torch.from_numpy(typical + jitter.reshape(typical.shape)).float(),
         )
 
-    recoveries = {
-        kind: _judged(
-            np.stack([recover(seen[site], row) for row, site in enumerate(sites)]), pixels
-        )
-        for kind, seen in updates.items()
-    }
-    blind = float(np.mean((pixels[:VICTIMS] - pixels.mean(0)) ** 2))
+    try:
+        recovered = {
+            kind: np.stack([recover(seen[site], row) for row, site in enumerate(sites)])
+            for kind, seen in updates.items()
+        }
+    except RuntimeError as error:
+        reason = f"the model has no second derivative in its input ({describe_failure(error)})"
+        raise Unfit(Attack.INVERSION, reason) from error
+    recoveries = {kind: _judged(images, pixels) for kind, images in recovered.items()}
+    blind = float(np.mean((pixels[:VICTIMS] - typical) ** 2))
     return InversionAttack(VICTIMS, len(pixels), blind, recoveries, pixels[:VICTIMS])
 
 

@@ -11,8 +11,8 @@ from dp.randomness import Randomness
 from dp.sgd.objective import Loss
 from veilfed.audit.membership import most_found
 from veilfed.data.records import Records, join_records
-from veilfed.errors import VeilfedError
 from veilfed.experiments.attacks.bounds import CONFIDENCE
+from veilfed.experiments.attacks.choices import Attack, Unfit
 from veilfed.experiments.attacks.observed import ObservedSimulation
 from veilfed.experiments.simulation import Simulation
 
@@ -52,10 +52,7 @@ def infer_membership(
         outsiders.append(records.select_units(outside))
         members.append(records.select_units(~outside & (draws > 1 - MOST_SCORED / total)))
     if min(sum(part.units for part in side) for side in (members, outsiders)) < LEAST_SCORED:
-        raise VeilfedError(
-            f"The sites hold {total} units in all, too few for membership inference. Give more "
-            "data, or choose other attacks with --only."
-        )
+        raise Unfit(Attack.MEMBERSHIP, f"the sites hold too few units, {total} in all")
     run = ObservedSimulation(
         original.plan, seed=seed, model=model, loss=loss, data=replace(data, sites=trained)
     )

@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from veilfed.errors import VeilfedError
-from veilfed.experiments.attacks.canaries import CanaryAudit, audit_canaries, why_no_canaries
-from veilfed.experiments.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
-from veilfed.experiments.attacks.inversion import InversionAttack, invert_updates, why_no_inversion
+from veilfed.experiments.attacks.canaries import CanaryAudit, audit_canaries
+from veilfed.experiments.attacks.choices import (
+    CANARIES,
+    LEAST_CANARIES,
+    MOST_CANARIES,
+    Attack,
+    Unfit,
+)
+from veilfed.experiments.attacks.inversion import InversionAttack, invert_updates
 from veilfed.experiments.attacks.membership import MembershipAttack, infer_membership
 from veilfed.experiments.simulation import Simulation
 from veilfed.plan.loading import PlanSource, load_plan
@@ -61,29 +67,23 @@ def attack(
     if plan.counts:
         raise VeilfedError("This plan trains no model, so there is none to attack.")
     original = Simulation(plan, seed=seed, model=model, loss=loss, data=data, test=test)
-    reasons = {
-        Attack.CANARIES: why_no_canaries(original.plan),
-        Attack.MEMBERSHIP: None,
-        Attack.INVERSION: why_no_inversion(original),
+    runners: dict[Attack, Callable[[], Any]] = {
+        # First, as it is the one that most often does not fit.
+        Attack.INVERSION: lambda: invert_updates(original, seed, model, loss),
+        Attack.CANARIES: lambda: audit_canaries(original, canaries, seed),
+        Attack.MEMBERSHIP: lambda: infer_membership(original, seed, model, loss),
     }
-    for name in [*only, *([Attack.INVERSION] if picture else [])]:
-        if reason := reasons[Attack(name)]:
-            raise VeilfedError(f"The attack '{name}' does not fit this plan: {reason}.")
-
     leakage = Leakage(seed)
-    for name, reason in reasons.items():
+    for name, run in runners.items():
         if only and name not in only:
             continue
-        if reason:
-            leakage.skipped[name.value] = reason
-            continue
         on_start(name.value)
-        if name is Attack.CANARIES:
-            leakage.canaries = audit_canaries(original, canaries, seed)
-        elif name is Attack.MEMBERSHIP:
-            leakage.membership = infer_membership(original, seed, model, loss)
-        else:
-            leakage.inversion = invert_updates(original, seed, model, loss)
+        try:
+            setattr(leakage, name.value, run())
+        except Unfit as unfit:
+            if only or (picture and name is Attack.INVERSION):
+                raise
+            leakage.skipped[name.value] = unfit.reason
     if picture is not None and leakage.inversion:
         from veilfed.experiments.attacks.picture import draw_picture
 
