@@ -1,7 +1,10 @@
 """`veilfed predict`."""
 
+import csv
 import io
 import sys
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -35,8 +38,16 @@ def predict(
         names = [path.relative_to(file).as_posix() for path in image_files(file)]
         columns = {"file": np.array(names, dtype=object), **columns}
     if out is None:
-        prediction.write_predictions(columns, sys.stdout)
+        sys.stdout.write(as_csv(columns))
     else:
-        content = io.StringIO()
-        prediction.write_predictions(columns, content)
-        write_atomically(out, content.getvalue())
+        write_atomically(out, as_csv(columns))
+
+
+def as_csv(columns: Mapping[str, Iterable[object]]) -> str:
+    """Safe to open in a spreadsheet, and to print."""
+    from veilfed.audit.exports import spreadsheet_cell
+
+    content = io.StringIO()
+    rows = chain([columns], zip(*columns.values(), strict=True))
+    csv.writer(content, lineterminator="\n").writerows(map(spreadsheet_cell, row) for row in rows)
+    return content.getvalue()

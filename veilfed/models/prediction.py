@@ -1,11 +1,8 @@
 """A finished run's model, and its predictions on new records."""
 
-import csv
-import re
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -20,10 +17,6 @@ from veilfed.models.forward import task_loss
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.runs.folder import RunFolder
-
-# A spreadsheet reads a cell that starts so as a formula, also after blanks.
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
 def load_model(
@@ -53,21 +46,6 @@ def predict(
             f"record {failed[0] + 1}. Check that record's values."
         )
     return task_for(trained.task).predictions(outputs)
-
-
-def write_predictions(columns: Mapping[str, np.ndarray], file: TextIO) -> None:
-    """CSV that is safe to open in a spreadsheet or to print."""
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(_cell(name) for name in columns)
-    writer.writerows(zip(*(map(_cell, values) for values in columns.values()), strict=True))
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, np.floating):
-        return f"{value:.8g}"
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
-    is_formula = isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text)
-    return f"'{text}" if is_formula else text
 
 
 def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:
