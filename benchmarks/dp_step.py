@@ -181,7 +181,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore", UserWarning)
-    os.environ["KINETO_LOG_LEVEL"] = "6"
+    os.environ["KINETO_LOG_LEVEL"] = "6"  # or the memory profiler logs every start and stop
     print(f"Milliseconds a step, {options.threads} thread(s), torch {torch.__version__}")
     print(
         f"{'model':12}{'batch':>6}{'ours':>8}{'hooks':>8}{'ghost':>8}{'ew':>8}{'plain':>8}"

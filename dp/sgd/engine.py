@@ -52,7 +52,12 @@ class Engine:
         self._signature = _signature(example)
         self._draws = False
         self.notes: list[str] = []
-        with seeded_torch(0, self._device), torch.enable_grad(), preflight.shaken(model):
+        with (
+            seeded_torch(0, self._device),
+            torch.enable_grad(),
+            preflight.full_precision(self._device),
+            preflight.shaken(model),
+        ):
             probe = preflight.make_probe(example.to(self._device))
             try:
                 self._path = self._choose(probe, kind)
@@ -136,17 +141,21 @@ class Engine:
         chosen: Path = self._reference
         with preflight.WithoutChance():
             expected = self._probe_sum(self._reference, probe)
-            for name, build in candidates if kind == "tuned" else candidates[-1:]:
-                try:
+        for name, build in candidates if kind == "tuned" else candidates[-1:]:
+            try:
+                with preflight.WithoutChance():
                     path = build()
                     self._compare(self._probe_sum(path, probe), expected)
-                except Exception as error:
-                    _stop_if_out_of_memory(error)
-                    failures[name] = f"{name} does not fit ({_summary(error)})"
-                else:
-                    failures.pop(name, None)
-                    chosen = path
-                    break
+                if self._draws:
+                    # Opacus cannot replay a random layer, and only a pass with dropout shows it.
+                    self._probe_sum(path, probe)
+            except Exception as error:
+                _stop_if_out_of_memory(error)
+                failures[name] = f"{name} does not fit ({_summary(error)})"
+            else:
+                failures.pop(name, None)
+                chosen = path
+                break
         if failures:
             self.notes.append(f"Training with {chosen.name}: {'; '.join(failures.values())}.")
         return chosen

@@ -1,7 +1,7 @@
 """Checks of a model and its loss on made-up records, before any real one is seen."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -75,6 +75,13 @@ def make_probe(example: Batch) -> Batch:
     """Records shaped like the example. Targets are the example's own: only the task knows them."""
     targets = example.targets[[row % len(example) for row in range(PROBE_ROWS)]]
     return Batch(map_inputs(_made_up, example.inputs), targets)
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    """cuDNN convolves with a short mantissa by default, which would look like records mixing."""
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -15,14 +14,6 @@ from dp.sgd.objective import seeded_torch
 MOST_GROUPS = 32
 # With fewer channels in a group, normalising erases most of what tells records apart.
 LEAST_GROUP_CHANNELS = 4
-
-
-class FixedBatchNorm(_BatchNorm):
-    """BatchNorm that never looks at its batch. Its state loads into the layer that it replaced."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        mean, variance = self.running_mean, self.running_var
-        return F.batch_norm(input, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
 def make_trainable(model: nn.Module, example: Batch) -> tuple[nn.Module, list[str]]:
@@ -83,7 +74,7 @@ def _input_axes(model: nn.Module, example: Batch) -> dict[nn.Module, int]:
 
 
 def _repaired(layer: nn.Module, axes: int) -> tuple[nn.Module, str]:
-    if isinstance(layer, _BatchNorm) and not isinstance(layer, FixedBatchNorm):
+    if isinstance(layer, _BatchNorm) and _stay_fixed not in layer._forward_pre_hooks.values():
         return _without_batch_statistics(layer, axes)
     if isinstance(layer, _InstanceNorm) and layer.track_running_stats:
         layer.track_running_stats = False
@@ -107,20 +98,24 @@ def _without_batch_statistics(layer: _BatchNorm, axes: int) -> tuple[nn.Module, 
     channels, mean, variance = layer.num_features, layer.running_mean, layer.running_var
     pretrained = mean is not None and variance is not None and (mean.any() or (variance != 1).any())
     frozen = layer.affine and not layer.weight.requires_grad
-    replacement: nn.Module
-    if pretrained or frozen or axes == 2 or channels < LEAST_GROUP_CHANNELS:
-        # Across a flat record's few features, a norm would erase signal; a scale and shift do not.
-        replacement = FixedBatchNorm(channels, layer.eps, affine=layer.affine)
-        for name, value in layer.named_buffers():
-            setattr(replacement, name, value)
-        change = "keeps its starting statistics, fixed"
-    else:
-        most = min(MOST_GROUPS, channels // LEAST_GROUP_CHANNELS)
-        groups = next(groups for groups in range(most, 0, -1) if channels % groups == 0)
-        replacement = nn.GroupNorm(groups, channels, layer.eps, layer.affine)
-        change = f"became GroupNorm({groups}, {channels})"
+    # A subclass may do more than normalise, and a replacement would lose that.
+    custom = type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    # Across a flat record's few features, a norm would erase signal; a scale and shift do not.
+    if pretrained or frozen or custom or axes == 2 or channels < LEAST_GROUP_CHANNELS:
+        if mean is None:
+            layer.running_mean, layer.running_var = torch.zeros(channels), torch.ones(channels)
+        layer.register_forward_pre_hook(_stay_fixed)
+        return layer, "keeps its starting statistics, fixed"
+    most = min(MOST_GROUPS, channels // LEAST_GROUP_CHANNELS)
+    groups = next(groups for groups in range(most, 0, -1) if channels % groups == 0)
+    replacement = nn.GroupNorm(groups, channels, layer.eps, layer.affine)
     replacement.weight, replacement.bias = layer.weight, layer.bias
-    return replacement, change
+    return replacement, f"became GroupNorm({groups}, {channels})"
+
+
+def _stay_fixed(layer: nn.Module, inputs: Any) -> None:
+    """Before every call, so that no later `train()` undoes it."""
+    layer.training = False
 
 
 def _stepwise(layer: nn.Module) -> nn.Module:

@@ -71,6 +71,11 @@ def test_a_layer_without_a_rule_goes_to_opacus_with_one_line():
     assert_exact(engine, model)
 
 
+def test_dropout_that_opacus_cannot_replay_is_found_before_training():
+    model = Net(lambda n, x: torch.einsum("bi,io->bo", F.dropout(x), n.w), w=learned(5, CLASSES))
+    assert Engine(model, cross_entropy, EXAMPLE).path == "one record at a time"
+
+
 def test_rows_reordered_between_layers_are_noticed():
     model = Net(lambda n, x: n.head(n.f(x.flip(0)).flip(0)), f=nn.Linear(5, 5), head=head(5))
     engine = Engine(model, cross_entropy, EXAMPLE)

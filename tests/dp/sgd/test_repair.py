@@ -55,6 +55,19 @@ def test_a_layer_used_twice_is_replaced_once_and_a_second_repair_changes_nothing
     assert make_trainable(model, example)[1] == []
 
 
+def test_a_subclass_of_batch_norm_keeps_its_own_forward():
+    class Rectified(nn.BatchNorm2d):
+        def forward(self, images):
+            return super().forward(images).relu()
+
+    example = records((8, 2, 2), 4)
+    model = nn.Sequential(Rectified(8, track_running_stats=False), nn.Flatten(), head(32))
+    model, _ = make_trainable(model, example)
+    assert Engine(model, cross_entropy, example).notes == []
+    torch.testing.assert_close(model[0](example.inputs), example.inputs.relu(), atol=1e-4, rtol=0)
+    assert make_trainable(copy.deepcopy(model), example)[1] == []
+
+
 def test_a_model_that_does_not_take_the_inputs_is_refused():
     with pytest.raises(DpError, match="fails on made-up records"):
         make_trainable(nn.Sequential(nn.Linear(9, 4), nn.BatchNorm1d(4)), records((5,), 4))
