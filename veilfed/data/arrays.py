@@ -143,8 +143,8 @@ def _stack_items(dataset: Any, place: str) -> list[Inputs]:
         row = [_as_arrays(part) for part in (item if isinstance(item, tuple | list) else [item])]
         # Copied, because a dataset may hand out one buffer again and again.
         rows.append([map_inputs(np.array, part) for part in row])
-        inputs = row[0].values() if isinstance(row[0], dict) else row[:1]
-        size += sum(array.nbytes for array in inputs)  # type: ignore[union-attr]
+        inputs: Any = row[0].values() if isinstance(row[0], dict) else row[:1]
+        size += sum(array.nbytes for array in inputs)
         check_limit(size, MAX_ARRAY_BYTES, "bytes", place)
         check_limit(len(rows), MAX_ROWS, "records", place)
     if not rows:

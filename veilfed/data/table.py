@@ -16,7 +16,8 @@ from veilfed.errors import VeilfedError
 Row = tuple[int, list[str]]
 """A line number and that line's cells."""
 
-_CHUNK_CELLS = 100_000
+# Few enough that rows are freed before the garbage collector starts to walk them.
+_CHUNK_ROWS = 256
 _NAME_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
@@ -137,12 +138,13 @@ def gather(rows: Iterator[Row], layout: Layout, place: str, typed: bool = False)
     positions = locate(names, layout, place)
     body = _records(chain(top[start:], rows), names, place, typed)
     lines, blocks, count = [], [], 0
-    while chunk := list(islice(body, _CHUNK_CELLS // len(names) + 1)):
+    while chunk := list(islice(body, _CHUNK_ROWS)):
         count += len(chunk)
         check_limit(count * len(names), MAX_CELLS, "cells", place)
-        lines.append(np.array([line for line, _ in chunk]))
-        cells = [[row[at] for _, row in chunk] for at in positions.values()]
-        blocks.append(np.array(cells, dtype=StringDType()))
+        numbers, records = zip(*chunk, strict=True)
+        lines.append(np.array(numbers))
+        by_column = list(zip(*records, strict=True))
+        blocks.append(np.array([by_column[at] for at in positions.values()], dtype=StringDType()))
     if not blocks:
         raise VeilfedError(f"{place} has a header but no records. Give one record a row.")
     columns = dict(zip(positions, np.concatenate(blocks, axis=1), strict=True))
@@ -153,7 +155,7 @@ def filled_rows(rows: Iterable[Row], place: str) -> Iterator[Row]:
     for line, cells in rows:
         if line > MAX_ROWS:
             check_limit(line, MAX_ROWS, "rows", place)
-        if any(map(str.strip, cells)):
+        if cells and (cells[0].strip() or any(map(str.strip, cells))):
             yield line, cells
 
 

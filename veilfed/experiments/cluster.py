@@ -1,5 +1,6 @@
 """The workers of a Dask cluster that is already running."""
 
+import logging
 import re
 import warnings
 from concurrent.futures import CancelledError
@@ -27,6 +28,8 @@ class DaskWorkers:
             from distributed import Client
         except ImportError:
             raise VeilfedError("A scheduler needs Dask: pip install 'veilfed[dask]'.") from None
+        # It logs a traceback for a lost scheduler, which `present` reports in one line.
+        logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         self._address = address
         try:
             self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)

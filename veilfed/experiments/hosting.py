@@ -32,7 +32,7 @@ class SiteHost:
         self.learner: Any = (
             CountingLearner(plan) if plan.counts else TorchLearner(plan, seed, model, loss)
         )
-        self.job = Job(agreement, cast(Learner, LearnerPerThread(self.learner)))
+        self.job = Job(agreement, cast(Learner, LearnerPerThread(cast(TorchLearner, self.learner))))
         self.own_learners = {s: TorchLearner(plan.for_site(s), seed) for s in plan.site_models}
 
     def site(

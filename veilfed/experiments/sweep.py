@@ -1,6 +1,7 @@
 """Run a plan over combinations of its keys and over seeds, and compare the results."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -19,6 +20,7 @@ from veilfed.experiments.sweep_grid import (
     Run,
     Settings,
     combinations,
+    describe,
     plan_json,
     runs_of,
     table_rows,
@@ -34,6 +36,9 @@ from veilfed.runs.folder import RunFolder
 from veilfed.strategies.registry import strategy_class
 
 MAX_SIMULATIONS = 100_000
+
+Entry = dict[str, Any]
+"""What is known of one row under one seed."""
 
 
 def sweep(
@@ -131,40 +136,49 @@ class _Trials:
         self._store, self._workers, self._on_run = store, workers, on_run
         self._rows, self._seeds = list(zip(rows, sites, strict=True)), seeds
 
-    def choose(self, candidates: list[Settings], metric: str) -> list[list[Settings]]:
-        """The best candidate on validation records. No test record is scored here."""
+    def choose(self, candidates: list[Settings], metric: str) -> list[list[Entry]]:
+        """The best candidate, and what each scored on validation records. No test is scored."""
         if len(candidates) == 1:
-            return [candidates * len(self._seeds) for _ in self._rows]
+            return [[{"tuned": candidates[0], "validation": {}}] * len(self._seeds)] * len(
+                self._rows
+            )
         runs = [
             [
-                [runs_of(row, tuned, seed, sites, validate=True) for seed in self._seeds]
-                for tuned in candidates
+                [runs_of(row, tuned, seed, sites, validate=True) for tuned in candidates]
+                for seed in self._seeds
             ]
             for row, sites in self._rows
         ]
-        self._complete([group for of_row in runs for of_tuned in of_row for group in of_tuned])
-        chosen = []
+        self._complete([group for of_row in runs for of_seed in of_row for group in of_seed])
+        names, chosen = list(map(describe, candidates)), []
         for (row, _), of_row in zip(self._rows, runs, strict=True):
-            merits = [[self._merit(group, metric) for group in of_tuned] for of_tuned in of_row]
+            scores = [
+                [self._figures(group).get("metrics", {}).get(metric) for group in of_seed]
+                for of_seed in of_row
+            ]
             # Without a test file, one seed's test records are among another's validation records,
             # so each seed chooses by itself.
-            if row.plan.simulation.test:
-                merits = [[fmean(by_seed)] * len(by_seed) for by_seed in merits]
-            chosen.append([candidates[each.index(max(each))] for each in zip(*merits, strict=True)])
+            together = row.plan.simulation.test is not None
+            chosen.append(
+                [
+                    {
+                        "tuned": candidates[_best(scores if together else [own], metric)],
+                        "validation": dict(zip(names, own, strict=True)),
+                    }
+                    for own in scores
+                ]
+            )
         return chosen
 
-    def test(self, chosen: list[list[Settings]]) -> list[list[dict[str, Any]]]:
+    def test(self, chosen: list[list[Entry]]) -> list[list[Entry]]:
         runs = [
-            [runs_of(row, tuned[seed], seed, sites) for seed in self._seeds]
-            for (row, sites), tuned in zip(self._rows, chosen, strict=True)
+            [runs_of(row, choices[seed]["tuned"], seed, sites) for seed in self._seeds]
+            for (row, sites), choices in zip(self._rows, chosen, strict=True)
         ]
         self._complete([group for of_row in runs for group in of_row])
         return [
-            [
-                {"seed": seed, "tuned": tuned[seed], **self._figures(of_row[seed])}
-                for seed in self._seeds
-            ]
-            for of_row, tuned in zip(runs, chosen, strict=True)
+            [{"seed": seed, **choices[seed], **self._figures(of_row[seed])} for seed in self._seeds]
+            for of_row, choices in zip(runs, chosen, strict=True)
         ]
 
     def _complete(self, groups: list[list[Run]]) -> None:
@@ -180,6 +194,12 @@ class _Trials:
         each = [self._store.figures(run) or {} for run in group]
         return mean_figures(each) | {"folders": [f"runs/{run.key}" for run in group]}
 
-    def _merit(self, group: list[Run], metric: str) -> float:
-        value = self._figures(group).get("metrics", {}).get(metric)
-        return -float("inf") if value is None else -value if is_error(metric) else value
+
+def _best(scores: list[list[float | None]], metric: str) -> int:
+    """The candidate with the best mean over these seeds. One whose run failed comes last."""
+    sign = -1 if is_error(metric) else 1
+    merits = [
+        fmean(-math.inf if score is None else sign * score for score in by_seed)
+        for by_seed in zip(*scores, strict=True)
+    ]
+    return merits.index(max(merits))

@@ -75,7 +75,8 @@ def summarise(rows: list[Row], runs: list[list[dict[str, Any]]], metric: str) ->
             if metric in run.get("metrics", ())
         }
 
-    reference, summaries = by_seed(runs[0]), []
+    reference = by_seed(runs[0])
+    summaries: list[dict[str, Any]] = []
     for row, of_row in zip(rows, runs, strict=True):
         values, done = by_seed(of_row), [run for run in of_row if "error" not in run]
         paired = [value - reference[seed] for seed, value in values.items() if seed in reference]
@@ -134,6 +135,9 @@ def _notes(row: Mapping[str, Any], metric: str) -> str:
     tuned = Counter(describe(run["tuned"]) for run in runs if run["tuned"])
     counts = {
         "failed": sum("error" in run for run in runs),
+        "tuning runs without a result": sum(
+            value is None for run in runs for value in run["validation"].values()
+        ),
         "ended early": sum(run.get("ended_early", False) for run in runs),
         "without this metric": sum(metric not in run.get("metrics", [metric]) for run in runs),
     }

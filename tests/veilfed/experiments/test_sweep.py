@@ -123,7 +123,7 @@ def test_settings_are_chosen_on_validation_records_and_not_on_the_test(
     results = veilfed.sweep(plan, tmp_path / "out", tune=tune, overrides=overrides, **QUICK)
     (run,) = results["rows"][0]["runs"]
     assert run["tuned"] == {"training.learning_rate": 2.0}
-    assert run["metrics"]["accuracy"] < 0.3
+    assert run["metrics"]["accuracy"] < 0.3 < 0.7 < run["validation"]["learning_rate=2.0"]
     assert [each["simulation"].get("validation") for each in asked_plans(workers)] == [
         0.2,
         0.2,
