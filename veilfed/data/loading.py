@@ -21,7 +21,7 @@ from veilfed.data.table import Layout, Table, quoted
 from veilfed.data.table_files import read_frame, read_table
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
-from veilfed.plan.task import TaskPlan
+from veilfed.plan.task import TaskPlan, comparable
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,11 @@ def load_grouped(
 ) -> tuple[Records, np.ndarray]:
     """The records, and each one's cell in `column` (empty without a column)."""
     counts: Counter[str] = Counter()
-    extra = [name for name in (task.id, column) if name]
-    data = _read(source, task, [*task.columns, *task.label_columns, *extra])
+    wanted = [*task.columns, *task.label_columns, *([task.id] if task.id else [])]
+    if column:
+        column = next((name for name in wanted if comparable(name) == comparable(column)), column)
+        wanted.append(column)
+    data = _read(source, task, wanted)
     if isinstance(data, Table):
         numbers = _number_reader(data, task, task.label_columns if has_numeric_label(task) else [])
         targets, labelled = table_targets(data, task, numbers, counts)

@@ -105,7 +105,7 @@ def locate(names: Sequence[str], layout: Layout, place: str) -> dict[str, int]:
             raise VeilfedError(f"{place} has more than one column like {name!r}. Rename one.")
         if not found:
             close = difflib.get_close_matches(name, [other[:100] for other in names], n=1)
-            remedy = "If the file has no header, name its columns in order with task.header."
+            remedy = "If it has no header, name its columns with task.header (init: --header)."
             raise VeilfedError(
                 f"{place} has no column {name!r}; its columns are {listing(names)}. "
                 + (f"Did you mean {quoted(close[0])}?" if close else remedy)
