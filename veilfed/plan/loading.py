@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from veilfed.plan.plan import Plan
 
 MAX_PLAN_BYTES = 4 * 2**20
 PATH_KEYS = ("simulation.data", "simulation.test", "model.weights", "aggregation.public_data")
+# tomllib takes quadratic time over the parts of one dotted key.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 PlanSource = Plan | Mapping[str, Any] | Path | str
 
@@ -77,7 +80,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
             content = file.read(MAX_PLAN_BYTES + 1)
         if len(content) > MAX_PLAN_BYTES:
             raise VeilfedError(f"{path} is over the limit of {MAX_PLAN_BYTES:,} bytes for a plan.")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        text = content.decode("utf-8-sig")
+        if _LONG_KEY.search(text):
+            raise VeilfedError(f"{path} nests its keys too deeply for a plan.")
+        return tomllib.loads(text)
     except OSError as error:
         raise VeilfedError(f"Cannot read the plan {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -34,6 +34,7 @@ def load(tmp_path, text, *settings):
         ("rounds = 3", "'task' is missing"),
         ("rounds = ", "not valid TOML"),
         pytest.param("a = " + "[" * 10_000, "nests", id="nested"),
+        pytest.param('a . \'b\'."c\\"".' * 20 + "a = 1", "nests", id="dotted"),
         pytest.param("#" * (MAX_PLAN_BYTES + 1), "over the limit", id="huge"),
         (TASK.encode("utf-16"), "Save it as UTF-8"),
     ],
