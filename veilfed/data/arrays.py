@@ -1,5 +1,6 @@
 """Read records that already are arrays: .npz files, (x, y) pairs and torch datasets."""
 
+import math
 import zipfile
 import zlib
 from collections import Counter
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from veilfed.data.limits import MAX_ARRAY_BYTES, MAX_ROWS, check_limit
 from veilfed.data.records import Inputs, map_inputs
@@ -65,8 +67,8 @@ def read_npz(path: Path, id_name: str | None) -> Arrays:
     """Inputs are `x`, or one `x_NAME` for each named input; labels are `y`."""
     try:
         with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        check_limit(size, MAX_ARRAY_BYTES, "unpacked bytes", path)
+            size = sum(max(each.file_size, _claimed(archive, each)) for each in archive.infolist())
+        check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays", path)
         with np.load(path, allow_pickle=False) as file:
             named = [name for name in file.files if name.startswith("x_")]
             if "x" not in file and (not named or "x_train" in named):
@@ -83,11 +85,22 @@ def read_npz(path: Path, id_name: str | None) -> Arrays:
                 np.asarray(file[id_name]) if id_name and id_name in file else None,
                 integers_are_tokens="x" not in file,
             )
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise VeilfedError(
             f"{path} is not a readable .npz file ({error}). Save it with "
             "numpy.savez(path, x=inputs, y=labels), from arrays of numbers, not of Python objects."
         ) from None
+
+
+def _claimed(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
+    """The bytes that numpy would set aside for an array, going by its header."""
+    if not member.filename.endswith(".npy"):
+        return 0
+    with archive.open(member) as file:
+        first_format = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if first_format else npy.read_array_header_2_0
+        shape, _, dtype = read(file)
+    return math.prod(shape) * dtype.itemsize
 
 
 def read_memory(source: Any) -> Arrays:

@@ -16,13 +16,14 @@ import numpy as np
 from dp.randomness import Randomness
 from protocol.errors import ProtocolError
 from protocol.keys import check_name
+from protocol.roster import MAX_SITES
 from veilfed.data.loading import Source, load_grouped
 from veilfed.data.records import Records, join_records, shape_of
 from veilfed.data.table import distinct
 from veilfed.errors import VeilfedError
 from veilfed.experiments.alterations import alter
 from veilfed.experiments.shares import deal, members, proportions, strata
-from veilfed.plan.simulation import MAX_SITES, Partition, SimulationPlan
+from veilfed.plan.simulation import Partition, SimulationPlan
 from veilfed.plan.task import TaskPlan, comparable
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from protocol.roster import MAX_SITES
 from veilfed.plan.section import Section
 
-MAX_SITES = 100_000
 DEFAULT_SITES = 4
 
 Paths = str | Annotated[list[str], Field(min_length=1, max_length=MAX_SITES)]

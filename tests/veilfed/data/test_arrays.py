@@ -1,3 +1,5 @@
+import zipfile
+
 import numpy as np
 import pytest
 import torch
@@ -87,6 +89,14 @@ def test_torch_datasets():
 def test_bad_arrays_get_one_clear_error(tmp_path, arrays, task, message):
     with pytest.raises(VeilfedError, match=message):
         load_records(saved(tmp_path, **arrays), task)
+
+
+def test_an_array_over_the_limit_is_refused_by_its_header(tmp_path):
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(VeilfedError, match="over the limit"):
+        load_records(tmp_path / "data.npz", TWO)
 
 
 def test_image_folders(tmp_path):
