@@ -1,7 +1,7 @@
 """The coordinator's side of one sum: masked, or in the clear for a baseline."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from secure_agg.messages_pb2 import Keys
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.members import Conversation, Member, Payload, Receiver
 from veilfed.federation.signals import to_note
-from veilfed.federation.vectors import VectorFormat
+from veilfed.federation.vectors import WEIGHT_UNITS, VectorFormat
+from veilfed.federation.weights import Weights
 
 # Sends the announcement, given the kind of answer and what to do with each.
 Announce = Callable[[str, Receiver], list[str]]
@@ -25,6 +26,7 @@ class Collected:
     total: Any  # a vector in the ring, or its ciphertext
     notes: Mapping[str, bytes]
     survivors: list[str]
+    spend_lines: Mapping[str, bytes]
     present: list[str]  # the survivors that answered to the end
 
 
@@ -46,6 +48,7 @@ class _Collector:
     attempt: Attempt
     members: Mapping[str, Member]
     talk: Conversation
+    spend_lines: dict[str, bytes] = field(default_factory=dict)
 
     def masked(self, announce: Announce) -> Collected:
         session, ask = VectorFormat(self.job, self.attempt).session(), self.talk.ask
@@ -57,11 +60,11 @@ class _Collector:
             summing.add_keys(site, keys)
 
         def add_input(site: str, _: object, vector: Payload) -> None:
-            self._check_spend(site)
+            self._check_spend(site, weights)
             summing.add_input(site, vector)
 
         sites = announce("keys", add_keys)
-        key_list = summing.key_list()
+        key_list, weights = summing.key_list(), Weights(self.job, self.attempt, summing.notes)
         sites = ask(sites, "key_list", lambda _: key_list, "shares", _header(summing.add_shares))
         ask(sites, "inbox", summing.inbox, "upload", add_input)
         survivors = summing.survivors()
@@ -71,7 +74,8 @@ class _Collector:
         )
         quorum = summing.confirmations()
         sites = ask(sites, "confirmations", lambda _: quorum, "reveal", _header(summing.add_reveal))
-        return Collected(summing.unmask(), summing.notes, list(survivors.names), sites)
+        names = list(survivors.names)
+        return Collected(summing.unmask(), summing.notes, names, self.spend_lines, sites)
 
     def unmasked(self, announce: Announce) -> Collected:
         vectors, notes = VectorFormat(self.job, self.attempt), {}
@@ -82,15 +86,15 @@ class _Collector:
             notes[site] = note
 
         def add_input(site: str, _: object, vector: Payload) -> None:
-            self._check_spend(site)
+            self._check_spend(site, weights)
             if memoryview(vector).nbytes != total.nbytes:
                 raise PeerError(f"The vector of {site} does not have {total.nbytes:,} bytes.")
             np.add(total, np.frombuffer(vector, total.dtype), out=total)
 
         sites = self._enough(announce("note", add_note))
-        message = wire.Notes(notes=notes)
+        message, weights = wire.Notes(notes=notes), Weights(self.job, self.attempt, notes)
         sites = self._enough(self.talk.ask(sites, "notes", lambda _: message, "upload", add_input))
-        return Collected(total, notes, sites, sites)
+        return Collected(total, notes, sites, self.spend_lines, sites)
 
     def _enough(self, sites: list[str]) -> list[str]:
         if len(sites) < self.job.quorum.min_sites:
@@ -103,10 +107,15 @@ class _Collector:
         if note != to_note(self.members[site].standing):
             raise PeerError(f"The standing of {site} does not follow from its ledger.")
 
-    def _check_spend(self, site: str) -> None:
+    def _check_spend(self, site: str, weights: Weights) -> None:
         spend = self.members[site].spend
         if spend.get("binding") != self.attempt.binding.hex() or "signals" not in spend:
             raise PeerError(f"{site} sent a vector with no spend for it on its ledger.")
+        quality = weights.quality(site, spend["signals"])
+        derived = quality, weights.units(site, quality) / WEIGHT_UNITS
+        if (spend.get("quality"), spend.get("weight")) != derived:
+            raise PeerError(f"The weight on the ledger of {site} does not follow from its signals.")
+        self.spend_lines[site] = self.members[site].ledger.last_line
 
 
 def _header(add: Callable[[str, Any], None]) -> Receiver:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from protocol import rounds_pb2 as wire
-from secure_agg.errors import Aborted
+from secure_agg.errors import Aborted, PeerError
 from veilfed.federation.advance import advance
 from veilfed.federation.collection import Collected
-from veilfed.federation.encryption import check_sealed_key, check_snapshot
+from veilfed.federation.encryption import DIGEST_BYTES, check_sealed_key, check_snapshot
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.members import Conversation, Member, Payload
 from veilfed.federation.state import final_model
@@ -83,11 +83,12 @@ class SealedCustody:
         self, attempt: Attempt, summed: Collected, members: Mapping[str, Member], talk: Conversation
     ) -> int | None:
         """Sites take turns at decrypting and applying. If one fails, the next is asked."""
-        lines = {site: members[site].ledger.last_line for site in summed.survivors}
-        request = wire.Apply(spend_lines=lines)
+        request = wire.Apply(spend_lines=summed.spend_lines)
 
         def keep(site: str, signed: wire.Signature, snapshot: Payload) -> None:
             check_snapshot(self._job, snapshot, signed, attempt.round)
+            if signed.site != site or snapshot[:DIGEST_BYTES] != self._snapshot[:DIGEST_BYTES]:
+                raise PeerError(f"The snapshot from {site} is not its own, or has another key.")
             self._snapshot = bytes(snapshot)
             self._key.snapshot.CopyFrom(signed)
 

@@ -1,6 +1,7 @@
 """A site's records. Only this file reads them, and only for the gate or for a personal model."""
 
 import itertools
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,8 @@ from veilfed.data.records import Records
 from veilfed.federation.job import Job
 from veilfed.federation.terms import sampling_rate
 from veilfed.strategies.learner import Learner
+
+log = logging.getLogger(__name__)
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
@@ -83,13 +86,20 @@ class Holding:
         return gradient
 
     def noisy_update(self, spend: Spend, update: Callable[[], np.ndarray], size: int) -> np.ndarray:
-        """For a site that is its own unit of privacy. With no records, its update is zero."""
-        clip = spend.terms.train.sensitivity
+        """For a site that is its own unit of privacy. If training fails, its update is zero."""
+        clip = self._privacy.clip
 
         def clipped(_: np.ndarray) -> np.ndarray:
-            with np.errstate(all="ignore"):
-                vector = update().astype(np.float64)
-                length = float(np.linalg.norm(vector))
+            try:
+                with np.errstate(all="ignore"):
+                    vector = update().astype(np.float64)
+                    length = float(np.linalg.norm(vector))
+            except Exception as error:
+                if not spend.terms.private:
+                    raise
+                # To stop here would tell the others something about the records.
+                log.warning("Training failed, so this site sends noise alone: %r", error)
+                return np.zeros(size)
             if not np.isfinite(length):
                 return np.zeros(size)
             return vector * (clip / max(length, clip)) if spend.terms.private else vector

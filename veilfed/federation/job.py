@@ -26,6 +26,8 @@ from veilfed.strategies.registry import COMPRESSORS, strategy_class, weighting_c
 
 # Room for the weight and other counts after a vector, and for a snapshot's framing.
 PAYLOAD_MARGIN = 4096
+# Longer signed messages are checked afresh, so that a peer cannot fill our memory with them.
+REMEMBERED_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Job:
         self.cap = release_cap(plan, self.sizes)
         self.validates = validates(plan)
         self.task = task_for(plan.task)
+        self._strategy_class = strategy_class(plan)
         self.strategy = self.strategy_for(learner)
         self.weighting = weighting_class(plan)(self.task.chance, plan.rounds)
         self.compressor = COMPRESSORS[plan.aggregation.compression](
@@ -62,14 +65,13 @@ class Job:
         self.key_holder = plan.aggregation.key_holder or next(iter(self.sizes))
         if self.encrypted:
             he.require_tenseal()
-        # Simulated parties share a job, and would all check the very same signatures.
-        self.verify = lru_cache(maxsize=512)(agreement.roster.verify)
+        self._verify_once = lru_cache(maxsize=512)(agreement.roster.verify)
         first = self.first_state()
         self.whole_state = StateFormat(first)
         self.site_state = StateFormat(for_sites(first))
 
     def strategy_for(self, learner: Learner) -> Strategy:
-        return strategy_class(self.plan)(self.plan, learner, self._public_records)
+        return self._strategy_class(self.plan, learner, self._public_records)
 
     def first_state(self) -> State:
         model = self.learner.start()
@@ -85,6 +87,12 @@ class Job:
         parts = [self.agreement.digest, round_number, number, list(cohort)]
         text = json.dumps([*parts, hashlib.sha256(model).hexdigest()])
         return Attempt(round_number, number, tuple(cohort), hashlib.sha256(text.encode()).digest())
+
+    def verify(self, site: str, message: bytes, signature: bytes) -> bool:
+        """The same ledger line comes with each request, and simulated parties share a job."""
+        if len(site) + len(message) + len(signature) > REMEMBERED_BYTES:
+            return self.agreement.roster.verify(site, message, signature)
+        return self._verify_once(site, message, signature)
 
     def verifier(self, site: str) -> Verify:
         return partial(self.verify, site)
@@ -102,7 +110,9 @@ class Job:
             return None
         from veilfed.data.loading import load_inputs
 
-        inputs = load_inputs(self.plan.folder / self.plan.aggregation.public_data, self.plan.task)
+        inputs = load_inputs(
+            self.plan.folder / self.plan.aggregation.public_data, self.plan.task, self.plan.folder
+        )
         count = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
         if not count:
             raise VeilfedError(f"{self.plan.aggregation.public_data} holds no records.")

@@ -16,6 +16,7 @@ from protocol import rounds_pb2 as wire
 from protocol.link import Link, Packet
 from secure_agg.errors import PeerError
 from veilfed.federation.job import Job
+from veilfed.federation.peer_text import one_line
 from veilfed.federation.signals import read_signal
 from veilfed.runs.folder import RunFolder
 from veilfed.strategies.weighting import Candidate
@@ -24,6 +25,19 @@ log = logging.getLogger(__name__)
 
 Payload = bytes | memoryview
 Receiver = Callable[[str, Any, Payload], None]
+
+# The kinds of ledger entry that may come after each kind.
+_MAY_FOLLOW = {
+    "": ("approval",),
+    "approval": ("enter", "close"),
+    "enter": ("enter", "spend", "close"),
+    "spend": ("enter", "close"),
+    "close": (),
+}
+
+
+class _OutOfPlace(Exception):
+    pass
 
 
 class Member:
@@ -40,6 +54,7 @@ class Member:
         self.fault: str | None = None
         self.bandwidth = 0.0
         self._load: tuple[float, float] | None = None
+        self._last_kind, self._entered = "", (0, 0)
         self.take_in(self.ledger.entries())
 
     @property
@@ -59,30 +74,45 @@ class Member:
         size = self._job.sizes[self.name]
         return Candidate(self.standing, size, self._job.cap - self.releases, resources)
 
-    def take_in(self, entries: Iterable[Entry]) -> None:
+    def take_in(self, entries: Iterable[Entry], now: tuple[int, int] | None = None) -> None:
+        """A line that no honest site would write by attempt `now` ends this site's part."""
         for entry in entries:
             try:
-                self._take_in(entry)
-            except (KeyError, FeddaawError):
+                if not self.fault:
+                    self._take_in(entry, now)
+            except (KeyError, TypeError, FeddaawError, _OutOfPlace):
                 self.fault = f"line {entry['index'] + 1} of its ledger is not one of this run"
 
-    def _take_in(self, entry: Entry) -> None:
-        if entry["index"] == 0 and entry["run"] != self._job.agreement.digest:
-            raise KeyError("run")
-        if entry["kind"] == "enter" and "cpu" in entry:
+    def _take_in(self, entry: Entry, now: tuple[int, int] | None) -> None:
+        kind, last = entry["kind"], self._last_kind
+        if kind not in _MAY_FOLLOW[last]:
+            raise _OutOfPlace
+        self._last_kind = kind
+        if kind == "approval" and entry["run"] != self._job.agreement.digest:
+            raise _OutOfPlace
+        if kind == "enter":
+            self._take_in_enter(entry, now)
+        elif kind == "spend":
+            self._take_in_spend(entry)
+        self.closed = kind == "close"
+
+    def _take_in_enter(self, entry: Entry, now: tuple[int, int] | None) -> None:
+        entered = entry["round"], entry["attempt"]
+        if not self._entered < entered <= (now or entered):
+            raise _OutOfPlace
+        self._entered = entered
+        if "cpu" in entry:
             load = Resources(entry["cpu"], entry["memory"], 0)
             self._load = load.cpu, load.memory
-        elif entry["kind"] == "spend":
-            self.releases += 1
-            if self._job.plan.privacy.enabled:
-                check_number("epsilon", entry["epsilon"], 0)
-            if "signals" in entry:
-                check_number("quality", entry["quality"], 0, 1)
-                check_number("weight", entry["weight"], 0, 1)
-                self.standing = update(self.standing, read_signal(entry["signals"]))
-            self.spend = entry
-        elif entry["kind"] == "close":
-            self.closed = True
+
+    def _take_in_spend(self, entry: Entry) -> None:
+        if (entry["round"], entry["attempt"]) != self._entered:
+            raise _OutOfPlace
+        if self._job.plan.privacy.enabled:
+            check_number("epsilon", entry["epsilon"], 0)
+        if "signals" in entry:
+            self.standing = update(self.standing, read_signal(entry["signals"]))
+        self.releases, self.spend = self.releases + 1, entry
 
 
 class Conversation:
@@ -118,7 +148,7 @@ class Conversation:
                 receive(site, self._read(site, packet.header, expected), packet.payload)
                 answered.add(site)
             except PeerError as error:
-                self.dropped[site] = str(error)[:300]
+                self.dropped[site] = one_line(str(error))
         for site in (site for site in requests if site not in answered):
             reason = self.dropped.setdefault(site, f"It did not answer with its {expected}.")
             log.info("%s dropped out of round %d, attempt %d: %r", site, *self._when, reason)
@@ -134,10 +164,11 @@ class Conversation:
         return request.SerializeToString()
 
     def _read(self, site: str, header: bytes, expected: str) -> Any:
-        member = self._members[site]
+        # Outside an attempt, a site may still owe lines of any earlier one.
+        member, now = self._members[site], self._when if self._when[1] else None
         try:
             reply = wire.Reply.FromString(header)
-            member.take_in(member.ledger.extend(reply.ledger_lines))
+            member.take_in(member.ledger.extend(reply.ledger_lines), now)
         except DecodeError:
             raise PeerError(f"The reply of {site} is malformed.") from None
         except LineError as error:

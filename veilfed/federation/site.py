@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from veilfed.federation.holding import Holding
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.memory import Memory, validation_coins
 from veilfed.federation.outcome import Outcome
+from veilfed.federation.peer_text import one_line
 from veilfed.federation.signals import read_signal, to_note
 from veilfed.federation.site_ledger import Approval, approved_terms, open_ledger
 from veilfed.federation.state import State, final_model, for_sites
@@ -37,7 +39,6 @@ from veilfed.runs.folder import RunFolder
 from veilfed.strategies.learner import Learner
 
 MAX_ATTEMPTS_A_ROUND = 10_000
-MAX_REASON_LENGTH = 300
 
 Payload = bytes | memoryview
 Answer = tuple[wire.Reply, Payload]
@@ -59,7 +60,11 @@ class _Open:
 
 
 class Site:
-    """Keeps its ledger and memory in `folder`; made again on the same folder, it resumes."""
+    """Made again on the same folders, it resumes.
+
+    `folder` gets the ledger, and is for auditors. `private` gets what nobody else may see; only a
+    simulation leaves it out.
+    """
 
     def __init__(
         self,
@@ -71,6 +76,7 @@ class Site:
         *,
         approval: Approval,
         on_finish: Callable[[Outcome], None],
+        private: Path | None = None,
         learner: Learner | None = None,
         pace: Callable[[int, int], float] = lambda round_number, attempt: 1.0,
     ) -> None:
@@ -80,8 +86,9 @@ class Site:
         terms = site_terms(job.plan, job.sizes, self.name)
         self.ledger = open_ledger(job.agreement, identity, folder, terms, approval)
         self.gate = Gate(approved_terms(self.ledger), self.ledger)
+        self._private = private or folder.path
         coins = validation_coins(
-            folder.path, records.digest(), randomness.derive("coins"), self.gate.releases > 0
+            self._private, records.digest(), randomness.derive("coins"), self.gate.releases > 0
         )
         holding = Holding(job, self.name, records, learner or job.learner, coins)
         self._strategy = job.strategy_for(learner) if learner else job.strategy
@@ -107,7 +114,7 @@ class Site:
             reply, payload = self._answer(request, packet.payload)
         except (PeerError, Aborted) as error:
             self._open = None
-            reply, payload = wire.Reply(refusal=str(error)[:MAX_REASON_LENGTH]), b""
+            reply, payload = wire.Reply(refusal=one_line(str(error))), b""
         shown = signed_entry(request.ledger_line, self._job.verifier(self.name))
         reply.ledger_lines.extend(self.ledger.lines_from(shown["index"] + 1 if shown else 0))
         return Packet(reply.SerializeToString(), payload)
@@ -190,7 +197,7 @@ class Site:
         """Train and signal. Nothing is returned until the spend and the memory are on disk."""
         attempt, state = now.attempt, for_sites(now.state)
         weights = Weights(self._job, attempt, now.notes)
-        memory = Memory.load(self._folder.path)
+        memory = Memory.load(self._private)
         memory.settle(now.counted)
         randomness = self._randomness.derive(attempt.round, attempt.number)
         pace = self._pace(attempt.round, attempt.number)
@@ -240,12 +247,13 @@ class Site:
             state = for_sites(state) | {"model": final_model(state)}
             personal = None
             if self._strategy.personal:
-                memory = Memory.load(self._folder.path)
+                memory = Memory.load(self._private)
                 memory.settle((briefing.counted_round, briefing.counted_attempt))
                 stream = self._randomness.derive("own")
                 personal = self._computation.personal_model(state, memory, 1, stream)
             self._on_finish(Outcome(rounds, state["model"], personal))
-            self.gate.close(request.finish.reason[:MAX_REASON_LENGTH], rounds=rounds)
+            reason = one_line(request.finish.reason)
+            self.gate.close(reason, rounds=rounds, model=self._folder.model_digest())
         return wire.Reply(closed={})
 
     def _read_state(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
@@ -258,7 +266,7 @@ class Site:
         return self._keyring[1].open(payload, briefing.snapshot, rounds_done)
 
     def _circumstances(self) -> dict[str, Any]:
-        """What an entry tells beyond the attempt. None of it depends on records."""
+        """What an entry tells beyond the attempt. Only the paper's rule asks for the load."""
         fields: dict[str, Any] = {"key": self._keyring[1].digest.hex()} if self._keyring else {}
         if self._job.weighting.uses_resources and not self._job.agreement.simulated:
             import psutil

@@ -9,7 +9,7 @@ from dp.terms import Terms
 from veilfed.errors import VeilfedError
 from veilfed.federation.quorum import quorum_for
 from veilfed.plan.plan import Plan
-from veilfed.strategies.registry import strategy_class, weighting_class
+from veilfed.strategies.registry import private_steps, weighting_class
 
 # By default a site's validation budget is spread over no more releases than this.
 VALIDATION_RELEASES = 50
@@ -45,17 +45,19 @@ def local_steps(plan: Plan, declared_size: int) -> int:
 def site_terms(plan: Plan, sizes: Mapping[str, int], site: str) -> Terms:
     """`plan` is an agreement's, with its defaults filled in."""
     privacy, quorum, cap = plan.privacy, quorum_for(plan, sizes), release_cap(plan, sizes)
-    steps = strategy_class(plan).private_steps(plan, local_steps(plan, sizes[site]))
-    rate = sampling_rate(plan, sizes, site)
+    steps = private_steps(plan, local_steps(plan, sizes[site]))
+    rate, sensitivity = sampling_rate(plan, sizes, site), privacy.clip
     if plan.unit == "site":
         # The coordinator picks the cohort, so the sampling of sites amplifies nothing.
         rate, steps = 1.0, 1
+        # One record can turn a clipped update around. Twice the clip covers any change at all.
+        sensitivity *= 2
 
     def noise(rate: float, steps: int) -> float:
         return calibrate(privacy.epsilon, privacy.delta, rate, steps) if privacy.enabled else 0.0
 
     shares = quorum.honest if plan.shares_noise else 1
-    train = Mechanism("train", rate, noise(rate, cap * steps), privacy.clip, shares)
+    train = Mechanism("train", rate, noise(rate, cap * steps), sensitivity, shares)
     if not validates(plan):
         return Terms(privacy.delta, cap, train, steps)
     every = privacy.validate_every or math.ceil(min(cap, plan.rounds) / VALIDATION_RELEASES)

@@ -11,6 +11,7 @@ class AggregationPlan(Section):
     strategy: str = "feddaaw"
     options: dict[str, bool | int | float | str] = Field(default_factory=dict)
     weights: Literal["size", "feddaaw", "feddaaw-paper"] | None = None
+    private_steps: int | None = Field(None, ge=1, le=10**7)
     public_data: str | None = None
     protection: Literal["masks", "masks+he", "none"] = "masks"
     key_holder: str | None = None
@@ -22,3 +23,8 @@ class AggregationPlan(Section):
     keep: float = Field(0.1, gt=0, le=1)
     rank: int = Field(4, ge=1)
     sign_step: float = Field(0.003, gt=0)
+
+    @property
+    def own_strategy(self) -> bool:
+        """Whether the strategy is the user's code, named as "module:Class"."""
+        return ":" in self.strategy

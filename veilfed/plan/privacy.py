@@ -16,4 +16,4 @@ class PrivacyPlan(Section):
     unit: Literal["record", "site"] = "record"
     max_releases: int | None = Field(None, ge=1, le=10**7)
     validation_share: float = Field(0.1, ge=0, le=0.5)
-    validate_every: int | None = Field(None, ge=1)
+    validate_every: int | None = Field(None, ge=1, le=10**7)

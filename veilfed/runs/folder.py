@@ -1,5 +1,6 @@
 """The run folder. A site's own folder for a run has the same shape, with its ledger alone."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,12 @@ class RunFolder:
     def site(self, site: str) -> "RunFolder":
         """Where a simulated site leaves the models that the coordinator does not have."""
         return RunFolder(self.path / "sites" / site)
+
+    def model_digest(self) -> str | None:
+        if not self.model.is_file():
+            return None
+        with self.model.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def find_model(self) -> Path | None:
         """The global model: this folder's own or, after an encrypted simulation, a site's."""

@@ -50,7 +50,10 @@ class Strategy:
 
     @classmethod
     def private_steps(cls, plan: Plan, steps: int) -> int:
-        """How often a round of `steps` local steps calls `work.gradient` and `work.mean_loss`."""
+        """How often a round of `steps` local steps calls `work.gradient` and `work.mean_loss`.
+
+        For a user's own strategy the plan says this, and the weights, under [aggregation].
+        """
         return steps
 
     @classmethod

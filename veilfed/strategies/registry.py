@@ -58,7 +58,7 @@ WEIGHTINGS: dict[str, type[BySize]] = {
 
 
 def strategy_class(plan: Plan) -> type[Strategy]:
-    """The class that runs the plan's rounds."""
+    """The class that runs the plan's rounds. For a user's own, this runs their code."""
     if plan.counts:
         return Counting
     named = _named_class(plan)
@@ -71,18 +71,26 @@ def strategy_class(plan: Plan) -> type[Strategy]:
     return ServerStep if plan.one_step_rounds else named
 
 
+def private_steps(plan: Plan, local_steps: int) -> int:
+    """The terms follow from the plan's text alone: a user's code runs only after approval."""
+    if plan.aggregation.own_strategy:
+        return plan.aggregation.private_steps or local_steps
+    return strategy_class(plan).private_steps(plan, local_steps)
+
+
 def weighting_class(plan: Plan) -> type[BySize]:
     """A site that is its own unit of privacy releases no signals, so its weight is fixed."""
     if plan.unit == "site":
         return BySize
-    return WEIGHTINGS[plan.aggregation.weights or _named_class(plan).weights]
+    usual = "size" if plan.aggregation.own_strategy else _named_class(plan).weights
+    return WEIGHTINGS[plan.aggregation.weights or usual]
 
 
 def _named_class(plan: Plan) -> type[Strategy]:
     name = plan.aggregation.strategy
     if name in STRATEGIES:
         return STRATEGIES[name]
-    if ":" not in name:
+    if not plan.aggregation.own_strategy:
         raise VeilfedError(
             f"There is no strategy {name!r}. Choose one of {', '.join(STRATEGIES)}, "
             'or name your own as "module:Class".'
@@ -95,6 +103,8 @@ def _named_class(plan: Plan) -> type[Strategy]:
 
 def _objection(plan: Plan, named: type[Strategy]) -> str | None:
     aggregation, training = plan.aggregation, plan.training
+    if aggregation.private_steps and not aggregation.own_strategy:
+        return "private_steps is for a strategy of your own; this one counts its steps itself"
     if plan.site_models and not issubclass(named, Distillation):
         return 'only "distillation" lets sites have models of their own'
     if plan.unit == "site":

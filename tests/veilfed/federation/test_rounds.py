@@ -67,7 +67,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
         "enter": {"round", "attempt"},
         "spend": {"round", "attempt", "epsilon", "epsilon_guarantee", "delta", "releases"}
         | {"binding", "left", "signals", "quality", "weight"},
-        "close": {"reason", "rounds"},
+        "close": {"reason", "rounds", "model"},
     }
     uploads = 0
     for site, _, packet in federation.received:

@@ -131,7 +131,7 @@ def test_a_site_as_the_unit_moves_the_model_by_at_most_the_clip(tmp_path, noise)
     for federation in runs:
         federation.run()
 
-    # One site in four is replaced, which is a removal and an addition.
+    # The sensitivity is twice the clip, and the site is one of four.
     assert 0.001 < np.linalg.norm(runs[0].model() - runs[1].model()) <= 2 * 0.01 / 4 + 1e-6
     (spend,) = runs[0].spends("s3")
     assert [(r["sampling_rate"], r["steps"]) for r in spend["releases"]] == [(1.0, 1)]
@@ -147,7 +147,7 @@ def test_noise_on_whole_updates_is_what_the_ledger_claims(tmp_path, noise):
     multiplier = federation.spends("s0")[0]["releases"][0]["noise_multiplier"]
     shares = 2 if noise == "shared" else 1
     moved = federation.model() - federation.job.learner.start()
-    assert moved.std() == pytest.approx(multiplier * math.sqrt(4 / shares) / 4, rel=0.03)
+    assert moved.std() == pytest.approx(multiplier * 2 * math.sqrt(4 / shares) / 4, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -167,3 +167,11 @@ def test_unsound_plans_are_refused(tmp_path, overrides, sites, message):
     with pytest.raises(VeilfedError, match=message):
         Federation(tmp_path, small_plan(privacy__noise="shared", **overrides), data)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_site_whose_training_fails_sends_noise_alone(tmp_path, monkeypatch, caplog):
+    federation = Federation(tmp_path, small_plan(rounds=1, privacy__unit="site"))
+    monkeypatch.setattr(federation.job.strategy, "contribute", lambda work: [][1])
+    assert federation.run()["status"] == "finished"
+    assert "IndexError" in caplog.text
+    assert not any(b"IndexError" in reply.header for _, _, reply in federation.received)

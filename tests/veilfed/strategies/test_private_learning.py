@@ -135,3 +135,10 @@ def test_an_unsound_combination_is_refused_before_round_1(tmp_path, name, overri
     with pytest.raises(veilfed.VeilfedError, match=reason):
         simulate(tmp_path, aggregation__strategy=name, **overrides)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_plan_states_the_steps_of_a_users_strategy(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN)
+    simulate(tmp_path, rounds=1, aggregation__strategy="mine:Greedy", aggregation__private_steps=3)
+    (spend,) = entries(tmp_path / "run/ledgers/s0.jsonl", "spend")
+    assert spend["releases"][0]["steps"] == 3
