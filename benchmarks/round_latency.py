@@ -4,7 +4,7 @@
     python benchmarks/round_latency.py --rounds 30 --delay 100
 
 Four sites train a tiny model with the default privacy and masks. A round's time runs from one
-finished round in the coordinator's log to the next, so it holds every sync and the checkpoint.
+finished round in the coordinator's events to the next, so it holds every sync and the checkpoint.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import psutil
 
 from dp.ledger import read_lines
 from veilfed.deployment import demo
+from veilfed.deployment.logs import EVENTS_FILE
 from veilfed.deployment.loopback import COORDINATOR, Loopback
 from veilfed.deployment.status import STATUS_FILE
 
@@ -99,8 +100,8 @@ def main() -> None:
         for party in sorted(processes, key=lambda party: not processes[party].poll()):
             if processes[party].wait():
                 raise SystemExit(f"{party} failed: {parties.output(party)[-1000:]}")
-        log = map(json.loads, read_lines(parties.run(COORDINATOR).log))
-        ends = [datetime.fromisoformat(e["time"]) for e in log if e.get("outcome") == "done"]
+        log = map(json.loads, read_lines(parties.run(COORDINATOR).path / EVENTS_FILE))
+        ends = [datetime.fromisoformat(e["time"]) for e in log if e["event"] == "round done"]
     times = [1000 * (later - earlier).total_seconds() for earlier, later in pairwise(ends)]
     print(
         f"{len(ends)} rounds, {arguments.protection}, {arguments.delay:g} ms added round trip: "

@@ -62,6 +62,14 @@ def check_version(document: Any, what: str) -> None:
         )
 
 
+def verify_signature(signing_key: bytes, message: bytes, signature: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(signing_key).verify(signature, message)
+    except InvalidSignature:
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Card:
     """What a party shows to the others. Its signature ties the name and all three keys together."""
@@ -73,11 +81,7 @@ class Card:
     signature: bytes
 
     def verify(self, message: bytes, signature: bytes) -> bool:
-        try:
-            Ed25519PublicKey.from_public_bytes(self.signing_key).verify(signature, message)
-        except InvalidSignature:
-            return False
-        return True
+        return verify_signature(self.signing_key, message, signature)
 
     def seal(self, secret: bytes, context: bytes) -> bytes:
         """Encrypt for this party alone (HPKE, RFC 9180). The box does not prove who sent it."""
@@ -100,7 +104,10 @@ class Card:
             parts = ("signing_key", "sealing_key", "certificate", "signature")
             card = cls(document["name"], *(_decode(document[part]) for part in parts))
             genuine = card.verify(card._statement(), card.signature)
-            X25519PublicKey.from_public_bytes(card.sealing_key)
+            # Raises for a key of low order, to which nothing can be sealed.
+            X25519PrivateKey.generate().exchange(
+                X25519PublicKey.from_public_bytes(card.sealing_key)
+            )
             check_shape(card.certificate)
         except DAMAGED:
             raise ProtocolError(_NOT_A_CARD) from None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Roster:
             document = json.loads(text)
             check_version(document, "roster")
             _check_count(len(document["sites"]))
-            if len(bytes.fromhex(document["nonce"])) != NONCE_BYTES:
+            if not re.fullmatch(f"[0-9a-f]{{{2 * NONCE_BYTES}}}", document["nonce"]):
                 raise ValueError("nonce")
             cards = [Card.from_dict(site["card"]) for site in document["sites"]]
             sizes = {site["card"]["name"]: site["size"] for site in document["sites"]}

@@ -2,7 +2,6 @@
 
 import logging
 import socket
-import ssl
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,10 +9,11 @@ from typing import Self
 
 import grpc
 from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 
 from protocol import frames
 from protocol.addresses import Address
+from protocol.calls import CALLS_A_PARTY, Calls, certificate_of
 from protocol.certificates import check_dates, to_pem
 from protocol.errors import ProtocolError, Refused
 from protocol.keys import Identity
@@ -83,13 +83,13 @@ class Server:
 
     def _build(self) -> grpc.Server:
         sites = len(self._site_by_certificate)
-        # A stream holds a thread, and a reconnecting site has two for a moment. The cap on calls
-        # turns an overload into an error where it would otherwise queue unseen.
-        calls = 2 * sites + SPARE_CALLS
+        # A call holds a thread. The cap on calls turns an overload into an error where it would
+        # otherwise queue unseen.
+        threads, calls = CALLS_A_PARTY * (sites + 1) + SPARE_CALLS, Calls()
         window = max(RECEIVE_WINDOW_BYTES // max(sites, 4), frames.CHUNK_BYTES)
         server = grpc.server(
-            ThreadPoolExecutor(calls),
-            maximum_concurrent_rpcs=calls,
+            ThreadPoolExecutor(threads),
+            maximum_concurrent_rpcs=threads,
             options=[
                 *self._settings.grpc_options(),
                 ("grpc.so_reuseport", 0),  # or a second coordinator would share the port silently
@@ -97,13 +97,9 @@ class Server:
                 ("grpc.http2.lookahead_bytes", window),
             ],
         )
-        handler = grpc.stream_stream_rpc_method_handler(
-            self._connect, Frame.FromString, Frame.SerializeToString
-        )
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        methods = {METHOD: calls.handler(self._connect, Frame, Frame)}
+        transport = grpc.method_handlers_generic_handler(SERVICE, methods)
+        server.add_generic_rpc_handlers([transport, calls.health_service(self._health)])
         return server
 
     def _bind(self, identity: Identity, listen: Address) -> int:
@@ -127,7 +123,7 @@ class Server:
             ) from None
 
     def _connect(self, incoming: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[Frame]:
-        site = self._caller(context)
+        site = self._site_by_certificate.get(certificate_of(context))
         try:
             hello = self._accepted_hello(site, context)
             stream = Stream(str(site), hello.process, context.cancel)
@@ -159,12 +155,6 @@ class Server:
                 return
         if self._goodbye is not None:
             yield Frame(goodbye=self._goodbye)
-
-    def _caller(self, context: grpc.ServicerContext) -> str | None:
-        """The exact certificate identifies a site. Any name inside it could be forged."""
-        for pem in context.auth_context().get("x509_pem_cert", ()):
-            return self._site_by_certificate.get(ssl.PEM_cert_to_DER_cert(pem.decode()))
-        return None
 
     def _accepted_hello(self, site: str | None, context: grpc.ServicerContext) -> Hello:
         if site is None:

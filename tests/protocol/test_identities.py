@@ -1,3 +1,4 @@
+import dataclasses
 import datetime as dt
 import json
 import os
@@ -145,3 +146,16 @@ def test_a_bad_proxy_does_not_show_its_password():
     with pytest.raises(ProtocolError) as raised:
         Proxy.parse("socks://me:hunter2@proxy:1080")
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_sealing_key_of_low_order_is_refused():
+    card = dataclasses.replace(A.card, sealing_key=bytes(32))
+    card = dataclasses.replace(card, signature=A.sign(card._statement()))
+    with pytest.raises(ProtocolError, match="damaged"):
+        Card.from_json(card.to_json())
+
+
+def test_a_nonce_has_one_spelling():
+    spaced = f"{ROSTER.nonce[:2]} {ROSTER.nonce[2:]}"
+    with pytest.raises(ProtocolError, match="damaged"):
+        Roster.from_json(ROSTER.to_json().replace(ROSTER.nonce, spaced))

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime as dt
+import queue
 import socket
 import ssl
 
@@ -10,7 +11,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from protocol import calls
 from protocol.addresses import Address, Proxy
 from protocol.certificates import to_pem
 from protocol.client import Client
@@ -20,7 +23,14 @@ from protocol.keys import Card, Identity
 from protocol.link import Packet
 from protocol.roster import Roster
 from protocol.server import Server
-from tests.support.network import ANY_PORT, PATIENCE, Network, free_address, in_background
+from tests.support.network import (
+    ANY_PORT,
+    PATIENCE,
+    Network,
+    eventually,
+    free_address,
+    in_background,
+)
 
 
 @pytest.fixture
@@ -179,3 +189,33 @@ def test_proxy_variables_are_ignored(network, monkeypatch):
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.setenv("grpc_proxy", f"http://{free_address()}")
     assert network.dialer("a").is_healthy()
+
+
+def unfinished_check(network, channel):
+    silence = queue.Queue()
+    network.callback(silence.put, None)
+    return channel.stream_unary("/grpc.health.v1.Health/Check").future(iter(silence.get, None))
+
+
+def test_one_member_cannot_take_all_threads(network, monkeypatch):
+    monkeypatch.setattr(calls, "REQUEST_SECONDS", PATIENCE)
+    with network.dialer("a").channel() as channel:
+        opened = [unfinished_check(network, channel) for _ in range(60)]
+        eventually(lambda: sum(not call.done() for call in opened) <= calls.CALLS_A_PARTY)
+        network.dialer("b").check()
+    eventually(network.dialer("a").is_healthy)
+
+
+def test_a_health_check_that_sends_nothing_is_ended(network, monkeypatch):
+    monkeypatch.setattr(calls, "REQUEST_SECONDS", 0.01)
+    with network.dialer("a").channel() as channel:
+        call = unfinished_check(network, channel)
+        assert eventually(call.done) and call.code() == grpc.StatusCode.CANCELLED
+
+
+def test_health_can_be_watched(network):
+    with network.dialer("a").channel() as channel:
+        states = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(states).status == health_pb2.HealthCheckResponse.SERVING
+        in_background(network.server.close)
+        assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING

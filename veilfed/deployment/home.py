@@ -12,9 +12,10 @@ from typing import Self
 import platformdirs
 from filelock import FileLock, Timeout
 
-from dp.account import Account
-from protocol.keys import Identity
+from dp.account import Account, Balance
+from protocol.keys import Identity, verify_signature
 from veilfed import SOFTWARE
+from veilfed.audit.coverage import read_traces, shortfalls
 from veilfed.errors import VeilfedError
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.home import HomeFolder
@@ -43,8 +44,25 @@ class Home(HomeFolder):
     def open_account(self) -> Account:
         return self.account_as(self.identity)
 
+    def private_folder(self, digest: str) -> Path:
+        """A run's secrets. They lie apart, so that the run's folder can go to an auditor."""
+        folder = self.path / "private" / self.run(digest).path.name
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder
+
     def account_as(self, identity: Identity) -> Account:
-        return Account(self.account, identity.sign, identity.card.verify, SOFTWARE)
+        key = identity.card.signing_key
+        return Account(self.account, key, identity.sign, verify_signature, SOFTWARE)
+
+    def checked_balance(self) -> Balance:
+        """The balance, if it covers every spend in this home. Decide nothing on any other."""
+        traces, balance = read_traces(self), self.open_account().balance()
+        for reason in shortfalls(self, traces, balance):
+            raise VeilfedError(
+                f"{self.account} no longer covers all that this site has spent: {reason} Put the "
+                "newest account back, or start again with `veilfed recover`."
+            )
+        return balance
 
 
 @contextmanager

@@ -30,6 +30,7 @@ from veilfed.federation.site import Site
 from veilfed.plan.loading import PlanSource
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
+from veilfed.runs.owner import open_own_folder
 
 CHECKED_UNITS = 4
 WAIT_SECONDS = 7 * 86_400.0
@@ -102,7 +103,7 @@ def check_site(
 
 
 def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
-    name, balance = member_name(home, agreement), home.open_account().balance()
+    name, balance = member_name(home, agreement), home.checked_balance()
     reservation, folder = reservation_for(balance, agreement), home.run(agreement.digest)
     if is_withdrawn(balance, agreement):
         raise VeilfedError(WITHDRAWN)
@@ -110,7 +111,7 @@ def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
         Policy.from_fields(balance.policy).check(agreement)
     if reservation.released and not folder.ledger(name).exists():
         raise RestoredLedgerError(_LOST_LEDGER.format(folder.ledger(name)))
-    folder.open_for(agreement)
+    open_own_folder(folder, agreement, home.identity)
     return folder
 
 
@@ -134,6 +135,7 @@ class _SiteProcess:
             Randomness.system(),
             approval=approval_for(balance, agreement),
             on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner),
+            private=home.private_folder(agreement.digest),
             learner=None if learner is self._job.learner else learner,
         )
         if self._last_spend.exists():
@@ -178,11 +180,13 @@ class _SiteProcess:
 
     def _handle(self, request: Packet) -> Packet:
         self._stop_if_withdrawn()
-        reply = self._site.handle(request)
-        # A reply carries every ledger line that the coordinator lacks, also one from before a
-        # crash, so this comes before any reply and not only before an upload.
-        if self._site.gate.releases not in (0, self._noted_releases):
-            self._note_release()
+        try:
+            reply = self._site.handle(request)
+        finally:
+            # A reply carries every ledger line that the coordinator lacks, also one from before a
+            # crash, and others can see that a computation failed. So this follows every request.
+            if self._site.gate.releases not in (0, self._noted_releases):
+                self._note_release()
         self._stop_if_withdrawn()
         return reply
 
@@ -193,7 +197,7 @@ class _SiteProcess:
             self._charged = True
         # Not synced: it only adds to the check against the coordinator's copy of the ledger.
         draft = self._last_spend.with_suffix(".part")
-        draft.write_bytes(self._site.ledger.last_line)
+        draft.write_bytes(self._site.ledger.lines_from(gate.last_spend["index"])[0])
         draft.replace(self._last_spend)
         self._noted_releases, spend = gate.releases, gate.last_spend
         log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})

@@ -24,6 +24,7 @@ from veilfed.deployment import coordinator_process
 from veilfed.deployment.connection import is_serving
 from veilfed.deployment.loopback import COORDINATOR
 from veilfed.deployment.rosters import agree
+from veilfed.federation.computation import Computation
 
 PAIR = {"a": 100, "b": 100}
 # What a test waits for a site that it has stopped on purpose.
@@ -59,6 +60,7 @@ def test_every_site_ends_with_the_model_and_its_ledger(tmp_path, noise, protecti
     assert hub.model.exists() == (protection == "masks")
     assert veilfed.audit_folder(hub.path).ok
     assert veilfed.audit_folder(parties.run("a").path, coordinator=hub.path).ok
+    assert [path.parent.parent.name for path in tmp_path.glob("a/**/split.json")] == ["private"]
     (run,) = parties.status("a")["runs"]
     assert run["state"] == veilfed.status(hub.path)["state"] == "finished"
     assert run["sites"]["a"]["epsilon"] == summary["sites"]["a"]["epsilon"] > 0
@@ -208,3 +210,17 @@ def test_parties_can_bring_a_module_and_a_table_from_python(tmp_path):
         site.result(PATIENCE)
     assert running.result(PATIENCE)["rounds"] == 3
     module.load_state_dict(safetensors.torch.load_file(parties.run("b").model))
+
+
+def test_a_first_release_that_fails_is_still_charged(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    parties = approved(tmp_path, PAIR)
+    monkeypatch.setattr(Computation, "run", fail)
+    monkeypatch.setattr(coordinator_process, "RECONNECT_GRACE_SECONDS", BRIEFLY)
+    running = parties.coordinate(on_attempt=interrupt_after(1))
+    for site in [parties.join(site) for site in PAIR]:
+        assert isinstance(site.exception(PATIENCE), MemoryError)
+    assert isinstance(running.exception(PATIENCE), Interruption)
+    assert parties.history("a")[-1]["kind"] == "release"
