@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dp.sgd.calls import Unsupported
 
 
-def _additive(mask: Tensor, like: Tensor) -> Tensor:
+def additive(mask: Tensor, like: Tensor) -> Tensor:
     if mask.is_floating_point():
         return mask
     return like.new_zeros(mask.shape).masked_fill_(mask, float("-inf"))
@@ -30,10 +30,10 @@ def _attend(
 
     mask = None
     if attn_mask is not None:
-        mask = _additive(attn_mask, queries)
+        mask = additive(attn_mask, queries)
         mask = mask.unflatten(0, (-1, heads)) if mask.dim() == 3 else mask
     if key_padding_mask is not None:
-        padding = _additive(key_padding_mask, queries)[:, None, None]
+        padding = additive(key_padding_mask, queries)[:, None, None]
         mask = padding if mask is None else mask + padding
 
     if need_weights:

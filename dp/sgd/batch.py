@@ -61,6 +61,16 @@ class Chunk(NamedTuple):
         weights = None if self.weights is None else self.weights[index : index + 1]
         return Chunk(self.records.rows(rows), 1, weights)
 
+    def padded(self, least_rows: int) -> "Chunk":
+        """Filled up with copies of the first unit that have no weight."""
+        copies = least_rows // self.rows_per_unit - self.units
+        if copies <= 0:
+            return self
+        rows = [*range(len(self.records)), *[*range(self.rows_per_unit)] * copies]
+        weights = torch.zeros(self.units + copies, device=self.records.targets.device)
+        weights[: self.units] = 1 if self.weights is None else self.weights
+        return Chunk(self.records.rows(rows), len(weights), weights)
+
 
 def even_slices(count: int, most: int) -> Iterator[slice]:
     """The fewest slices of at most `most` items, nearly equal, so that none is a costly stub."""

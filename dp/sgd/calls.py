@@ -18,6 +18,7 @@ class Call(Protocol):
     """One call of a function during the forward pass over a chunk."""
 
     units: int
+    rows: int
     rearranges: bool
 
     def trains(self, value: Any) -> bool:

@@ -5,17 +5,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dp.sgd.calls import Call, Found, Unsupported, by_position
-from dp.sgd.gradients import Lookups
+from dp.sgd.gradients import TableRows
 
 
-def _without_padding(lookups: Lookups, padding_idx: int | None) -> Lookups:
-    if padding_idx is not None:
-        kept = (lookups.ids != padding_idx % lookups.table_rows).nonzero().view(-1)
-        lookups.ids, lookups.sources, lookups.scales = (
-            values.index_select(0, kept)
-            for values in (lookups.ids, lookups.sources, lookups.scales)
-        )
-    return lookups
+def _table_rows(
+    gradients: Tensor,
+    ids: Tensor,
+    sources: Tensor,
+    scales: Tensor | None,
+    table_rows: int,
+) -> TableRows:
+    """Lookup i adds `scales[i]` times vector `sources[i]` of (units, positions, width) to a row."""
+    units, positions, width = gradients.shape
+    keys, places = (sources // positions * table_rows + ids).unique(return_inverse=True)
+    owners, vectors = keys // table_rows, gradients.flatten(0, 1)
+    if positions == 1 and scales is not None:
+        # One bag: every row is a multiple of the same vector.
+        multiples = scales.new_zeros(len(keys)).index_add_(0, places, scales)
+        values = vectors.index_select(0, owners).mul_(multiples[:, None])
+    else:
+        terms = vectors.index_select(0, sources)
+        terms = terms if scales is None else terms.mul_(scales[:, None])
+        values = gradients.new_zeros(len(keys), width).index_add_(0, places, terms)
+    return TableRows(values, keys - owners * table_rows, owners, units)
+
+
+def _not_padding(ids: Tensor, padding_idx: int | None, table_rows: int) -> Tensor:
+    if padding_idx is None:
+        return torch.arange(len(ids), device=ids.device)
+    return (ids != padding_idx % table_rows).nonzero().view(-1)
 
 
 def embedding(
@@ -35,9 +53,8 @@ def embedding(
     def found(gradient: Tensor) -> Found:
         gradient = by_position(call, gradient.view(*input.shape, width), width)
         ids = call.by_unit(input).reshape(-1).long()
-        sources = torch.arange(len(ids), device=ids.device)
-        lookups = Lookups(gradient, ids, sources, gradient.new_ones(len(ids)), table_rows)
-        yield weight, _without_padding(lookups, padding_idx)
+        kept = _not_padding(ids, padding_idx, table_rows)
+        yield weight, _table_rows(gradient, ids.index_select(0, kept), kept, None, table_rows)
 
     output = F.embedding(input.reshape(-1), weight, padding_idx)
     return call.watch(output, found).view(*input.shape, width)
@@ -73,17 +90,18 @@ def embedding_bag(
 
     def found(gradient: Tensor) -> Found:
         ids = input.reshape(-1).long()
-        places = torch.arange(len(ids), device=ids.device)
+        kept = _not_padding(ids, padding_idx, len(weight))
         if offsets is None:
-            bags = places // input.shape[1]
+            bags = kept // input.shape[1]
         else:
-            bags = torch.bucketize(places, offsets[1 : len(gradient)].long(), right=True)
-        scales = gradient.new_ones(len(ids)) if per_sample_weights is None else per_sample_weights
+            bags = torch.bucketize(kept, offsets[1 : len(gradient)].long(), right=True)
+        if per_sample_weights is not None:
+            scales = per_sample_weights.reshape(-1)[kept]
+        elif mode == "mean":
+            scales = bags.bincount().to(gradient).reciprocal_().index_select(0, bags)
+        else:
+            scales = gradient.new_ones(len(kept))
         by_unit = by_position(call, gradient, weight.shape[1])
-        lookups = Lookups(by_unit, ids, bags, scales.reshape(-1), len(weight))
-        lookups = _without_padding(lookups, padding_idx)
-        if mode == "mean":
-            lookups.scales = lookups.scales / lookups.sources.bincount()[lookups.sources]
-        yield weight, lookups
+        yield weight, _table_rows(by_unit, ids.index_select(0, kept), bags, scales, len(weight))
 
     return call.watch(output, found)

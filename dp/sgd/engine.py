@@ -1,14 +1,14 @@
 """The sum of clipped per-unit gradients, by the fastest path that is exact for the model."""
 
 import math
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from dp.errors import DpError
+from dp.randomness import Randomness
 from dp.sgd import preflight
 from dp.sgd.batch import Batch, Chunk, chunks
 from dp.sgd.calls import Unsupported
@@ -18,6 +18,8 @@ from dp.sgd.tuned import TunedPath
 
 # A ReLU or a maximum that rounds the other way moves a gradient by less than this.
 GRADIENT_TOLERANCE = 1e-2
+# Fewer rows go to other kernels, whose other rounding crafted weights could magnify.
+LEAST_ROWS = 8
 PLAIN_CHUNK_ROWS = 256
 
 
@@ -25,8 +27,8 @@ class Path(Protocol):
     name: str
     most_rows: int
 
-    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
-        """Add the chunk's clipped gradients to the total, or raise before changing it."""
+    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
+        """Add the clipped gradients, or raise first. Returns how many units were not finite."""
 
 
 class Engine:
@@ -51,6 +53,8 @@ class Engine:
         self._reference = ReferencePath(self._objective)
         self._signature = _signature(example)
         self._draws = False
+        # How many units the last sum left out. This depends on records, and must stay at the site.
+        self.left_out = 0
         self.notes: list[str] = []
         with (
             seeded_torch(0, self._device),
@@ -95,7 +99,8 @@ class Engine:
             batch = Batch(batch.inputs, batch.targets, batch.owners, weights)
         if not self._objective.model.training:
             self._objective.model.train()
-        self._objective.seeds = _seeds(seed) if self._draws else None
+        self._objective.randomness = _randomness(seed) if self._draws else None
+        self.left_out = 0
         total = FlatGradient(self._parameters)
         with torch.enable_grad():
             for chunk in chunks(batch, self._path.most_rows):
@@ -103,12 +108,25 @@ class Engine:
         return total.vector
 
     def _add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
-        # An error would tell of the record that caused it, so that record alone is left out.
-        fits = self._path is not self._reference and len(chunk.records) <= self._path.most_rows
-        if fits and _succeeds(self._path, chunk, clip, total):
+        """An error would tell of the record that caused it, so that unit alone is left out."""
+        path = self._path
+        fits = path is not self._reference and len(chunk.records) <= path.most_rows
+        if fits and self._adds(path, chunk.padded(min(LEAST_ROWS, path.most_rows)), clip, total):
             return
-        for index in range(chunk.units):
-            _succeeds(self._reference, chunk.unit(index), clip, total)
+        if chunk.units > 1:
+            # By the same path where possible, so that the others' gradients round as before.
+            for index in range(chunk.units):
+                self._add(chunk.unit(index), clip, total)
+        elif not self._adds(self._reference, chunk, clip, total):
+            self.left_out += 1
+
+    def _adds(self, path: Path, chunk: Chunk, clip: float, total: FlatGradient) -> bool:
+        try:
+            self.left_out += path.add(chunk, clip, total)
+        except Exception as error:
+            _stop_if_out_of_memory(error)
+            return False
+        return True
 
     def _choose(self, probe: Batch, kind: str) -> Path:
         objective = self._objective
@@ -148,6 +166,7 @@ class Engine:
                     self._compare(self._probe_sum(path, probe), expected)
                 if self._draws:
                     # Opacus cannot replay a random layer, and only a pass with dropout shows it.
+                    objective.randomness = Randomness.seeded(0)
                     self._probe_sum(path, probe)
             except Exception as error:
                 _stop_if_out_of_memory(error)
@@ -156,6 +175,8 @@ class Engine:
                 failures.pop(name, None)
                 chosen = path
                 break
+            finally:
+                objective.randomness = None
         if failures:
             self.notes.append(f"Training with {chosen.name}: {'; '.join(failures.values())}.")
         return chosen
@@ -183,23 +204,15 @@ class Engine:
 def plain_sum(model: nn.Module, loss: Loss, batch: Batch, seed: int | None = None) -> Tensor:
     """The flat sum over units of their gradients, unclipped: a baseline without privacy."""
     parameters = trainable(model)
-    objective = Objective(model if model.training else model.train(), loss, seeds=_seeds(seed))
-    total = FlatGradient(parameters)
+    objective = Objective(model if model.training else model.train(), loss)
+    total, randomness = FlatGradient(parameters), _randomness(seed)
     with torch.enable_grad():
         for chunk in chunks(batch.to(parameters[0].device), PLAIN_CHUNK_ROWS):
-            losses = objective.losses(chunk.records).view(chunk.units, -1).mean(1)
+            with seeded_torch(int.from_bytes(randomness.bytes(7)), parameters[0].device):
+                losses = objective.losses(chunk.records).view(chunk.units, -1).mean(1)
             weighted = losses if chunk.weights is None else losses * chunk.weights
             total.add_gradient(weighted.sum(), parameters)
     return total.vector
-
-
-def _succeeds(path: Path, chunk: Chunk, clip: float, total: FlatGradient) -> bool:
-    try:
-        path.add(chunk, clip, total)
-    except Exception as error:
-        _stop_if_out_of_memory(error)
-        return False
-    return True
 
 
 def _stop_if_out_of_memory(error: Exception) -> None:
@@ -211,10 +224,8 @@ def _stop_if_out_of_memory(error: Exception) -> None:
         ) from None
 
 
-def _seeds(seed: int | None) -> Iterator[int]:
-    generator = random.Random(seed)
-    while True:
-        yield generator.getrandbits(63)
+def _randomness(seed: int | None) -> Randomness:
+    return Randomness.system() if seed is None else Randomness.seeded(seed)
 
 
 def _generator_state(device: torch.device) -> Tensor:

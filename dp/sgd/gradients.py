@@ -18,7 +18,11 @@ from dp.sgd.kernels import add_product
 
 # Squares below float32's range vanish, which matters when the other factor is huge.
 UNDERFLOW = 1e-30
-# Terms of a ghost norm can cancel; its error is relative to the sum of their sizes.
+ROUNDING = 2.0**-24
+# A ghost norm whose square could be off by more than this share is taken again in float64.
+MOST_ERROR = 1e-3
+# Such a square is raised by this share of its terms' size, so that after clipping no term is
+# over a thousand clips, and large enough to round away other units in the sum.
 CANCELLATION = 1e-6
 # Writing a value to memory and reading it twice costs about this many multiplications.
 MEMORY_COST = 28
@@ -40,6 +44,14 @@ def ghost_is_cheaper(positions: int, outputs: int, inputs: int) -> bool:
     # for the sum at twice that speed.
     ghost = 2 * positions**2 * (outputs + inputs) + positions * outputs * inputs / 2
     return positions == 1 or ghost < (positions + MEMORY_COST) * outputs * inputs
+
+
+def _ghost_squares(gradients: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Each unit's squared norm, and what that would be if no terms cancelled."""
+    left, right = gradients @ gradients.mT, inputs @ inputs.mT
+    lengths = [(gram.diagonal(0, 1, 2) + UNDERFLOW).sqrt_() for gram in (left, right)]
+    sizes = (lengths[0] * lengths[1]).sum(1).square_()
+    return left.mul_(right).sum(2).sum(1), sizes
 
 
 def _zeroed(values: Tensor, keep: Tensor) -> Tensor:
@@ -91,11 +103,16 @@ class Outer:
         if inputs.shape[1] == 1:
             left = squared_norms(gradients).add_(UNDERFLOW)
             return left.mul_(squared_norms(inputs).add_(UNDERFLOW)).view(-1)
-        left, right = gradients @ gradients.mT, inputs @ inputs.mT
-        sizes = (left.diagonal(0, 1, 2) + UNDERFLOW) * (right.diagonal(0, 1, 2) + UNDERFLOW)
-        error = sizes.sqrt().sum(1).square_().mul_(CANCELLATION)
-        error.add_((left.diagonal(0, 1, 2) + right.diagonal(0, 1, 2)).sum(1), alpha=UNDERFLOW)
-        return left.mul_(right).sum((1, 2)).clamp_(min=0).add_(error)
+        squares, sizes = _ghost_squares(gradients, inputs)
+        # The worst that rounding can do: it grows with the length of each product and sum.
+        error = sizes * (
+            ROUNDING * (gradients.shape[2] + inputs.shape[2] + 2 * inputs.shape[1] + 2)
+        )
+        doubtful = (error > squares * MOST_ERROR).nonzero().view(-1)
+        if len(doubtful):
+            exact, _ = _ghost_squares(gradients[doubtful].double(), inputs[doubtful].double())
+            squares[doubtful], error[doubtful] = exact.float(), sizes[doubtful] * CANCELLATION
+        return squares.add_(error)
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         gradients, inputs = self.gradients, self.inputs
@@ -131,52 +148,35 @@ class Outer:
 
 
 @dataclass(slots=True)
-class Lookups:
-    """Rows of an embedding table: lookup i adds `scales[i]` times one of `gradients` to `ids[i]`.
+class TableRows:
+    """The rows of an embedding table that each unit touches: `values[i]` at row `ids[i]`.
 
-    `gradients` is (units, positions, width), and `sources[i]` counts through its first two axes.
+    Each pair of owner and row occurs once. Large lookups that cancel within a unit would
+    otherwise pass its clip, and round away the other units' share of the sum.
     """
 
-    gradients: Tensor
+    values: Tensor
     ids: Tensor
-    sources: Tensor
-    scales: Tensor
-    table_rows: int
-
-    def _keys(self) -> Tensor:
-        return self.sources // self.gradients.shape[1] * self.table_rows + self.ids
-
-    def _rows(self, scales: Tensor) -> Tensor:
-        return self.gradients.flatten(0, 1).index_select(0, self.sources).mul_(scales[:, None])
+    owners: Tensor
+    units: int
 
     def squares(self) -> Tensor:
-        units, positions, width = self.gradients.shape
-        keys, places = self._keys().unique(return_inverse=True)
-        owners, squares = keys // self.table_rows, self.gradients.new_zeros(units)
-        if positions == 1:
-            # One bag: every row of the gradient is a multiple of the same vector.
-            multiples = self.scales.new_zeros(len(keys)).index_add_(0, places, self.scales)
-            squares.index_add_(0, owners, multiples.square_()).add_(UNDERFLOW)
-            return squares.mul_(squared_norms(self.gradients).view(-1).add_(UNDERFLOW))
-        rows = self.gradients.new_zeros(len(keys), width)
-        rows.index_add_(0, places, self._rows(self.scales))
-        return squares.index_add_(0, owners, squared_norms(rows))
+        squares = self.values.new_zeros(self.units)
+        return squares.index_add_(0, self.owners, squared_norms(self.values))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        scales = self.scales * factors[self.sources // self.gradients.shape[1]]
-        total.index_add_(0, self.ids, self._rows(scales))
+        total.index_add_(0, self.ids, self.values * factors.index_select(0, self.owners)[:, None])
 
     def only(self, keep: Tensor) -> Self:
-        scales = _zeroed(self.scales, keep[self.sources // self.gradients.shape[1]])
-        return replace(self, gradients=_zeroed(self.gradients, keep), scales=scales)
+        return replace(self, values=_zeroed(self.values, keep[self.owners]))
 
     def dense(self, shape: torch.Size) -> Tensor:
-        units = len(self.gradients)
-        rows = self.gradients.new_zeros(units * self.table_rows, shape[1])
-        return rows.index_add_(0, self._keys(), self._rows(self.scales)).view(units, -1)
+        tables = self.values.new_zeros(self.units, *shape)
+        tables[self.owners, self.ids] = self.values
+        return tables.flatten(1)
 
 
-UnitGradients = Dense | Outer | Lookups
+UnitGradients = Dense | Outer | TableRows
 
 
 def combine(uses: Sequence[UnitGradients], shape: torch.Size) -> UnitGradients:
@@ -197,18 +197,21 @@ def combine(uses: Sequence[UnitGradients], shape: torch.Size) -> UnitGradients:
 
 def add_clipped(
     parts: Sequence[tuple[UnitGradients, Tensor]], clip: float, weights: Tensor | None
-) -> None:
+) -> int:
     """Clip each unit's whole gradient and add it to the totals; `parts` pairs the two by parameter.
 
-    A unit whose norm is not finite adds exactly zero.
+    A unit whose norm is not finite adds exactly zero. Returns how many did, of those with weight.
     """
     norms = torch.stack([gradients.squares() for gradients, _ in parts]).sum(0).sqrt_()
     factors = norms.clamp(min=clip).reciprocal_().mul_(clip)
     if weights is not None:
         factors.mul_(weights)
+    left_out = 0
     if not math.isfinite(norms.max().item()):
         keep = norms.isfinite()
+        left_out = int((~keep if weights is None else ~keep & (weights > 0)).sum())
         factors = _zeroed(factors, keep)
         parts = [(gradients.only(keep), total) for gradients, total in parts]
     for gradients, total in parts:
         gradients.add_to(total, factors)
+    return left_out

@@ -1,8 +1,10 @@
 """Large matrix products and tanh through oneDNN.
 
 Torch hands both to MKL, which on AMD's AVX-512 processors runs at less than half the
-speed of the oneDNN kernels that torch also ships. The choice follows from shapes and the
-instruction set, never from a timing.
+speed of the oneDNN kernels that torch also ships.
+
+For the model's own layers the choice follows from the size of one record, and never from how many
+were drawn: kernels round differently, and weights can be crafted to magnify that.
 """
 
 from typing import Any
@@ -11,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Below this many multiplications, preparing the kernel costs more than it saves.
+# Below these, preparing the kernel costs more than it saves.
 LEAST_MULTIPLICATIONS = 4_000_000
-LEAST_TANH_VALUES = 50_000
+LEAST_RECORD_MULTIPLICATIONS = 60_000
+LEAST_RECORD_TANH_VALUES = 768
 
 _AVAILABLE = (
     torch.backends.mkldnn.is_available()
@@ -22,13 +25,8 @@ _AVAILABLE = (
 )
 
 
-def _is_large(rows: Tensor, weight: Tensor) -> bool:
-    return (
-        _AVAILABLE
-        and rows.numel() * weight.shape[0] >= LEAST_MULTIPLICATIONS
-        and rows.is_cpu
-        and rows.dtype == weight.dtype == torch.float32
-    )
+def _fits(*tensors: Tensor) -> bool:
+    return _AVAILABLE and all(part.is_cpu and part.dtype == torch.float32 for part in tensors)
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -40,7 +38,7 @@ def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, outside autograd."""
-    if _is_large(left, right.T):
+    if left.numel() * right.shape[1] >= LEAST_MULTIPLICATIONS and _fits(left, right):
         total.add_(_onednn_linear(left, right.T, None))
     else:
         total.addmm_(left, right)
@@ -60,10 +58,11 @@ class _Linear(torch.autograd.Function):
 
 
 def linear_without_weight_gradient(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None
+    records: int, input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """`F.linear` for a caller that wants no gradient of the weight or the bias from autograd."""
-    if weight.dim() == 2 and _is_large(input, weight):
+    large = input.numel() * len(weight) >= LEAST_RECORD_MULTIPLICATIONS * records
+    if large and weight.dim() == 2 and _fits(input, weight):
         return _Linear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
 
@@ -74,7 +73,7 @@ class _Tanh(torch.autograd.Function):
         output = torch.empty_like(values)
         # Flat, in memory order, so that channels-last tensors need no transposing.
         flat = output.copy_(values).as_strided((values.numel(),), (1,))
-        flat.copy_(flat.to_mkldnn().tanh_().to_dense())  # type: ignore[attr-defined]
+        flat.copy_(flat.to_mkldnn().tanh_().to_dense())
         ctx.save_for_backward(output)
         return output
 
@@ -83,6 +82,6 @@ class _Tanh(torch.autograd.Function):
         return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
 
 
-def tanh(input: Tensor) -> Tensor:
-    large = input.numel() >= LEAST_TANH_VALUES and input.is_cpu and input.dtype == torch.float32
-    return _Tanh.apply(input) if _AVAILABLE and large else torch.tanh(input)
+def tanh(records: int, input: Tensor) -> Tensor:
+    large = input.numel() >= LEAST_RECORD_TANH_VALUES * records
+    return _Tanh.apply(input) if large and _fits(input) else torch.tanh(input)

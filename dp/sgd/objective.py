@@ -2,14 +2,17 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from dp.randomness import Randomness
 from dp.sgd.batch import Batch
+from dp.sgd.dropout import SecretDropout
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -20,7 +23,7 @@ _GENERATOR_LOCK = threading.RLock()
 def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Lend torch's global generator, seeded, to one thread, and put its state back afterwards.
 
-    Dropout and layer constructors take no generator of their own.
+    Layer constructors and random layers take no generator of their own.
     """
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
@@ -50,8 +53,8 @@ class Objective:
     least_rows: int = 1
     # Buffers that count calls would tell how many records were drawn: (module, name, value).
     held_buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
-    # Set during a step of a model that draws random numbers: a seed for each forward pass.
-    seeds: Iterator[int] | None = None
+    # Set during a step of a model that draws random numbers.
+    randomness: Randomness | None = None
 
     def outputs(self, records: Batch) -> Any:
         inputs = records.inputs
@@ -61,14 +64,18 @@ class Objective:
             for module, name, value in self.held_buffers:
                 setattr(module, name, value.clone())
 
-    def losses(self, records: Batch) -> Tensor:
-        """One loss for each row."""
+    def losses(self, records: Batch, mode: TorchFunctionMode | None = None) -> Tensor:
+        """One loss for each row. `mode` sees the model's calls before anything else does."""
         rows = len(records)
         if rows < self.least_rows:
-            return self.losses(records.rows([0] * self.least_rows))[:1]
-        if self.seeds is None:
-            return self.loss(self.outputs(records), records.targets).reshape(rows)
-        with seeded_torch(next(self.seeds), records.targets.device):
+            return self.losses(records.rows([0] * self.least_rows), mode)[:1]
+        with ExitStack() as stack:
+            if self.randomness is not None:
+                seed = int.from_bytes(self.randomness.bytes(7))
+                stack.enter_context(seeded_torch(seed, records.targets.device))
+                stack.enter_context(SecretDropout(self.randomness))
+            if mode is not None:
+                stack.enter_context(mode)
             return self.loss(self.outputs(records), records.targets).reshape(rows)
 
 

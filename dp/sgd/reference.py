@@ -18,7 +18,8 @@ class ReferencePath:
         self.objective = objective
         self.parameters = trainable(objective.model)
 
-    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
+    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
+        left_out = 0
         for index in range(chunk.units):
             records, _, weights = chunk.unit(index)
             gradient = FlatGradient(self.parameters)
@@ -26,4 +27,6 @@ class ReferencePath:
                 share = self.objective.losses(records.rows(part)).sum() / len(records)
                 gradient.add_gradient(share, self.parameters)
             with torch.no_grad():
-                add_clipped([(Dense(gradient.vector[None]), total.vector)], clip, weights)
+                parts = [(Dense(gradient.vector[None]), total.vector)]
+                left_out += add_clipped(parts, clip, weights)
+        return left_out

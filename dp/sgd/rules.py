@@ -31,9 +31,9 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None
             yield bias, summed(gradient)
 
     if input.dim() == 2:
-        return call.watch(linear_without_weight_gradient(input, weight, bias), found)
+        return call.watch(linear_without_weight_gradient(call.rows, input, weight, bias), found)
     # On more axes torch returns a view, and changing that in place would bypass the watch.
-    output = linear_without_weight_gradient(input.reshape(-1, inputs), weight, bias)
+    output = linear_without_weight_gradient(call.rows, input.reshape(-1, inputs), weight, bias)
     return call.watch(output, found).view(shape)
 
 

@@ -87,12 +87,11 @@ class OpacusPath:
         weights = sum(parameter.numel() for parameter in self.parameters)
         self.most_rows = min(max(CHUNK_VALUES // weights, 2), MOST_CHUNK_ROWS)
 
-    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
+    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
         for own, parameter in zip(self._own, self.parameters, strict=True):
             own.data = parameter.data
         try:
-            with _OutOfPlace():
-                losses = replace(self.objective, model=self._twin).losses(chunk.records)
+            losses = replace(self.objective, model=self._twin).losses(chunk.records, _OutOfPlace())
             (losses.sum() / chunk.rows_per_unit).backward()
             rows = max(len(chunk.records), self.objective.least_rows)
             parts = [
@@ -101,7 +100,7 @@ class OpacusPath:
                 if own.grad_sample is not None
             ]
             with torch.no_grad():
-                add_clipped(parts, clip, chunk.weights)
+                return add_clipped(parts, clip, chunk.weights)
         finally:
             self._forget()
 

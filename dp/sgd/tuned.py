@@ -9,6 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,11 +51,14 @@ class _Interceptor(TorchFunctionMode):
     """Sends each call that involves a trainable parameter to `with_parameter`."""
 
     rearranges = False
+    rows = 0
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
         # Parameters, and tensors made from parameters alone, by id: the indices of those.
-        self.roots = {id(parameter): (index,) for index, parameter in enumerate(parameters)}
+        self.roots: dict[int, tuple[int, ...]] = {
+            id(parameter): (index,) for index, parameter in enumerate(parameters)
+        }
         self._alive: list[Tensor] = []
 
     def __torch_function__(
@@ -70,7 +74,7 @@ class _Interceptor(TorchFunctionMode):
             roots += self.roots.get(id(value), ())
         if not roots or not torch.is_grad_enabled():
             if self.rearranges and not kwargs:
-                function = _substitute(function, args)
+                function = _substitute(function, args, self.rows)
             return function(*args, **kwargs)
         axes = args[0].dim() if args and isinstance(args[0], Tensor) else 0
         return self.with_parameter((function, roots[0], axes), roots, args, kwargs)
@@ -87,13 +91,13 @@ class _Interceptor(TorchFunctionMode):
         return result
 
 
-def _substitute(function: Function, args: tuple[Any, ...]) -> Function:
+def _substitute(function: Function, args: tuple[Any, ...], rows: int) -> Function:
     if function is Tensor.view and not isinstance(args[-1], torch.dtype):
         # A channels-last tensor cannot always be viewed as the model's author expected.
         return Tensor.reshape
     if function is F.linear and not _differentiable(args[1:]):
-        return linear_without_weight_gradient
-    return tanh if function is torch.tanh or function is Tensor.tanh else function
+        return partial(linear_without_weight_gradient, rows)
+    return partial(tanh, rows) if function is torch.tanh or function is Tensor.tanh else function
 
 
 def _differentiable(result: Any) -> list[Tensor]:
@@ -151,7 +155,7 @@ class _Call:
 
     def __init__(self, tape: "_Tape", layout: Layout) -> None:
         self._tape, self._layout = tape, layout
-        self.units, self.rearranges = tape.units, tape.rearranges
+        self.units, self.rows, self.rearranges = tape.units, tape.rows, tape.rearranges
 
     def trains(self, value: Any) -> bool:
         return id(value) in self._tape.roots
@@ -222,11 +226,10 @@ class TunedPath:
 
         return layer_rule(self.objective.model, self.parameters[index], function)
 
-    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> None:
+    def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
         tape = _Tape(self, chunk)
         try:
-            with tape:
-                losses = self.objective.losses(chunk.records)
+            losses = self.objective.losses(chunk.records, tape)
             gradients = torch.autograd.grad(
                 losses.sum() / chunk.rows_per_unit,
                 [edge for edge, _ in tape.watched],
@@ -234,7 +237,9 @@ class TunedPath:
             )
             with torch.no_grad():
                 parts = self._by_parameter(tape, gradients)
-                add_clipped([(part, total.views[i]) for i, part in parts], clip, chunk.weights)
+                return add_clipped(
+                    [(part, total.views[i]) for i, part in parts], clip, chunk.weights
+                )
         finally:
             # The rules refer back to the tape: a cycle would keep the chunk's tensors alive.
             tape.watched.clear()

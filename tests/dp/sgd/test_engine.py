@@ -143,8 +143,9 @@ def test_a_record_that_raises_adds_zero_and_says_nothing(kind):
     expected = reference_sum(model, cross_entropy, batch.rows([0, 2, 4]), 0.5)
     batch.inputs[1, 0], batch.targets[3] = 123456, 77
     assert_same_sum(engine.clipped_sum(batch, 0.5), expected)
+    assert engine.left_out == 2
     assert_same_sum(without_fallback(engine).clipped_sum(batch.rows([0, 2, 4]), 0.5), expected)
-    assert engine.notes == []
+    assert (engine.notes, engine.left_out) == ([], 0)
 
 
 def test_a_layer_that_sees_only_some_rows_is_still_exact():

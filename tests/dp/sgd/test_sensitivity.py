@@ -139,7 +139,7 @@ def test_a_nan_record_adds_exactly_zero(name, kind):
     silenced = engine.clipped_sum(replace(batch, weights=torch.tensor([1.0, 1, 0, 1, 1])), 0.1)
     batch.inputs[2] = torch.nan
     assert silenced.any()
-    assert torch.equal(engine.clipped_sum(batch, 0.1), silenced)
+    assert torch.equal(engine.clipped_sum(batch, 0.1), silenced) and engine.left_out == 1
 
 
 def test_tokens_that_nearly_cancel_cannot_slip_past_the_clip():

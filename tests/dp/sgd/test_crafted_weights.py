@@ -1,0 +1,49 @@
+"""A coordinator chooses the weights, and may choose them so that rounding matters."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from dp.sgd.batch import Batch
+from dp.sgd.engine import Engine
+from dp.sgd.gradients import Outer
+from tests.support.sgd import WORDS, cross_entropy, head, records
+
+
+def test_lookups_that_cancel_within_a_person_leave_the_others_alone():
+    model = nn.Sequential(nn.EmbeddingBag(WORDS, 4, mode="sum"), nn.Linear(4, 2, bias=False))
+    engine = Engine(model, cross_entropy, replace(records(1, 4), targets=torch.arange(4) % 2))
+    model[0].weight.data.zero_()
+    model[1].weight.data = torch.tensor([[1e9] * 4, [-1e9] * 4])
+    owners, targets = torch.arange(102).clamp(max=100), (torch.arange(102) == 101).long()
+    batch = Batch(torch.full((102, 1), 5), targets, owners)
+    others = engine.clipped_sum(batch.rows(slice(100)), 1.0)
+    assert others.norm() == pytest.approx(100, rel=1e-4)
+    assert (engine.clipped_sum(batch, 1.0) - others).norm() <= 1.0001
+
+
+@pytest.mark.parametrize("width", [30, 4096, 50_000])
+def test_a_ghost_norm_is_never_too_small_however_wide_the_layer(width):
+    torch.manual_seed(0)
+    gaps = torch.logspace(-4, 0, 60)
+    first = (0.5 + 1.5 * torch.rand(60, 1)).expand(60, width)
+    inputs = torch.stack([first, first * (1 + gaps[:, None])], 1)
+    gradients = torch.tensor([[1.0], [-1.0]]).expand(60, 2, 32)
+    exact = 32 * (inputs[:, 0].double() - inputs[:, 1]).square().sum(1)
+    ratios = Outer(gradients, inputs).squares() / exact
+    assert ratios.min() >= 1 and ratios[gaps > 0.1].max() < 1.002
+
+
+def test_the_number_of_records_does_not_change_how_the_others_round():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(20, 512), nn.Tanh(), nn.Linear(512, 128), nn.Tanh(), head(128))
+    engine = Engine(model, cross_entropy, records((20,), 4))
+    # The second layer adds up large terms that cancel, so its output is all rounding error.
+    model[0].bias.data.fill_(50)
+    terms = torch.randn(128, 256) * 1e6
+    model[2].weight.data = torch.cat([terms, -terms], 1)[:, torch.randperm(512)].contiguous()
+    batch = records((20,), 110)
+    sums = [engine.clipped_sum(batch.rows(slice(count)), 1.0) for count in range(111)]
+    assert torch.stack(sums).diff(dim=0).norm(dim=1).max() <= 1.001
