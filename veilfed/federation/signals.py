@@ -15,6 +15,7 @@ from feddaaw.standing import Standing
 from secure_agg.errors import PeerError
 from veilfed.federation.holding import Holding
 from veilfed.federation.job import Job
+from veilfed.models.layout import Layout, TensorSlot
 
 
 def measure(
@@ -44,11 +45,17 @@ def measure(
             "doubt": doubt,
         }
     if trained is not None and job.weighting.uses_signals:
-        first = holding.learner.layout[0]
+        first = first_layer(holding.learner.layout)
         signals["cosine"] = cosine(
             *(model[first.start : first.stop] for model in (received, trained))
         )
     return signals
+
+
+def first_layer(layout: Layout) -> TensorSlot:
+    """The first matrix or kernel. A bias or a class token has too few values for a steady angle."""
+    matrices = (slot for slot in layout if sum(side > 1 for side in slot.shape) >= 2)
+    return next(matrices, max(layout, key=lambda slot: slot.stop - slot.start))
 
 
 def read_signal(signals: Any) -> Signal:

@@ -6,7 +6,8 @@ import pytest
 import veilfed
 from feddaaw.errors import FeddaawError
 from tests.support.federation import Federation, blobs, entries, site_data, small_plan
-from veilfed.federation.signals import read_signal
+from veilfed.federation.signals import first_layer, read_signal
+from veilfed.models.layout import TensorSlot
 from veilfed.runs.folder import RunFolder
 
 SIZES = (2000,) * 4
@@ -122,6 +123,15 @@ def test_the_logged_validation_accuracy_pools_the_counts_of_the_received_model(t
     pooled = np.mean(counts[:, 0] / counts.sum(axis=1))
     assert federation.attempts()[-1]["validation_accuracy"] == pytest.approx(pooled)
     assert pooled == pytest.approx(0.75, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "chosen"),
+    [([(2,), (1, 1, 64), (4, 1, 3, 3), (99, 99)], 2), ([(1,), (1, 30)], 1), ([(), (5,)], 1)],
+)
+def test_the_cosine_is_of_the_first_matrix_or_else_the_largest_tensor(shapes, chosen):
+    layout = tuple(TensorSlot("t", shape, 0, int(np.prod(shape))) for shape in shapes)
+    assert first_layer(layout) is layout[chosen]
 
 
 GOOD = {"scored": "trained", "counts": [[3.5, -1]], "accuracy": 0.9, "deviation": 0.1, "doubt": 0}
