@@ -64,6 +64,8 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.model.hidden and plan.model.name in ("scattering", "text"):
         profile = PROFILES["mlp"]
     plan = _unless_stated(plan, averaging=round(1 - 1 / max(1, AVERAGED_SHARE * plan.rounds), 4))
+    if _suits_adam(plan):
+        plan = _unless_stated(plan, optimizer="adam")
     if plan.one_step_rounds and plan.training.optimizer == "sgd":
         plan = _unless_stated(plan, momentum=ONE_STEP_MOMENTUM)
     mean_size = sum(sizes.values()) / len(sizes)
@@ -74,6 +76,14 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.training.optimizer == "adam":
         return plan.with_values("training", learning_rate=profile.adam_rate)
     return plan
+
+
+def _suits_adam(plan: Plan) -> bool:
+    """Unclipped regression is stable only at SGD rates that learn little. Strategies other than a
+    plain mean may count on SGD's steps."""
+    plain_mean = plan.aggregation.strategy in ("fedavg", "feddaaw", "feddaaw-paper")
+    unclipped = not plan.privacy.enabled and plan.task.kind == "regression"
+    return unclipped and plain_mean and "momentum" not in plan.training.model_fields_set
 
 
 def _private_training(plan: Plan, profile: Profile, mean_size: float, sites: int) -> Plan:

@@ -39,6 +39,13 @@ def test_a_stated_learning_rate_leaves_the_rest_plain():
     assert (training.momentum, training.averaging, training.local_steps) == (0, 0, 1)
 
 
+@pytest.mark.parametrize(("strategy", "optimizer"), [("fedavg", "adam"), ("scaffold", "sgd")])
+def test_plain_regression_uses_adam_where_the_strategy_allows(strategy, optimizer):
+    task = {"kind": "regression", "range": [0, 1], "shape": [5]}
+    plan = filled(task=task, privacy__enabled=False, aggregation__strategy=strategy)
+    assert plan.training.optimizer == optimizer
+
+
 def test_stated_values_stay():
     plan = filled(rounds=7, training__batch_size=9, training__momentum=0, privacy__noise="shared")
     assert (plan.rounds, plan.training.batch_size, plan.training.momentum) == (7, 9, 0)
