@@ -123,8 +123,8 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     run.on_release = add
     claim = run.play()["sites"][honest[0]]
     # The masked sum is exact, so this is what is left once the colluders subtract their own.
-    scores = sum(sums[site] for site in honest)
-    known = sum(sums[site] for site in names[len(honest) : quorum.min_sites])
+    scores = np.sum([sums[site] for site in honest], axis=0)
+    known = np.sum([sums[site] for site in names[len(honest) : quorum.min_sites]], axis=0)
     guesses = _guess(scores, known, held)
     return CanaryAudit(
         audited,

@@ -23,11 +23,7 @@ from veilfed.experiments.partitions import SimulatedData
 from veilfed.experiments.simulation import Simulation
 from veilfed.models.assembly import assemble
 from veilfed.models.forward import as_tensor, task_loss
-from veilfed.plan.aggregation import AggregationPlan
 from veilfed.plan.plan import Plan
-from veilfed.plan.privacy import PrivacyPlan
-from veilfed.plan.simulation import SimulationPlan
-from veilfed.plan.training import TrainingPlan
 from veilfed.plan.user_code import describe_failure, load_reference
 
 VICTIMS = 4
@@ -127,16 +123,13 @@ def invert_updates(
 
 def _one_step(plan: Plan, private: bool) -> Plan:
     budget = plan.privacy.model_dump(include={"epsilon", "delta", "clip"})
-    return plan.model_copy(
-        update={
-            "rounds": 1,
-            "site_models": {},
-            "training": TrainingPlan(local_steps=1, batch_size=1, learning_rate=1.0),
-            "privacy": PrivacyPlan(enabled=private, max_releases=1, validation_share=0, **budget),
-            "aggregation": AggregationPlan(strategy="fedavg"),
-            "simulation": SimulationPlan(),
-        }
-    )
+    tables = plan.model_dump(include={"task", "model"}, exclude_unset=True) | {
+        "rounds": 1,
+        "training": {"local_steps": 1, "batch_size": 1, "learning_rate": 1.0},
+        "privacy": budget | {"enabled": private, "max_releases": 1, "validation_share": 0},
+        "aggregation": {"strategy": "fedavg"},
+    }
+    return Plan.model_validate(tables | {"folder": plan.folder})
 
 
 def _search(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 from dp.randomness import Randomness
 from dp.sgd.objective import Loss
@@ -57,11 +56,14 @@ def infer_membership(
         original.plan, seed=seed, model=model, loss=loss, data=replace(data, sites=trained)
     )
     claims = list(run.play()["sites"].values())
-    inside, outside = (_scores(run, join_records(side)) for side in (members, outsiders))
+    scores = [_scores(run, join_records(side)) for side in (members, outsiders)]
+    # A sure model gives many records a loss of exactly zero, so a coin breaks ties.
+    coins = randomness.derive("ties", 0).uniform(sum(map(len, scores)))
+    ranks = np.lexsort((coins, np.concatenate(scores))).argsort() + 1
+    inside, outside = np.split(ranks, [len(scores[0])])
 
-    ranks = rankdata(np.concatenate([inside, outside]))[: len(inside)]
     pairs = len(inside) * len(outside)
-    auc = (ranks.sum() - len(inside) * (len(inside) + 1) / 2) / pairs
+    auc = (inside.sum() - len(inside) * (len(inside) + 1) / 2) / pairs
     # The spread of the AUC when there is nothing to find.
     margin = ndtri((1 + CONFIDENCE) / 2) * math.sqrt((len(inside) + len(outside) + 1) / 12 / pairs)
     # A fresh outsider passes the k-th highest of n with chance k / (n + 1).
