@@ -1,7 +1,7 @@
 """A model's outputs on records, such that no record can affect another's."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -9,12 +9,20 @@ from torch import Tensor, nn
 
 from dp.errors import DpError
 from dp.sgd import preflight
-from dp.sgd.batch import Batch, even_slices
+from dp.sgd.batch import Batch
 from dp.sgd.objective import Loss, Objective, seeded_torch
 from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import Task
 from veilfed.errors import VeilfedError
-from veilfed.models.forward import as_tensor, as_tensors, chunk_rows, row_count, rows_of, scores
+from veilfed.models.forward import (
+    as_tensor,
+    as_tensors,
+    chunk_rows,
+    padded,
+    row_count,
+    rows_of,
+    scores,
+)
 from veilfed.plan.user_code import describe_failure
 
 
@@ -22,8 +30,9 @@ class Evaluator:
     """A released score has its sensitivity only if each record is scored by itself.
 
     So the model passes the training preflight's checks in evaluation mode too, and runs one
-    record at a time if it lets records meet. A record on which it raises gets NaN, since the
-    error would tell of that record.
+    record at a time if it lets records meet. Random draws are turned off, since they would follow
+    a row's position. A record on which the model raises gets NaN, since the error would tell of
+    that record.
     """
 
     def __init__(self, model: nn.Module, loss: Loss, example: Batch, task: Task) -> None:
@@ -37,8 +46,10 @@ class Evaluator:
                     preflight.check_state(self._objective, probe)
                     preflight.check_memory(self._objective, probe)
                     self._objective.least_rows = preflight.least_rows(self._objective, probe)
-                    self._mixes = preflight.mixes_records(self._objective, probe)
-                self.draws = self._draws(probe)
+                    mixes = preflight.mixes_records(self._objective, probe)
+                    self._alone = mixes or self._draws(probe, training=False)
+                self._has_chance = self._draws(probe, training=False)
+                self.draws = self._has_chance or self._draws(probe, training=True)
             except DpError:
                 raise
             except Exception as error:
@@ -56,42 +67,51 @@ class Evaluator:
     def losses(self, inputs: Inputs, targets: np.ndarray) -> np.ndarray:
         return self._apply(self._objective.losses, inputs, targets, ())
 
-    def _draws(self, probe: Batch) -> bool:
-        """Whether the model uses torch's generator, in training or in evaluation."""
-        cuda = self._device.type == "cuda"
-        state = torch.cuda.get_rng_state if cuda else torch.get_rng_state
+    def _draws(self, probe: Batch, training: bool) -> bool:
+        """Whether the model uses torch's generator."""
+        state = torch.cuda.get_rng_state if self._device.type == "cuda" else torch.get_rng_state
         before = state()
-        for training in (True, False):
-            self._objective.model.train(training)
-            self._objective.outputs(probe)
+        self._objective.model.train(training)
+        self._objective.outputs(probe)
         return not torch.equal(before, state())
 
     def _apply(
         self, run: Callable[[Batch], Tensor], inputs: Inputs, targets: np.ndarray, shape: tuple
     ) -> np.ndarray:
+        self._check_shape(inputs)
         result = np.full((len(targets), *shape), np.nan, np.float32)
+        size = self._objective.least_rows if self._alone else chunk_rows(inputs)
 
-        def fill(rows: slice | list[int]) -> bool:
+        def fill(start: int, stop: int) -> None:
+            rows = padded(start, stop, size)
             batch = Batch(
                 as_tensors(rows_of(inputs, rows), self._example.inputs),
                 as_tensor(targets[rows], self._example.targets.dtype),
             )
             try:
-                result[rows] = run(batch.to(self._device)).cpu().numpy()
+                with self._steadied():
+                    result[start:stop] = run(batch.to(self._device))[: stop - start].cpu().numpy()
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception:
-                return False
-            return True
+                if stop - start > 1:
+                    fill(start, (start + stop) // 2)
+                    fill((start + stop) // 2, stop)
 
-        self._check_shape(inputs)
         self._objective.model.eval()
-        with torch.no_grad(), seeded_torch(0, self._device) if self.draws else nullcontext():
-            for part in even_slices(len(targets), chunk_rows(inputs)):
-                if self._mixes or not fill(part):
-                    for row in range(part.start, part.stop):
-                        fill([row] * self._objective.least_rows)
+        step = 1 if self._alone else size
+        with torch.no_grad():
+            for start in range(0, len(targets), step):
+                fill(start, min(start + step, len(targets)))
         return result
+
+    def _steadied(self) -> ExitStack:
+        """Draws that cannot be turned off are the same for every record, as each runs alone."""
+        stack = ExitStack()
+        if self._has_chance:
+            stack.enter_context(seeded_torch(0, self._device))
+            stack.enter_context(preflight.WithoutChance())
+        return stack
 
     def _check_shape(self, inputs: Inputs) -> None:
         """Inputs of another shape would fail record by record, and give nothing but NaN."""

@@ -16,7 +16,7 @@ from veilfed.data.tasks import Task
 
 # Rows go through a model in chunks of about this many input values, within these row counts.
 CHUNK_VALUES = 1 << 16
-LEAST_ROWS, MOST_ROWS = 16, 4096
+LEAST_ROWS, MOST_ROWS = 16, 512
 _DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 
 
@@ -66,13 +66,22 @@ def row_count(inputs: Inputs) -> int:
 
 
 def chunk_rows(inputs: Inputs) -> int:
-    """How many rows to run at once, so that a model's activations stay small."""
+    """How many rows to run at once, so that a model's activations stay small: a power of two."""
     arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
     values = sum(math.prod(array.shape[1:]) for array in arrays)
-    return min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS)
+    return 1 << (min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS).bit_length() - 1)
 
 
-def rows_of(inputs: Inputs, rows: slice | list[int]) -> Inputs:
+def padded(start: int, stop: int, size: int) -> np.ndarray:
+    """These rows, with the last one repeated up to `size`.
+
+    Kernels are chosen by shape and round differently, which crafted weights can amplify. With
+    one shape throughout, a row's result does not depend on how many others there are.
+    """
+    return np.minimum(np.arange(start, start + size), stop - 1)
+
+
+def rows_of(inputs: Inputs, rows: np.ndarray) -> Inputs:
     return map_inputs(lambda array: array[rows], inputs)
 
 
@@ -90,7 +99,8 @@ def apply_features(
 
     result = {name: np.empty((count, *a.shape[1:]), a.dtype) for name, a in run(like).items()}
     for start in range(0, count, step):
-        rows = slice(start, start + step)
-        for name, array in run(as_tensors(rows_of(inputs, rows), like)).items():
-            result[name][rows] = array
+        stop = min(start + step, count)
+        chunk = as_tensors(rows_of(inputs, padded(start, stop, step)), like)
+        for name, array in run(chunk).items():
+            result[name][start:stop] = array[: stop - start]
     return result.get("", result)

@@ -10,6 +10,7 @@ from veilfed.plan.user_code import source_files
 
 # Never *.bin or *.py: those are pickles and code.
 BASE_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
+TOKENIZER_FILES = ("config.json", "*token*.json", "vocab.*", "merges.txt", "*.model")
 
 
 def pinned_files(plan: Plan) -> dict[str, str]:
@@ -29,9 +30,10 @@ def pinned_files(plan: Plan) -> dict[str, str]:
         for file in (file for file in inside if not file.is_dir()):
             files[(Path(name) / file.relative_to(path)).as_posix()] = file
     for lora in filter(None, (model.lora for model in models)):
-        folder = base_model_folder(lora, plan.folder)
-        for pattern in BASE_MODEL_FILES:
-            files |= {f"{lora.base}/{path.name}": path for path in folder.glob(pattern)}
+        files |= _files_in(base_model_folder(lora, plan.folder), lora.base, BASE_MODEL_FILES)
+    if plan.task.text_column and (name := plan.task.text_column.tokenizer):
+        folder = _folder_or_hub("tokenizer", name, plan.folder, TOKENIZER_FILES)
+        files |= _files_in(folder, name, TOKENIZER_FILES)
     return {name: file_digest(path) for name, path in sorted(files.items())}
 
 
@@ -44,10 +46,7 @@ def file_digest(path: Path) -> str:
 
 
 def base_model_folder(lora: LoraPlan, plan_folder: Path) -> Path:
-    """The folder of that name beside the plan, or else the hub's model, fetched once."""
-    folder = plan_folder / lora.base
-    if not folder.is_dir():
-        folder = _from_hub(lora.base, folder)
+    folder = _folder_or_hub("model.lora.base", lora.base, plan_folder, BASE_MODEL_FILES)
     if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
         raise VeilfedError(
             f"model.lora.base: {folder} needs config.json and model.safetensors. Save the model "
@@ -56,15 +55,23 @@ def base_model_folder(lora: LoraPlan, plan_folder: Path) -> Path:
     return folder
 
 
-def _from_hub(name: str, tried: Path) -> Path:
+def _files_in(folder: Path, name: str, patterns: tuple[str, ...]) -> dict[str, Path]:
+    return {f"{name}/{path.name}": path for pattern in patterns for path in folder.glob(pattern)}
+
+
+def _folder_or_hub(key: str, name: str, plan_folder: Path, patterns: tuple[str, ...]) -> Path:
+    """The folder of that name beside the plan, or else the hub's files, fetched once."""
+    folder = plan_folder / name
+    if folder.is_dir():
+        return folder
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
-        raise VeilfedError("model.lora needs peft: pip install 'veilfed[lora]'.") from None
+        raise VeilfedError(f"{key} needs an extra: pip install 'veilfed[lora]'.") from None
     try:
-        return Path(snapshot_download(name, allow_patterns=list(BASE_MODEL_FILES)))
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         raise VeilfedError(
-            f"model.lora.base: {tried} is not a folder, and {name!r} could not be fetched from "
-            f"the Hugging Face hub ({type(error).__name__}). Check the name and the network."
+            f"{key}: {folder} is not a folder, and {name!r} could not be fetched from the "
+            f"Hugging Face hub ({type(error).__name__}). Check the name and the network."
         ) from error

@@ -105,11 +105,11 @@ def _windows(side: int, count: int, deviation: float, device: torch.device) -> T
 
 
 def _averaged(maps: Tensor, size: list[int] | tuple[int, ...], deviation: float = WINDOW) -> Tensor:
-    down, across = (
-        _windows(side, count, deviation, maps.device)
-        for side, count in zip(maps.shape[2:], size, strict=True)
-    )
-    return ((maps @ across.T).mT @ down.T).mT
+    for count in reversed(size):
+        # Narrow products use kernels whose rounding depends on an image's place in the batch.
+        windows = _windows(maps.shape[-1], count, deviation, maps.device)
+        maps = (maps @ F.pad(windows, (0, 0, 0, -count % 16)).T)[..., :count].mT
+    return maps
 
 
 def _halved(maps: Tensor) -> Tensor:

@@ -127,12 +127,32 @@ def test_bytes_are_scaled_and_the_records_stay_as_they_were():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_a_record_cannot_change_anothers_output():
-    learner = learner_for(Calling(lambda self, x: self.layer(x - x.mean(0) / 2)))
-    records = random_records()
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.layer(x - x.mean(0) / 2),
+        lambda self, x: self.layer(F.dropout(x)),
+        lambda self, x: self.layer(x + torch.empty_like(x).exponential_()),
+    ],
+    ids=["mixing", "dropout", "other draws"],
+)
+def test_a_record_cannot_change_anothers_output(forward):
+    learner, records = learner_for(Calling(forward)), random_records()
     outputs = learner.outputs(learner.start(), records)
     fewer = learner.outputs(learner.start(), records.select_rows(slice(1, None)))
     np.testing.assert_array_equal(outputs[1:], fewer)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"), [((20,), "mlp"), ((784,), "mlp"), ((9, 9), "cnn"), ((3, 13, 13), None)]
+)
+def test_an_outputs_bits_depend_on_neither_the_number_of_rows_nor_its_place(shape, name):
+    learner, records = learner_for(shape=shape, name=name), random_records(shape, count=150)
+    at = nearby(learner)
+    together = learner.outputs(at, learner.prepare(records))
+    for rows in (slice(0, 1), slice(7, 9), slice(3, 8), slice(1, 150)):
+        part = learner.outputs(at, learner.prepare(records.select_rows(rows)))
+        np.testing.assert_array_equal(part, together[rows])
 
 
 def test_a_record_that_raises_gets_nan_and_harms_no_other():

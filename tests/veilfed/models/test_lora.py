@@ -101,8 +101,9 @@ def test_adapters_can_start_the_next_run_if_they_fit(plan, tmp_path):
         TorchLearner(load_plan(plan, overrides | {"model.lora.rank": 3}), 1)
 
 
-def test_the_base_model_is_pinned(plan):
-    assert list(pinned_files(load_plan(plan))) == ["base/config.json", "base/model.safetensors"]
+def test_the_base_model_and_the_tokenizer_are_pinned(plan):
+    saved = {f"base/{path.name}" for path in (plan.parent / "base").iterdir()}
+    assert set(pinned_files(load_plan(plan))) == saved > {"base/tokenizer.json"}
 
 
 @pytest.mark.parametrize(

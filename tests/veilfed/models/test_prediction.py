@@ -1,6 +1,5 @@
 import csv
 import io
-import sys
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,6 @@ from torch import nn
 import veilfed
 from tests.support.federation import blobs, site_data, small_plan
 from tests.support.models import write_code
-from veilfed.cli import main
 from veilfed.cli.predict import as_csv
 from veilfed.errors import VeilfedError
 from veilfed.models.prediction import load_model, predict
@@ -29,14 +27,7 @@ FACTORY = """
     """
 
 
-def command(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["veilfed", "predict", *map(str, arguments)])
-    with pytest.raises(SystemExit) as stop:
-        main()
-    return stop.value.code
-
-
-def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch, capsys):
+def test_a_table_is_encoded_as_in_training(tmp_path, command):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"dose": rng.uniform(0, 900, 400), "arm": rng.choice(["a", "b"], 400)})
     frame["result"] = np.where(frame.dose + 300 * (frame.arm == "b") > 600, "=cmd()", "fine")
@@ -47,20 +38,20 @@ def test_a_table_is_encoded_as_in_training(tmp_path, monkeypatch, capsys):
     )
     frame[["arm", "dose"]].to_csv(tmp_path / "new.csv", index=False)
 
-    assert command(monkeypatch, tmp_path / "run", tmp_path / "new.csv") == 0
-    printed = capsys.readouterr().out
+    _, printed, _ = command("predict", tmp_path / "run", tmp_path / "new.csv")
     found = pd.read_csv(io.StringIO(printed)).prediction
     assert set(found) == {"fine", "'=cmd()"}
     assert (found.str.lstrip("'") == frame.result).mean() == summary["test"]["accuracy"]
 
     arguments = tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "out.csv"
-    assert command(monkeypatch, *arguments) == 0
-    assert command(monkeypatch, *arguments) == 1
-    assert "already exists" in capsys.readouterr().err
+    assert command("predict", *arguments)[0] == 0
+    code, _, error = command("predict", *arguments)
+    assert code == 1
+    assert "already exists" in error
     assert (tmp_path / "out.csv").read_text() == printed
 
 
-def test_an_image_model_takes_pixels_and_names_its_files(tmp_path, monkeypatch, capsys):
+def test_an_image_model_takes_pixels_and_names_its_files(tmp_path, command):
     rng = np.random.default_rng(0)
     y = np.arange(80) % 2
     x = rng.integers(60, size=(80, 1, 16, 16), dtype=np.uint8)
@@ -73,8 +64,8 @@ def test_an_image_model_takes_pixels_and_names_its_files(tmp_path, monkeypatch, 
     (tmp_path / "new").mkdir()
     Image.fromarray(x[0, 0]).save(tmp_path / "new/b.png")
     Image.fromarray(x[1, 0]).save(tmp_path / "new/a.png")
-    assert command(monkeypatch, tmp_path / "run", tmp_path / "new") == 0
-    rows = list(csv.reader(io.StringIO(capsys.readouterr().out)))
+    _, printed, _ = command("predict", tmp_path / "run", tmp_path / "new")
+    rows = list(csv.reader(io.StringIO(printed)))
     assert [row[:2] for row in rows] == [["file", "prediction"], ["a.png", "1"], ["b.png", "0"]]
 
 
