@@ -1,5 +1,6 @@
 """Reading the estimates out of a finished run that counted."""
 
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from veilfed.analytics.learner import FORMAT, tally_for
 from veilfed.errors import VeilfedError
 from veilfed.federation.terms import site_terms
 from veilfed.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
@@ -31,6 +34,11 @@ def read_results(run: Path | str) -> dict[str, Any]:
         )
     tally = tally_for(plan)
     counts, sites = _read_counts(folder, tally.size, len(sizes))
+    if folder.summary.is_file() and folder.read_summary().get("overflowed"):
+        log.warning(
+            "Some counts are too low, as they did not fit the sum: a site holds many times its "
+            "declared size, or the noise is far larger than the sites."
+        )
     # Every site samples at a rate of 1 under one cap, so all have the same terms.
     terms = site_terms(plan, sizes, next(iter(sizes)))
     noise = Noise(terms.train.noise_std * tally.sensitivity * math.sqrt(sites))

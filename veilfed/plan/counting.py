@@ -28,25 +28,23 @@ def as_one_sum(plan: Plan) -> Plan:
         raise VeilfedError('Counts cannot hide a whole site. Remove privacy.unit = "site".')
     if plan.evaluation and plan.model.weights is None:
         raise VeilfedError('[evaluation] needs a model: add weights = "FILE" under [model].')
-    asked = plan.aggregation
-    aggregation = AggregationPlan(
-        strategy="fedavg",
-        protection=asked.protection,
-        key_holder=asked.key_holder,
-        colluders=asked.colluders,
-        # A threshold that was chosen for a smaller cohort is not safe for all sites.
-        min_sites=None if asked.cohort else asked.min_sites,
-    )
+    kept = {"protection", "key_holder", "colluders"}
+    # A threshold that was chosen for a smaller cohort is not safe for all sites.
+    kept |= set() if plan.aggregation.cohort else {"min_sites"}
+    aggregation = plan.aggregation.model_dump(include=kept) | {"strategy": "fedavg"}
     # The learning rate plays no part, but stating one turns off the defaults for training.
-    training = TrainingPlan(
-        local_steps=1, batch_size=EVERY_RECORD, learning_rate=1, device=plan.training.device
-    )
-    changes = {"rounds": 1, "aggregation": aggregation, "training": training, "site_models": {}}
+    training = {"local_steps": 1, "batch_size": EVERY_RECORD, "learning_rate": 1}
+    changes = {
+        "rounds": 1,
+        "aggregation": AggregationPlan.model_validate(aggregation),
+        "training": TrainingPlan.model_validate(training | {"device": plan.training.device}),
+        "site_models": {},
+    }
     if plan.evaluation:
         changes["task"] = _with_subgroup(plan.task, plan.evaluation)
         changes["model"] = plan.model.model_copy(update={"fresh": ()})
     else:
-        changes |= {"task": _invertible(plan.task), "model": ModelPlan()}
+        changes |= {"task": _invertible(plan.task), "model": ModelPlan.model_validate({})}
     return (
         plan.model_copy(update=changes)
         .with_values("privacy", clip=1.0, validation_share=0.0, max_releases=counting.attempts)
@@ -84,7 +82,7 @@ def _with_subgroup(task: TaskPlan, evaluation: EvaluationPlan) -> TaskPlan:
             if task.columns.get(by, extra) != extra:
                 raise VeilfedError(f"{by!r} is in [task.columns]. Remove evaluation.categories.")
             fields = task.model_dump(exclude_unset=True)
-            task = TaskPlan(**fields | {"columns": task.columns | {by: extra}})
+            task = TaskPlan.model_validate(fields | {"columns": task.columns | {by: extra}})
         except ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise VeilfedError(f"evaluation.by is {by!r}, but {reason}.") from None

@@ -105,6 +105,14 @@ def test_a_dropout_is_left_out_of_the_counts_and_the_noise(tmp_path):
     assert abs(results["count"]["value"] - 8000) < 4 * results["noise_deviation"] < 20
 
 
+def test_counts_that_do_not_fit_are_reported(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("veilfed.experiments.simulation.declared_size", lambda units: 10)
+    federation = counting_federation(tmp_path)
+    federation.run()
+    assert veilfed.read_results(federation.folder.path)["count"]["value"] < 9000
+    assert "Some counts are too low" in caplog.text
+
+
 def test_a_failed_sum_gives_an_error_and_not_zeros(tmp_path):
     federation = counting_federation(tmp_path)
     federation.run(
