@@ -6,11 +6,9 @@ from earlier results. The account is a ledger, and its balance is read from that
 
 from __future__ import annotations
 
-import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -18,10 +16,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dp.errors import AccountError, BudgetError
-from dp.ledger import Chain, Entry, Ledger, Sign, Verify, read_lines
+from dp.account_keys import KeyChain, VerifyWith, handover
+from dp.errors import AccountError, BudgetError, DpError
+from dp.ledger import Chain, Entry, Ledger, Sign, read_lines
 
 LOCK_SECONDS = 30
+LEDGER_NAME = "account"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,19 @@ class Budget:
     def __str__(self) -> str:
         return f"epsilon {self.epsilon:g}, delta {self.delta:g}"
 
+    def covers(self, other: Budget) -> bool:
+        return self.epsilon >= other.epsilon and self.delta >= other.delta
+
+
+def total(costs: Iterable[Budget]) -> Budget:
+    costs = list(costs)
+    return Budget(_sum(c.epsilon for c in costs), _sum(c.delta for c in costs))
+
+
+def largest(costs: list[Budget]) -> Budget:
+    """The least budget that covers each of these."""
+    return Budget(max(c.epsilon for c in costs), max(c.delta for c in costs))
+
 
 @dataclass(frozen=True)
 class Reservation:
@@ -45,6 +58,7 @@ class Reservation:
 
     run: str
     cost: Budget | None
+    unit: str
     group: str | None
     released: bool = False
     closed: bool = False
@@ -57,10 +71,15 @@ class Reservation:
 
 @dataclass
 class Balance:
-    """What an account's history comes to. `runs` is keyed by each run's one-use nonce."""
+    """What an account's history comes to.
+
+    `runs` is keyed by each run's one-use nonce. `keys` are all that signed it, oldest first.
+    """
 
     budget: Budget = Budget(0, 0)
     lost: Budget = Budget(0, 0)
+    recovered: bool = False
+    keys: list[bytes] = field(default_factory=list)
     policy: dict[str, Any] = field(default_factory=dict)
     groups: list[str] = field(default_factory=list)
     runs: dict[str, Reservation] = field(default_factory=dict)
@@ -70,17 +89,20 @@ class Balance:
     def from_entries(cls, entries: Iterable[Entry]) -> Balance:
         balance = cls()
         for entry in entries:
-            balance._apply(entry)
+            try:
+                balance._apply(entry)
+            except (KeyError, TypeError):
+                raise AccountError(
+                    f"Line {entry['index'] + 1} of the account is signed, but is no valid entry."
+                ) from None
         return balance
 
     def spent(self, group: str | None = None) -> Budget:
         """What one person in `group` has paid at most; without a group, any person."""
         if group is None and self.groups:
-            each = [self.spent(name) for name in self.groups]
-            return Budget(max(b.epsilon for b in each), max(b.delta for b in each))
+            return largest([self.spent(name) for name in self.groups])
         runs = [run for run in self.runs.values() if run.counts and run.group in (None, group)]
-        costs = [self.lost, *(run.cost for run in runs if run.cost)]
-        return Budget(_sum(c.epsilon for c in costs), _sum(c.delta for c in costs))
+        return total([self.lost, *(run.cost for run in runs if run.cost)])
 
     def left(self, group: str | None = None) -> Budget:
         spent = self.spent(group)
@@ -105,7 +127,7 @@ class Balance:
             known = ", ".join(map(repr, self.groups)) or "none"
             raise AccountError(f"No group of people {group!r} is declared (declared: {known}).")
         left = self.left(group)
-        if cost and (cost.epsilon > left.epsilon or cost.delta > left.delta):
+        if cost and not left.covers(cost):
             raise BudgetError(
                 f"The run needs {cost}, but of this site's lifetime budget ({self.budget}) only "
                 f"{left} is left. Ask for a plan that needs less, or raise the lifetime budget."
@@ -116,7 +138,11 @@ class Balance:
         match entry["kind"]:
             case "open":
                 self.budget, self.policy = Budget(**entry["budget"]), entry["policy"]
-                self.lost = Budget(**entry["lost"]) if entry["lost"] else self.lost
+                self.keys.append(bytes.fromhex(entry["key"]))
+                if entry["lost"]:
+                    self.lost, self.recovered = Budget(**entry["lost"]), True
+            case "key":
+                self.keys.append(bytes.fromhex(entry["key"]))
             case "budget":
                 self.budget = Budget(**entry["budget"])
             case "policy":
@@ -125,25 +151,42 @@ class Balance:
                 self.groups.append(entry["group"])
             case "approval":
                 cost = Budget(**entry["cost"]) if entry["cost"] else None
-                self.runs[entry["nonce"]] = Reservation(entry["run"], cost, entry["group"])
+                self.runs[entry["nonce"]] = Reservation(
+                    entry["run"], cost, entry["unit"], entry["group"]
+                )
             case "release":
                 self.runs[entry["nonce"]] = replace(self.runs[entry["nonce"]], released=True)
             case "close" | "withdrawal":
                 self.runs[entry["nonce"]] = replace(self.runs[entry["nonce"]], closed=True)
 
 
-def read_balance(path: Path, verify: Verify) -> Balance:
-    """Verify an account with the site's present public key, and write nothing."""
+def read_balance(path: Path, key: bytes, verify: VerifyWith) -> Balance:
+    """Verify an account whose present public key is `key`, and write nothing."""
     _require(path)
-    chain = Chain(path, _across_renewals(path, verify))
-    return Balance.from_entries(map(chain.follow, read_lines(path)))
+    signers = KeyChain(verify)
+    balance = Balance.from_entries(map(Chain(path, signers).follow, read_lines(path)))
+    _check_key(path, signers, key)
+    return balance
+
+
+def salvage(path: Path, verify: VerifyWith) -> Balance:
+    """What an account shows up to its first fault, whoever signed it."""
+    chain, entries = Chain(path, KeyChain(verify)), []
+    with suppress(DpError):
+        for line in read_lines(path):
+            entries.append(chain.follow(line))
+    return Balance.from_entries(entries)
 
 
 class Account:
     """Changes an account. Each call locks and rereads the file, so processes may share it."""
 
-    def __init__(self, path: Path, sign: Sign, verify: Verify, software: str) -> None:
-        self.path, self._sign, self._verify, self._software = path, sign, verify, software
+    def __init__(
+        self, path: Path, key: bytes, sign: Sign, verify: VerifyWith, software: str
+    ) -> None:
+        """`key` is the public key of `sign`."""
+        self.path, self._key, self._sign = path, key, sign
+        self._verify, self._software = verify, software
 
     def create(
         self, budget: Budget, policy: Mapping[str, Any], who: str, lost: Budget | None = None
@@ -152,11 +195,18 @@ class Account:
         _check_lifetime(budget)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._lock():
-            ledger = self._ledger()
+            ledger = self._ledger(self._sign)
             if ledger.length:
                 raise AccountError(f"{self.path} already holds an account, and a site has one.")
             charged = asdict(lost) if lost else None
-            ledger.append("open", who=who, budget=asdict(budget), policy=dict(policy), lost=charged)
+            ledger.append(
+                "open",
+                who=who,
+                key=self._key.hex(),
+                budget=asdict(budget),
+                policy=dict(policy),
+                lost=charged,
+            )
 
     def balance(self) -> Balance:
         with self._open() as (_, balance):
@@ -167,6 +217,7 @@ class Account:
         nonce: str,
         run: str,
         cost: Budget | None,
+        unit: str,
         who: str,
         purpose: str,
         group: str | None = None,
@@ -184,6 +235,7 @@ class Account:
                 run=run,
                 nonce=nonce,
                 cost=asdict(cost) if cost else None,
+                unit=unit,
                 group=group,
                 purpose=purpose,
             )
@@ -225,13 +277,13 @@ class Account:
                 raise AccountError(f"The group {group!r} is already declared in {self.path}.")
             ledger.append("group", who=who, group=group, reason=reason)
 
-    def renew_key(self, sign: Sign, verify: Verify, key: str, who: str) -> None:
-        """Check the history with the old key, then adopt it with the new one, named by `key`."""
+    def renew_key(self, key: bytes, sign: Sign, who: str) -> None:
+        """Hand the account over to a new key, in a line that both keys sign."""
         _require(self.path)
         with self._lock():
-            old = _across_renewals(self.path, self._verify)
-            Ledger(self.path, sign, old, self._software).append("key", who=who, key=key)
-            self._sign, self._verify = sign, verify
+            ledger = self._ledger(sign)
+            ledger.append("key", who=who, **handover(self._key, self._sign, key, ledger.head))
+            self._key, self._sign = key, sign
 
     def _end(self, kind: str, nonce: str, **fields: str) -> None:
         with self._open() as (ledger, balance):
@@ -247,15 +299,18 @@ class Account:
         with self._open() as (ledger, _):
             ledger.append(kind, **fields)
 
-    def _ledger(self) -> Ledger:
-        verify = _across_renewals(self.path, self._verify) if self.path.exists() else self._verify
-        return Ledger(self.path, self._sign, verify, self._software)
+    def _ledger(self, sign: Sign) -> Ledger:
+        signers = KeyChain(self._verify)
+        ledger = Ledger(self.path, sign, signers, self._software, name=LEDGER_NAME)
+        if ledger.length:
+            _check_key(self.path, signers, self._key)
+        return ledger
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Ledger, Balance]]:
         _require(self.path)
         with self._lock():
-            ledger = self._ledger()
+            ledger = self._ledger(self._sign)
             yield ledger, Balance.from_entries(ledger.entries())
 
     @contextmanager
@@ -282,22 +337,12 @@ def _require(path: Path) -> None:
         )
 
 
-def _across_renewals(path: Path, verify: Verify) -> Verify:
-    """A verifier that lets pass the lines before the last renewal of the key.
-
-    The renewal is signed with the present key and holds their hash, so it vouches for them.
-    """
-    lines = list(read_lines(path))
-    renewal = max((i for i, line in enumerate(lines) if _is_renewal(line)), default=0)
-    asked = itertools.count()  # a chain asks once for each line, in order
-    return lambda message, signature: next(asked) < renewal or verify(message, signature)
-
-
-def _is_renewal(line: bytes) -> bool:
-    try:
-        return json.loads(line)["kind"] == "key"
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return False  # and the chain will refuse it
+def _check_key(path: Path, signers: KeyChain, key: bytes) -> None:
+    if signers.key != key:
+        raise AccountError(
+            f"{path} is not signed with this site's present key, so one of the two was replaced "
+            "or restored from an older copy. Put the newest of both back."
+        )
 
 
 def _check_lifetime(budget: Budget) -> None:

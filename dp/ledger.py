@@ -27,7 +27,15 @@ SIGNED_PREFIX = b"veilfed ledger line\n"
 EMPTY_HEAD = "0" * 64
 MAX_LINE_BYTES = 2**20
 
-_HEADER = {"version": int, "index": int, "previous": str, "time": str, "software": str, "kind": str}
+_HEADER = {
+    "version": int,
+    "ledger": str,
+    "index": int,
+    "previous": str,
+    "time": str,
+    "software": str,
+    "kind": str,
+}
 _SIGNATURE_START = b',"signature":"'
 _SIGNATURE_END = re.compile(rb'((?:[0-9a-f]{2})+)"\}')
 # How many of the newest lines can be found without reading the file from its start.
@@ -182,13 +190,18 @@ class _LedgerFile:
 
 
 class Ledger(_LedgerFile):
-    """The ledger as its site writes it. Opening verifies every line; a missing file is empty."""
+    """The ledger as its site writes it. Opening verifies every line; a missing file is empty.
+
+    One key signs many ledgers, so each line carries its ledger's `name`, such as a run's digest.
+    """
 
     def __init__(
-        self, path: Path, sign: Sign, verify: Verify, software: str, *, sync: bool = True
+        self, path: Path, sign: Sign, verify: Verify, software: str, *, name: str, sync: bool = True
     ) -> None:
         super().__init__(path, verify, sync=sync)
-        self._sign, self._software = sign, software
+        self._sign, self._software, self._name = sign, software, name
+        if self.length and json.loads(self.last_line)["ledger"] != name:
+            raise LedgerError(f"{path} is the ledger of another run. Put the right one back.")
 
     def append(self, kind: str, **fields: Any) -> Entry:
         """Add an entry. It is on the disk when this returns, and absent when this raises."""
@@ -196,9 +209,11 @@ class Ledger(_LedgerFile):
             raise ValueError(f"The ledger sets these fields itself: {sorted(reserved)}")
         entry = {
             "version": VERSION,
+            "ledger": self._name,
             "index": self.length,
             "previous": self.head,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            # A finer clock would record how long training took, which follows the batch's size.
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "software": self._software,
             "kind": kind,
             **fields,
@@ -214,11 +229,11 @@ class Ledger(_LedgerFile):
     def check_shown(self, line: bytes) -> None:
         """Raise if a peer shows a line that we signed and no longer hold.
 
-        A line that we did not sign proves nothing, and passes.
+        A line that we did not sign, or signed in another ledger, proves nothing, and passes.
         """
         if line == self.last_line or (entry := signed_entry(line, self._verify)) is None:
             return
-        if next(self._lines(entry["index"]), None) != line:
+        if entry["ledger"] == self._name and next(self._lines(entry["index"]), None) != line:
             raise RestoredLedgerError(
                 f"{self.path} lacks a line {entry['index'] + 1} that this site signed at "
                 f"{entry['time']}, so it was cut or restored from an older copy and no longer "

@@ -3,19 +3,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dp.account import Account, Budget, read_balance
+from dp.account import Account, Budget, read_balance, salvage
+from dp.account_keys import handover
 from dp.errors import AccountError, BudgetError, LedgerError
+from dp.ledger import Ledger
+from protocol.keys import verify_signature
 from tests.support.signer import Signer
 
 KEY = Signer()
 
 
 def handle(path, key=KEY):
-    return Account(path, key.sign, key.verify, "test 1")
+    return Account(path, key.public, key.sign, verify_signature, "test 1")
 
 
 def reserve(account, nonce, epsilon, group=None, delta=1e-5):
-    account.reserve(nonce, f"run {nonce}", Budget(epsilon, delta), "officer", "a study", group)
+    account.reserve(
+        nonce, f"run {nonce}", Budget(epsilon, delta), "record", "officer", "a study", group
+    )
 
 
 @pytest.fixture
@@ -31,7 +36,7 @@ def test_runs_add_up_and_what_does_not_fit_is_refused_on_the_record(account):
     for epsilon, delta in ((3.001, 1e-5), (1, 9e-5)):
         with pytest.raises(BudgetError, match="only epsilon 3, delta 8e-05 is left"):
             reserve(account, "c", epsilon, delta=delta)
-    balance = read_balance(account.path, KEY.verify)
+    balance = read_balance(account.path, KEY.public, verify_signature)
     assert balance.left() == Budget(3, 8e-5)
     assert [(entry["kind"], entry["who"]) for entry in balance.history[3:]] == [
         ("refusal", "officer")
@@ -62,7 +67,7 @@ def test_only_a_run_that_released_nothing_is_refunded(account):
 
 
 def test_a_run_without_privacy_is_remembered(account):
-    account.reserve("a", "run", None, "officer", "a baseline")
+    account.reserve("a", "run", None, "record", "officer", "a baseline")
     assert not account.balance().unbounded
     account.mark_released("a")
     assert account.balance().unbounded
@@ -100,17 +105,38 @@ def test_a_lost_account_starts_again_with_the_worst_case_charged(tmp_path):
 
 def test_history_survives_renewals_and_still_cannot_be_edited(account):
     reserve(account, "a", 3)
-    for name in ("second", "third"):
-        key = Signer()
-        account.renew_key(key.sign, key.verify, name, "operator")
+    keys = {"second": Signer(), "third": Signer()}
+    for name, key in keys.items():
+        account.renew_key(key.public, key.sign, "operator")
         account.set_policy({"after": name}, "operator", "review")
     balance = handle(account.path, key).balance()
     assert (balance.left().epsilon, balance.policy) == (7, {"after": "third"})
-    with pytest.raises(LedgerError):
+    assert balance.keys == [signer.public for signer in (KEY, *keys.values())]
+    with pytest.raises(AccountError, match="present key"):
         handle(account.path).balance()
     account.path.write_bytes(account.path.read_bytes().replace(b'"epsilon":3', b'"epsilon":1'))
     with pytest.raises(LedgerError):
-        read_balance(account.path, key.verify)
+        read_balance(account.path, key.public, verify_signature)
+
+
+@pytest.mark.parametrize("forgery", ["no old key", "no new key", "another place", "opened again"])
+def test_a_renewal_needs_both_keys(account, forgery):
+    new, stranger = Signer(), Signer()
+    signer = KEY if forgery == "no new key" else new
+    ledger = Ledger(account.path, signer.sign, KEY.verify, "test 1", name="account")
+    old = stranger if forgery == "no old key" else KEY
+    head = "0" * 64 if forgery == "another place" else ledger.head
+    kind = "open" if forgery == "opened again" else "key"
+    ledger.append(kind, **handover(KEY.public, old.sign, new.public, head))
+    with pytest.raises(LedgerError, match="line 2"):
+        read_balance(account.path, new.public, verify_signature)
+
+
+def test_a_damaged_account_still_shows_what_came_before_the_damage(account):
+    reserve(account, "a", 3)
+    reserve(account, "b", 4)
+    account.path.write_bytes(account.path.read_bytes().replace(b'"epsilon":4', b'"epsilon":5'))
+    assert salvage(account.path, verify_signature).spent() == Budget(3, 1e-5)
 
 
 def test_approvals_at_the_same_moment_cannot_overspend(account):

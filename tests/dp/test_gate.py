@@ -17,7 +17,9 @@ TERMS = Terms(1e-5, 3, Mechanism("train", 0.1, 2.0, 0.5), 2, Mechanism("validati
 
 
 def gate_at(path):
-    return Gate(TERMS, Ledger(path / "ledger.jsonl", SITE.sign, SITE.card.verify, "test"))
+    return Gate(
+        TERMS, Ledger(path / "ledger.jsonl", SITE.sign, SITE.card.verify, "test", name="run")
+    )
 
 
 def step(spend):

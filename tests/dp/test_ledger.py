@@ -2,6 +2,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 
 import pytest
 
@@ -13,8 +14,8 @@ from tests.support.signer import Signer
 KEY = Signer()
 
 
-def open_ledger(path, key=KEY, **options):
-    return Ledger(path, key.sign, key.verify, "test 1", **options)
+def open_ledger(path, key=KEY, name="this run", **options):
+    return Ledger(path, key.sign, key.verify, "test 1", name=name, **options)
 
 
 def filled(path, count=4, key=KEY, note=""):
@@ -120,6 +121,19 @@ def test_a_restored_ledger_shows_when_its_later_line_comes_back(path):
     for later in lines[2:]:
         with pytest.raises(RestoredLedgerError):
             restored.check_shown(later)
+
+
+def test_a_line_of_another_ledger_with_the_same_key_proves_nothing(path, tmp_path):
+    ledger, other = filled(path, 2), open_ledger(tmp_path / "other", name="another run")
+    for _ in range(4):
+        other.append("spend")
+        ledger.check_shown(other.last_line)
+    with pytest.raises(LedgerError, match="another run"):
+        open_ledger(other.path)
+
+
+def test_times_do_not_show_how_long_a_step_took(path):
+    assert re.fullmatch(r"[\d-]{10}T[\d:]{8}\+00:00", open_ledger(path).append("spend")["time"])
 
 
 def test_a_copy_takes_only_lines_that_continue_it(path, tmp_path):

@@ -25,6 +25,8 @@ from veilfed.federation.site_ledger import Approval
 from veilfed.runs.folder import RunFolder
 
 MARKUP = "=SUM(1)</td><script>document.title='x'</script><img src=x>[bold red]x[/]"
+SITES = ("north", "south", "west")
+PLAN = small_plan(task__shape=[5])
 
 
 def troubled_run(path):
@@ -59,22 +61,34 @@ class Deployment:
 
     @classmethod
     def make(cls, path):
-        plan, names = small_plan(task__shape=[5]), ("north", "south", "west")
-        hub = keygen("hub", budget=None, by="officer", home=path / "hub")
-        cards = {keygen(name, budget=10, by="officer", home=path / name): 200 for name in names}
-        roster = path / "roster.json"
-        made = cls(path, make_roster(plan, coordinator=hub, sites=cards, out=roster))
-        for name in names:
+        keygen("hub", budget=None, by="officer", home=path / "hub")
+        for name in SITES:
+            keygen(name, budget=10, by="officer", home=path / name)
+        return cls(path, "").train("run")
+
+    def propose(self, name, plan=PLAN):
+        """A new roster's path, and its digest."""
+        roster, cards = self.path / f"{name}.json", {self.home(site).card: 200 for site in SITES}
+        return roster, make_roster(plan, coordinator=self.home("hub").card, sites=cards, out=roster)
+
+    def train(self, out):
+        """One more finished run, with the coordinator's folder in `out`."""
+        roster, digest = self.propose(out)
+        made = Deployment(self.path, digest)
+        for name in SITES:
             approve(
-                plan, roster, digest=made.digest, purpose=MARKUP, by="officer", home=path / name
+                PLAN, roster, digest=digest, purpose=MARKUP, by="officer", home=self.path / name
             )
-        job = job_for(agree(plan, roster), None, None)
-        with closing(LocalLink({name: made._site(job, name).handle for name in names})) as link:
-            identity, folder = Identity.load(path / "hub"), RunFolder(path / "run")
+        job = job_for(agree(PLAN, roster), None, None)
+        sites = {name: made._site(job, name) for name in SITES}
+        with closing(LocalLink({name: site.handle for name, site in sites.items()})) as link:
+            identity, folder = Identity.load(self.path / "hub"), RunFolder(self.path / out)
             Coordinator(job, identity, folder, Randomness.system()).run(link)
-        for name in names:
-            account = made.home(name).open_account()
+        for name, site in sites.items():
+            account, copy = made.home(name).open_account(), made.home(name).last_spend_file(digest)
             account.mark_released(job.agreement.roster.nonce)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(site.ledger.lines_from(site.gate.last_spend["index"])[0])
             account.close(job.agreement.roster.nonce, "finished")
         return made
 
@@ -114,7 +128,9 @@ def sign_again(path, identity, change):
     entries = [json.loads(line) for line in path.read_bytes().splitlines()]
     change(entries)
     path.unlink()
-    ledger = Ledger(path, identity.sign, identity.card.verify, "test", sync=False)
-    own = {"version", "index", "previous", "time", "software", "signature"}
+    ledger = Ledger(
+        path, identity.sign, identity.card.verify, "test", name=entries[0]["ledger"], sync=False
+    )
+    own = {"version", "ledger", "index", "previous", "time", "software", "signature"}
     for entry in entries:
         ledger.append(**{key: value for key, value in entry.items() if key not in own})

@@ -11,9 +11,12 @@ class CoordinatorLog(SignedFile):
     """Reads the whole log when made. A run that was finished twice has two closing entries."""
 
     def __init__(self, agreement: Agreement, folder: RunFolder) -> None:
-        super().__init__("coordinator", folder.log, agreement.roster.coordinator.verify)
+        super().__init__(
+            "coordinator", folder.log, agreement.roster.coordinator.verify, agreement.digest
+        )
         self.attempts: list[Attempt] = []
         self.close: LogClose | None = None
+        self.summaries: set[str] = set()
         self._begun, self._ended = (0, 0), False
         self._heads: dict[str, list[tuple[int, Head]]] = {}
         for entry in self.entries(LOG_ENTRY):
@@ -30,6 +33,7 @@ class CoordinatorLog(SignedFile):
                 self.attempts.append(entry)
             elif isinstance(entry, LogClose):
                 self.close = entry
+                self.summaries.add(entry.summary)
             if isinstance(entry, Attempt | LogClose):
                 for site, head in entry.heads.items():
                     self._heads.setdefault(site, []).append((entry.index + 1, head))

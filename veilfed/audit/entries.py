@@ -13,6 +13,7 @@ Head = tuple[Annotated[int, Field(ge=0)], str]
 class _Entry(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
+    ledger: str
     index: int
     time: str
 
@@ -77,6 +78,7 @@ class Spend(_InAttempt):
 class SiteClose(_Entry):
     kind: Literal["close"]
     reason: str
+    model: str | None = None
 
 
 class Start(_Entry):
@@ -110,6 +112,8 @@ class LogClose(_Entry):
     reason: str
     rounds: int
     model: str | None
+    site_models: str | None
+    summary: str
     heads: dict[str, Head]
 
 

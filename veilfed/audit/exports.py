@@ -8,6 +8,7 @@ from typing import Any
 from dp.account import Balance
 from veilfed.audit.findings import Audit, HomeAudit, SiteAudit, Spent
 from veilfed.audit.words import plan_digest
+from veilfed.federation.peer_text import printable
 
 FORMAT_VERSION = 1
 _SPEND_FIELDS = [field.name for field in fields(Spent)]
@@ -109,5 +110,5 @@ def spreadsheet_cell(value: object) -> object:
         value = "; ".join(value)
     if not isinstance(value, str):
         return value
-    text = "".join(c if c.isprintable() else " " for c in value)
+    text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -7,6 +7,7 @@ from dp.account import Balance
 from dp.terms import Terms
 from veilfed.audit.entries import Approval, Attempt
 from veilfed.audit.words import SIMULATED, Description, count, describe, rounded_up
+from veilfed.federation.peer_text import printable
 from veilfed.runs.agreement import Agreement
 
 Verdict = Literal["verified", "unfinished", "failed"]
@@ -21,7 +22,7 @@ class Finding:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.party}: {self.place}: {self.reason}"
+        return printable(f"{self.party}: {self.place}: {self.reason}")
 
 
 @dataclass(slots=True)
@@ -106,7 +107,7 @@ class Audit:
     @property
     def description(self) -> Description:
         described = describe(self.agreement.plan, self.agreement.roster.sizes, list(self.terms))
-        early = f"The run did not reach its last round ({self.ending})."
+        early = f"The run did not reach its last round. The reason given is {self.ending!r}."
         more = [early] * (self.ending not in (None, "finished"))
         more += [SIMULATED] * self.agreement.simulated
         return replace(described, warnings=described.warnings + more)
@@ -156,7 +157,8 @@ class HomeAudit:
 
     @property
     def headline(self) -> str:
-        held = f"account of {self.site} and its {count(len(self.runs), 'run')}"
+        kind = "recovered account" if self.account and self.account.recovered else "account"
+        held = f"{kind} of {self.site} and its {count(len(self.runs), 'run')}"
         return {
             "verified": f"Verified. The {held} are intact.",
             "unfinished": f"Unfinished. The {held} are intact, but not every run has closed.",

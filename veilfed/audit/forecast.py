@@ -118,7 +118,8 @@ class Forecast:
     def _site(self, sites: list[str], size: int) -> SiteForecast:
         plan, cohort = self.plan, self.quorum.cohort
         terms = site_terms(plan, self._sizes, sites[0])
-        rate, noise = terms.train.sampling_rate, terms.train.noise_multiplier
+        rate = terms.train.sampling_rate
+        noise = terms.train.noise_multiplier * terms.train.sensitivity / plan.privacy.clip
         if plan.shares_noise or plan.unit == "site":
             # Only the cohort's sum is meant to carry a signal.
             mean_size = sum(self._sizes.values()) / len(self._sizes)

@@ -1,44 +1,54 @@
-"""Holding a site's ledger for one run, and its lifetime account, to each other."""
+"""Holding a site's lifetime account, its runs and the copies of its last spends to each other."""
 
-from dp.account import Balance, Reservation, read_balance
+from dp.account import Balance, Budget, Reservation
 from dp.errors import DpError
-from dp.ledger import MAX_LINE_BYTES, line_hash, signed_entry
-from protocol.keys import Card
+from dp.ledger import line_hash, signed_entry
+from veilfed.audit.coverage import read_last_spend, read_traces, shortfalls
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger
-from veilfed.runs.files import read_text
 from veilfed.runs.home import HomeFolder
 
 
-def read_card(home: HomeFolder) -> Card:
-    return Card.from_json(read_text(home.card))
-
-
 def read_account(home: HomeFolder, problems: list[Finding]) -> Balance | None:
-    card = read_card(home)
+    """The account, if it verifies. It is held to every spend in the home."""
+    site, traces = home.read_card().name, read_traces(home)
     try:
-        return read_balance(home.account, card.verify)
+        account = home.read_balance()
     except DpError as error:
-        problems.append(Finding(card.name, "its lifetime account", str(error)))
+        problems.append(Finding(site, "its lifetime account", str(error)))
         return None
+    problems += [Finding(site, str(home.account), why) for why in shortfalls(home, traces, account)]
+    for path in home.last_spend_files():
+        # A run that is still there checks its own copy. A power cut can leave one empty.
+        known = home.run(path.name).holds_run or any(run[:16] == path.name for run in traces)
+        if not known and read_last_spend(path):
+            problems.append(Finding(site, str(path), "this is no spend of a run of that name."))
+    return account
 
 
 def check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
+    """Hold one run to `result.account`."""
     _check_last_spend(result, home, ledger)
-    result.account = account = read_account(home, result.problems)
-    if account is None:
+    if (account := result.account) is None:
         return
-    site, nonce, opened = ledger.result, result.agreement.roster.nonce, account.history[0]
-    reservation = account.runs.get(nonce)
-    older = site.approval is not None and site.approval.time <= opened["time"]
-    if reservation is None and opened["lost"] and older:
-        result.notes.append("This run belongs to a lost account, whose worst case is charged.")
+    site, roster = ledger.result, result.agreement.roster
+    reservation = account.runs.get(roster.nonce)
+    if roster.sites[site.name].signing_key not in account.keys:
+        if account.recovered and reservation is None:
+            result.notes.append(
+                f"This run is signed with keys that the account never had. The account was opened "
+                f"by `recover` at {account.history[0]['time']}, and charges {account.lost} for all "
+                "that came before. No signature ties it to this run: ask the site to confirm it."
+            )
+        else:
+            reason = f"the roster's key for {site.name} never signed it, so it is not this site's."
+            result.problems.append(Finding(site.name, str(home.account), reason))
         return
-    if reason := _shortfall(result, reservation, ledger):
+    if reason := _mismatch(result, reservation):
         result.problems.append(Finding(site.name, str(home.account), reason))
     if reservation is None or ledger.problems:
         return
-    events = {entry["kind"] for entry in account.history if entry.get("nonce") == nonce}
+    events = {entry["kind"] for entry in account.history if entry.get("nonce") == roster.nonce}
     if reservation.released and not site.spends:
         ledger.fall_short("the account shows releases")
     elif reservation.released and site.closed is None and "close" in events:
@@ -47,24 +57,24 @@ def check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
         result.ending = "the site withdrew"
 
 
-def _shortfall(result: Audit, reservation: Reservation | None, ledger: SiteLedger) -> str | None:
+def _mismatch(result: Audit, reservation: Reservation | None) -> str | None:
     if reservation is None or reservation.run != result.agreement.digest:
         return "it has no approval of this run, so it was cut or started again."
-    # A crash can come between the first spend and the account's mark, before anything has left.
-    if len(ledger.result.spends) > 1 and not reservation.released:
-        return "it shows no release in this run and the ledger does, so it was cut."
-    if (ledger.result.guarantee or 0) > (reservation.cost.epsilon if reservation.cost else 0):
-        return "it reserved less for this run than the run's guarantee."
+    plan = result.agreement.plan
+    cost = Budget(plan.privacy.epsilon, plan.privacy.delta) if result.private else None
+    if (reservation.cost, reservation.unit) != (cost, plan.unit):
+        return "its reservation for this run does not have the plan's epsilon, delta and unit."
     return None
 
 
 def _check_last_spend(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
     """The site keeps a copy of its latest spend apart from the run's folder."""
     path = home.last_spend_file(result.agreement.digest)
-    if ledger.problems or not path.is_file():
+    if ledger.problems or not path.is_file() or not (line := read_last_spend(path)):
         return
-    with path.open("rb") as file:
-        line = file.read(MAX_LINE_BYTES)
     entry = signed_entry(line, result.agreement.roster.sites[ledger.party].verify)
-    if entry and line_hash(line) not in ledger.heads:
+    if entry is None or entry["ledger"] != result.agreement.digest:
+        reason = "this is no line that the site signed in this run."
+        result.problems.append(Finding(ledger.party, str(path), reason))
+    elif line_hash(line) not in ledger.heads:
         ledger.fall_short(f"the site kept a copy of a line {entry['index'] + 1} that it lacks")

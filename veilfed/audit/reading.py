@@ -14,8 +14,8 @@ from veilfed.audit.findings import Finding
 class SignedFile:
     """`heads[n]` is the file's head when it had n lines, as far as its lines verify."""
 
-    def __init__(self, party: str, path: Path, verify: Verify) -> None:
-        self.party, self.path, self._verify = party, path, verify
+    def __init__(self, party: str, path: Path, verify: Verify, run: str) -> None:
+        self.party, self.path, self._verify, self._run = party, path, verify, run
         self.heads = [EMPTY_HEAD]
         self.problems: list[Finding] = []
         self.torn = False
@@ -31,6 +31,8 @@ class SignedFile:
         try:
             for line in read_lines(self.path):
                 entry = form.validate_python(chain.follow(line))
+                if entry.ledger != self._run:
+                    raise LineError(self.path, chain.length, "it is a line of another run")
                 self.heads.append(chain.head)
                 size += len(line) + 1
                 yield entry

@@ -30,10 +30,13 @@ class SiteLedger(SignedFile):
     """Reads the whole ledger when made. `entered` is the last attempt that the site entered."""
 
     def __init__(self, agreement: Agreement, folder: RunFolder, site: str) -> None:
-        super().__init__(site, folder.ledger(site), agreement.roster.sites[site].verify)
+        super().__init__(
+            site, folder.ledger(site), agreement.roster.sites[site].verify, agreement.digest
+        )
         self._agreement = agreement
         self.result = SiteAudit(site, epsilon=0.0 if agreement.plan.privacy.enabled else None)
         self.entered = (0, 0)
+        self.close: SiteClose | None = None
         self._retried: set[tuple[int, int]] = set()
         self._may_spend = False
         for entry in self.entries(SITE_ENTRY):
@@ -62,7 +65,7 @@ class SiteLedger(SignedFile):
         elif isinstance(entry, Spend) and approval:
             self._spend(entry, approval.terms)
         elif isinstance(entry, SiteClose):
-            self.result.closed = entry.reason
+            self.close, self.result.closed = entry, entry.reason
 
     def _approve(self, entry: Approval) -> None:
         agreement, terms = self._agreement, entry.terms
@@ -70,13 +73,14 @@ class SiteLedger(SignedFile):
         if (entry.run, entry.roster) != (agreement.digest, agreement.roster.digest):
             raise _Breach("this is the ledger of another run: it approves another plan or roster")
         honest = quorum_for(plan, agreement.roster.sites).honest if plan.shares_noise else 1
+        sensitivity = privacy.clip * (2 if plan.unit == "site" else 1)
         compared = {
             "site": (entry.site, self.party),
             "unit": (entry.unit, plan.unit),
             "simulated": (entry.simulated, agreement.simulated),
             "privacy": (terms.private, privacy.enabled),
             "delta": (terms.delta, privacy.delta),
-            "clip": (terms.train.sensitivity, privacy.clip),
+            "the sensitivity": (terms.train.sensitivity, sensitivity),
             "the number of noise shares": (terms.train.noise_shares, honest),
             "the records trained on": (terms.train.records, "train"),
         }

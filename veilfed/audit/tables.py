@@ -131,7 +131,8 @@ def history_table(account: Balance) -> Table:
             entry.get("run", "")[:16],
             amount and Budget(**amount),
             entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
-            *(entry.get(name) for name in ("group", "policy", "key", "purpose", "reason")),
+            "key" in entry and f"key {entry['key'][:16]}",
+            *(entry.get(name) for name in ("unit", "group", "policy", "purpose", "reason")),
         ]
         summary = "; ".join(str(detail) for detail in details if detail)
         rows.append([entry["time"][:19], entry["kind"], entry.get("who", ""), summary])

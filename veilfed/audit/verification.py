@@ -1,18 +1,19 @@
 """Auditing a folder. This needs no records, no private key and no torch."""
 
-import hashlib
 from pathlib import Path
 
+from dp.account import Balance
 from protocol.errors import ProtocolError
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
-from veilfed.audit.lifetime import check_account, read_account, read_card
-from veilfed.audit.site_ledger import SiteLedger, same_epsilon
+from veilfed.audit.lifetime import check_account, read_account
+from veilfed.audit.results import check_model, check_results
+from veilfed.audit.site_ledger import SiteLedger
 from veilfed.audit.words import listed
 from veilfed.errors import VeilfedError
-from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.home import HomeFolder
+from veilfed.runs.owner import OWNER_FILE, folder_owner
 
 # A forger would have to search 2^128 rosters to match this many digits.
 LEAST_DIGEST_DIGITS = 32
@@ -49,15 +50,32 @@ def audit_run(
 ) -> Audit:
     """As `audit_folder`, for one run."""
     folder = RunFolder(Path(path))
+    home, hub = HomeFolder.around(folder), folder.read_agreement().roster.coordinator
+    if home is None or (home.read_card().name == hub.name and not home.account.exists()):
+        return _audit_run(folder, None, None, roster_digest, coordinator, opacus)
+    problems: list[Finding] = []
+    account = read_account(home, problems)
+    result = _audit_run(folder, home, account, roster_digest, coordinator, opacus)
+    result.problems += problems
+    return result
+
+
+def _audit_run(
+    folder: RunFolder,
+    home: HomeFolder | None,
+    account: Balance | None,
+    roster_digest: str | None,
+    coordinator: Path | str | None,
+    opacus: bool,
+) -> Audit:
     agreement = folder.read_agreement()
-    home = HomeFolder.around(folder) if not folder.log.exists() else None
-    own_site = read_card(home).name if home else _only_site(agreement, folder)
+    own_site = home.read_card().name if home else folder_owner(folder, agreement)
     if own_site and own_site not in agreement.roster.sites:
         raise VeilfedError(f"{folder.path} holds a run that {own_site} has no part in.")
     names = [own_site] if own_site else list(agreement.roster.sites)
     ledgers = [SiteLedger(agreement, folder, site) for site in names]
     sites = {ledger.party: ledger.result for ledger in ledgers}
-    result = Audit(agreement, own_site, sites, [], None, [], [])
+    result = Audit(agreement, own_site, sites, [], None, [], [], account)
     _check_digest(result, folder, roster_digest)
 
     if own_site is None and coordinator is not None:
@@ -75,6 +93,7 @@ def audit_run(
             "Add the coordinator's folder to hold it to the heads that the coordinator kept."
         )
     if own_site:
+        _check_own_folder(result, folder, home, own_site)
         _check_own_ending(result, folder, ledgers[0])
     if home:
         check_account(result, home, ledgers[0])
@@ -85,12 +104,19 @@ def audit_run(
     return result
 
 
-def _only_site(agreement: Agreement, folder: RunFolder) -> str | None:
-    """The site whose own folder this is. It has one ledger and no files of a coordinator."""
-    if agreement.simulated or folder.log.exists() or folder.checkpoint.exists():
-        return None
-    present = [site for site in agreement.roster.sites if folder.ledger(site).exists()]
-    return present[0] if len(present) == 1 and not folder.summary.exists() else None
+def _check_own_folder(result: Audit, folder: RunFolder, home: HomeFolder | None, site: str) -> None:
+    agreement, faults = result.agreement, {}
+    if folder_owner(folder, agreement) != site:
+        faults[folder.path / OWNER_FILE] = "the site's mark is missing, so this is not its folder."
+    # A link in a home must not lend its target's name to the check.
+    place = folder.path if home and folder.path.parent == home.runs else folder.path.resolve()
+    if home and place.name != home.run(agreement.digest).path.name:
+        faults[folder.path] = f"it holds run {agreement.digest[:16]}, and is named for another."
+    others = (folder.ledger(other) for other in agreement.roster.sites if other != site)
+    for path in (folder.log, folder.summary, folder.checkpoint, *others):
+        if path.exists():
+            faults[path] = "only a coordinator's folder has this file, and this is a site's."
+    result.problems += [Finding(site, str(path), reason) for path, reason in faults.items()]
 
 
 def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> None:
@@ -125,8 +151,7 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
     if result.own_site or not log.close:
         return
     sound = [ledger for ledger in ledgers if not ledger.problems]
-    _check_summary(result, folder, sound, log.close.rounds)
-    _check_model(result, folder, log.close.model)
+    check_results(result, folder, log, sound)
     if away := [ledger.party for ledger in sound if ledger.result.closed is None]:
         result.notes.append(
             f"The coordinator's copy has no closing entry from {listed(away)}. A site that was "
@@ -137,7 +162,9 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
 
 def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> None:
     result.ending = ledger.result.closed
-    if result.ending is not None or ledger.problems:
+    if ledger.close:
+        check_model(result, ledger.party, folder, ledger.close.model)
+    if ledger.close or ledger.problems:
         return
     if folder.model.exists():
         ledger.fall_short(
@@ -146,40 +173,6 @@ def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> N
         )
     else:
         result.notes.append(f"The ledger of {ledger.party} is open after line {ledger.length}.")
-
-
-def _check_summary(result: Audit, folder: RunFolder, sound: list[SiteLedger], rounds: int) -> None:
-    """The summary is not signed, and it is what most people read."""
-    if not folder.summary.exists():
-        return
-    place = str(folder.summary)
-    try:
-        summary = folder.read_summary()
-        claims = {ledger: summary["sites"][ledger.party] for ledger in sound}
-        delta = result.agreement.plan.privacy.delta if result.private else None
-        for ledger, claim in claims.items():
-            if not same_epsilon(claim["epsilon"], ledger.result.epsilon) or claim["delta"] != delta:
-                reason = f"it gives {claim}, but the ledger's epsilon is {ledger.result.epsilon}."
-                result.problems.append(Finding(ledger.party, place, reason))
-        if summary["rounds"] != rounds:
-            reason = f"it gives {summary['rounds']} rounds, and the log {rounds}."
-            result.problems.append(Finding("coordinator", place, reason))
-    except (VeilfedError, KeyError, TypeError, OverflowError):
-        result.problems.append(Finding("coordinator", place, "it is damaged or lacks a site."))
-
-
-def _check_model(result: Audit, folder: RunFolder, digest: str | None) -> None:
-    if digest is None:
-        return
-    try:
-        with folder.model.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        result.notes.append(f"The model was not checked: {error.strerror}.")
-        return
-    if found != digest:
-        reason = "this is not the model that the log's closing entry names."
-        result.problems.append(Finding("coordinator", str(folder.model), reason))
 
 
 def _check_strays(result: Audit, folder: RunFolder) -> None:
@@ -209,14 +202,16 @@ def _ask_opacus(result: Audit, folder: RunFolder) -> None:
 
 
 def _audit_home(home: HomeFolder, opacus: bool) -> HomeAudit:
-    result = HomeAudit(read_card(home).name, None, [], [])
+    result = HomeAudit(home.read_card().name, None, [], [])
     result.account = read_account(home, result.problems)
     reserved = result.account.runs.values() if result.account else []
     expected = [home.run(run.run).path for run in reserved if run.released]
-    kept = sorted(path.parent for path in home.runs.glob("*/run.json"))
+    kept = sorted(path for path in home.runs.glob("*") if path.is_dir())
     for path in dict.fromkeys(expected + kept):
         try:
-            result.runs.append(audit_run(path, opacus=opacus))
+            result.runs.append(
+                _audit_run(RunFolder(path), home, result.account, None, None, opacus)
+            )
         except (VeilfedError, ProtocolError) as error:
             reason = str(error) if path.exists() else "the account shows releases, but it is gone."
             result.problems.append(Finding(result.site, str(path), reason))

@@ -55,7 +55,7 @@ class Description:
 
 
 def terms_in_words(agreement: Agreement, site: str) -> Description:
-    """What `site` agrees to. Unlike `describe`, this loads a strategy that the plan names."""
+    """What `site` agrees to."""
     plan, sizes = agreement.plan, agreement.roster.sizes
     return describe(plan, sizes, [site_terms(plan, sizes, site)])
 
@@ -137,9 +137,10 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     unit = UNITS[plan.unit]
     if plan.unit == "person":
         unit += f" (the rows that share a value of {plan.task.id!r})"
+    change = "any change to" if plan.unit == "site" else "adding or removing"
     sentences = [
         f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
-        f"{privacy.delta:g}, for adding or removing {unit}.",
+        f"{privacy.delta:g}, for {change} {unit}.",
     ]
     found = math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))
     if found < 100:
@@ -218,8 +219,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         )
     if plan.aggregation.protection != "none":
         trust.append(
-            f"A cheating coordinator{allies} gets from an attempt only one sum with at least "
-            f"{quorum.honest} honest updates in it. It can compare sums across attempts or send "
+            f"A cheating coordinator{allies} can put each update into at most one sum, which has "
+            f"at least {count(quorum.honest, 'honest update')} in it. It can compare sums or send "
             "crafted models, and masks do not protect against that."
         )
     if plan.aggregation.protection == "masks+he":

@@ -7,6 +7,7 @@ from veilfed.audit.findings import Audit, HomeAudit
 from veilfed.audit.tables import Table, history_table, lifetime_table, round_tables, sites_table
 from veilfed.audit.words import Description
 from veilfed.cli.terminal import console, errors, text
+from veilfed.federation.peer_text import printable
 
 MOST_ROUNDS = 50
 _STYLES = {"verified": "bold green", "unfinished": "bold yellow", "failed": "bold red"}
@@ -44,7 +45,7 @@ def print_table(table: Table) -> None:
         shown.add_column(text(heading), justify="right" if figure else "left", overflow="fold")
     shown.columns[0].no_wrap = table.has_short_labels
     for row in table.rows:
-        shown.add_row(*map(text, row))
+        shown.add_row(*(text(printable(cell)) for cell in row))
     console.print(text(table.title, "bold"))
     console.print(shown)
     if table.caption:
@@ -55,11 +56,18 @@ def print_table(table: Table) -> None:
 def print_description(description: Description) -> None:
     for heading, sentences in description.sections.items():
         console.print(text(heading, "bold yellow" if sentences is description.warnings else "bold"))
-        listed = rich.table.Table.grid(padding=(0, 1))
-        for sentence in sentences:
-            listed.add_row(" -", text(sentence))
-        console.print(listed)
-        console.print()
+        _print_list(sentences)
+
+
+def _print_list(sentences: list[str]) -> None:
+    """Indented, so that no quoted text can start a line, however it is wrapped."""
+    listed = rich.table.Table.grid(padding=(0, 1))
+    listed.add_column(no_wrap=True, min_width=2)
+    listed.add_column(overflow="fold")
+    for sentence in sentences:
+        listed.add_row(" -", text(printable(sentence)))
+    console.print(listed)
+    console.print()
 
 
 def _print_run(audit: Audit, every_round: bool) -> None:
@@ -70,5 +78,4 @@ def _print_run(audit: Audit, every_round: bool) -> None:
     for table in round_tables(audit, None if every_round else MOST_ROUNDS, width):
         print_table(table)
     print_table(sites_table(audit))
-    for note in audit.description.warnings + audit.notes:
-        console.print(text(note), soft_wrap=False, end="\n\n")
+    _print_list(audit.description.warnings + audit.notes)

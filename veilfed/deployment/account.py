@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from veilfed.audit.coverage import read_traces
 from veilfed.deployment.home import Home, Place, checked_note, person
 from veilfed.deployment.identity import lifetime_budget
 from veilfed.deployment.policy import Policy
@@ -22,12 +23,8 @@ def change_account(
     home: Place | None = None,
 ) -> None:
     """Change the lifetime budget or keys of the policy, or declare a separate group of people."""
-    account, who, reason = (
-        Home.at(home).open_account(),
-        person(by),
-        checked_note("--reason", reason),
-    )
-    balance = account.balance()
+    place, who, reason = Home.at(home), person(by), checked_note("--reason", reason)
+    account, balance = place.open_account(), place.checked_balance()
     lifetime = lifetime_budget(
         balance.budget.epsilon if budget is None else budget,
         balance.budget.delta if delta is None else delta,
@@ -46,11 +43,17 @@ def withdraw(run: str, *, reason: str, by: str | None = None, home: Place | None
 
     A running site releases nothing more, and stops.
     """
-    account, prefix = Home.at(home).open_account(), run.replace(" ", "").lower()
-    open_runs = {r.run: nonce for nonce, r in account.balance().runs.items() if not r.closed}
+    place, prefix = Home.at(home), run.replace(" ", "").lower()
+    who, reason = person(by), checked_note("--reason", reason)
+    account, runs = place.open_account(), place.checked_balance().runs
+    open_runs = {r.run: nonce for nonce, r in runs.items() if not r.closed}
     found = [nonce for digest, nonce in open_runs.items() if digest.startswith(prefix)]
     if len(prefix) < MIN_RUN_PREFIX or len(found) != 1:
         known = ", ".join(digest[:16] for digest in open_runs) or "none"
         raise VeilfedError(f"{run[:80]!r} does not name an open run. The open runs are: {known}.")
-    account.withdraw(found[0], person(by), checked_note("--reason", reason))
-    return account.balance().runs[found[0]].released
+    (nonce,) = found
+    # A spend with no mark looks the same after a crash as after a cut, so neither is refunded.
+    if runs[nonce].run in read_traces(place):
+        account.mark_released(nonce)
+    account.withdraw(nonce, who, reason)
+    return account.balance().runs[nonce].released

@@ -11,6 +11,7 @@ from veilfed.federation.site_ledger import Approval, open_ledger
 from veilfed.federation.terms import site_terms
 from veilfed.plan.loading import PlanSource
 from veilfed.runs.agreement import Agreement
+from veilfed.runs.owner import open_own_folder
 
 
 def approve(
@@ -47,7 +48,7 @@ class Review:
         self._cost = Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
 
     def budget_in_words(self) -> str:
-        balance = self._home.open_account().balance()
+        balance = self._home.checked_balance()
         size = self.agreement.roster.sizes[self.site]
         others = ", ".join(name for name in self.agreement.roster.sites if name != self.site)
         return (
@@ -61,9 +62,12 @@ class Review:
 
     def check(self) -> None:
         """Raise, and record a refusal, unless the site's policy and budget allow the run."""
-        balance = self._home.open_account().balance()
+        balance = self._home.checked_balance()
         try:
-            Policy.from_fields(balance.policy).check(self.agreement)
+            policy = Policy.from_fields(balance.policy)
+            policy.check(self.agreement)
+            if self._cost and policy.units == "same":
+                _check_unit(balance, self.agreement.plan.unit, self._group)
             balance.check(self.agreement.roster.nonce, self._cost, self._group)
         except (VeilfedError, AccountError, BudgetError) as error:
             self.refuse(str(error))
@@ -84,11 +88,25 @@ class Review:
             )
         self.check()
         nonce, run = self.agreement.roster.nonce, self.agreement.digest
-        self._home.open_account().reserve(nonce, run, self._cost, self._who, purpose, self._group)
+        account, unit = self._home.open_account(), self.agreement.plan.unit
+        account.reserve(nonce, run, self._cost, unit, self._who, purpose, self._group)
         folder = self._home.run(run)
-        folder.open_for(self.agreement)
+        open_own_folder(folder, self.agreement, self._home.identity)
         approval = Approval(self._who, purpose)
         open_ledger(self.agreement, self._home.identity, folder, self._terms, approval)
+
+
+def _check_unit(balance: Balance, unit: str, group: str | None) -> None:
+    """A cost per record and one per person add up to neither. One per site holds for both."""
+    for run in balance.runs.values():
+        same_people = group is None or run.group in (None, group)
+        if run.cost and run.counts and same_people and {run.unit, unit} == {"record", "person"}:
+            raise VeilfedError(
+                f"The plan protects one {unit}, and run {run.run[:16]} protects one {run.unit}, so "
+                f"their costs do not add up to a guarantee for either. Ask for a plan per "
+                f"{run.unit}. If each person has one record here, the two are the same: allow it "
+                "with `veilfed account --policy units=mixed`."
+            )
 
 
 def member_name(home: Home, agreement: Agreement) -> str:

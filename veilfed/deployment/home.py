@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from dp.account import Account, Balance
 from protocol.keys import Identity, verify_signature
 from veilfed import SOFTWARE
-from veilfed.audit.coverage import read_traces, shortfalls
+from veilfed.audit.coverage import covering_balance
 from veilfed.errors import VeilfedError
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.home import HomeFolder
@@ -56,13 +56,7 @@ class Home(HomeFolder):
 
     def checked_balance(self) -> Balance:
         """The balance, if it covers every spend in this home. Decide nothing on any other."""
-        traces, balance = read_traces(self), self.open_account().balance()
-        for reason in shortfalls(self, traces, balance):
-            raise VeilfedError(
-                f"{self.account} no longer covers all that this site has spent: {reason} Put the "
-                "newest account back, or start again with `veilfed recover`."
-            )
-        return balance
+        return covering_balance(self, self.identity.card)
 
 
 @contextmanager

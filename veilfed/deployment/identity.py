@@ -5,7 +5,8 @@ from pathlib import Path
 from dp.account import Budget, read_balance
 from dp.errors import AccountError, LedgerError
 from protocol.errors import ProtocolError
-from protocol.keys import IDENTITY_FILE, Identity
+from protocol.keys import IDENTITY_FILE, Identity, verify_signature
+from veilfed.audit.coverage import in_words, least_spent, read_traces
 from veilfed.deployment.home import Home, Place, person
 from veilfed.deployment.policy import Policy
 from veilfed.errors import VeilfedError
@@ -33,7 +34,7 @@ def keygen(
             f"{place.path} already holds keys. To replace them, use `veilfed keygen --renew`; "
             "for another party, give another --home."
         )
-    if place.account.exists() or place.runs.exists():
+    if place.account.exists() or place.runs.exists() or place.last_spend_files():
         raise VeilfedError(
             f"{place.path} holds a site's history but not its keys. Restore {IDENTITY_FILE} from "
             "a backup, or use `veilfed recover`."
@@ -54,7 +55,7 @@ def renew_keys(*, by: str | None = None, home: Place | None = None) -> Path:
         Identity.generate(name).save(staging)
     new = Identity.load(staging)
     if place.account.exists() and not _signed_by(place.account, new):
-        place.open_account().renew_key(new.sign, new.card.verify, new.card.fingerprint, who)
+        place.open_account().renew_key(new.card.signing_key, new.sign, who)
     card = _publish(place, new)
     (staging / IDENTITY_FILE).replace(place.path / IDENTITY_FILE)
     staging.rmdir()
@@ -73,7 +74,8 @@ def recover(
 ) -> Path:
     """Give a site that lost its account or keys new ones, with all of its old budget charged.
 
-    Nothing can show that the lost account spent less. Files that remain are kept.
+    Nothing can show that the lost account spent less. Files that remain are kept, and the old
+    budget must cover what they show.
     """
     place, identity, who = Home.at(home), Identity.generate(name), person(by)
     lifetime, lost = lifetime_budget(budget, delta), Budget(old_budget, old_delta)
@@ -83,10 +85,17 @@ def recover(
             f"The keys and the account in {place.path} are intact, so there is nothing to "
             "recover. To change the budget, use `veilfed account --budget`."
         )
+    least = least_spent(read_traces(place), [place.account, *place.old_accounts()])
+    if not lost.covers(least):
+        raise VeilfedError(
+            f"The files that remain in {place.path} show that this site has spent at least "
+            f"{in_words(least)}, so its old budget was not {lost}. Give the true --old-budget "
+            "and --old-delta."
+        )
     # New keys keep every run that the lost account approved from being resumed.
     for old in (keys, place.account):
         if old.exists():
-            old.rename(old.with_name(f"{old.name}.before-{identity.card.fingerprint[:8]}"))
+            place.set_aside(old, identity.card)
     identity.save(place.path)
     place.account_as(identity).create(lifetime, Policy().model_dump(), who, lost)
     return _publish(place, identity)
@@ -99,7 +108,7 @@ def lifetime_budget(epsilon: float, delta: float) -> Budget:
 
 
 def _check_no_open_run(place: Home) -> None:
-    runs = place.open_account().balance().runs.values() if place.account.exists() else ()
+    runs = place.checked_balance().runs.values() if place.account.exists() else ()
     for run in (run for run in runs if not run.closed):
         raise VeilfedError(
             f"Run {run.run[:16]} is still open and needs the present keys. Let it finish, or "
@@ -109,14 +118,15 @@ def _check_no_open_run(place: Home) -> None:
 
 def _intact(place: Home) -> bool:
     try:
-        return _signed_by(place.account, place.identity)
-    except ProtocolError:
+        place.checked_balance()
+    except (ProtocolError, LedgerError, AccountError, VeilfedError):
         return False
+    return True
 
 
 def _signed_by(account: Path, identity: Identity) -> bool:
     try:
-        read_balance(account, identity.card.verify)
+        read_balance(account, identity.card.signing_key, verify_signature)
     except (LedgerError, AccountError):
         return False
     return True

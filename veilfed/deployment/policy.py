@@ -21,6 +21,7 @@ class Policy(Section):
     protection: Literal["none", "masks", "masks+he"] = "masks"
     min_sites: int = Field(1, ge=1)
     colluders: int = Field(0, ge=0)
+    units: Literal["mixed", "same"] = "same"
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
-from dp.account import Reservation, read_balance
+from dp.account import Reservation
 from dp.ledger import Entry
 from protocol.certificates import expiry
-from protocol.keys import Card
+from veilfed.audit.coverage import covering_balance
 from veilfed.deployment.home import Home, Place, is_running
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
-from veilfed.runs.files import read_json, read_text, write_json
+from veilfed.runs.files import read_json, write_json
 from veilfed.runs.folder import RunFolder
 
 STATUS_FILE = "status.json"
@@ -100,7 +100,7 @@ def _home_status(home: Home) -> Status:
             f"{home.path} holds neither keys nor a run. Name a run folder or a home folder, or "
             "start with `veilfed keygen`."
         )
-    card = Card.from_json(read_text(home.card))
+    card = home.read_card()
     found = {
         "version": 1,
         "name": card.name,
@@ -109,7 +109,7 @@ def _home_status(home: Home) -> Status:
     }
     if not home.account.exists() and not home.runs.exists():
         return found
-    balance = read_balance(home.account, card.verify)
+    balance = covering_balance(home, card)
     return found | {
         "budget": asdict(balance.budget),
         "left": asdict(balance.left()),

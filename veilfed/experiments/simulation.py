@@ -141,10 +141,7 @@ class Simulation:
                 workers = stack.enter_context(closing(open_workers(jobs, scheduler)))
                 link = SpreadLink(workers, self.job.agreement, partial(self._receive, folder))
                 stack.enter_context(closing(link)).place(self.identities, self.data.sites)
-            summary = self.coordinator(folder, on_attempt).run(link)
-            summary |= self._results(summary)
-        folder.write_summary(summary)
-        return summary
+            return self.coordinator(folder, on_attempt).run(link, self._results)
 
     def coordinator(
         self, folder: RunFolder, on_attempt: Callable[[Entry], None] = lambda entry: None

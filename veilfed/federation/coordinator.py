@@ -1,6 +1,5 @@
 """The coordinator: draws cohorts, collects sums and keeps the run's record."""
 
-import hashlib
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -24,11 +23,13 @@ from veilfed.federation.job import Job
 from veilfed.federation.members import Conversation, Member, Receiver
 from veilfed.federation.results import round_results
 from veilfed.runs.folder import RunFolder
+from veilfed.runs.results import site_models_digest, summary_digest
 
 MAX_FAILURES_IN_A_ROW = 50
 FINISHED = "finished"
 
 Metrics = dict[str, float]
+Summary = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Coordinator:
             identity.sign,
             identity.card.verify,
             SOFTWARE,
+            name=job.agreement.digest,
             sync=not job.agreement.simulated,
         )
         self._begun, self._failed, self._ending = (0, 0), 0, ""
@@ -78,8 +80,11 @@ class Coordinator:
     def rounds_done(self) -> int:
         return self._progress.rounds_done
 
-    def run(self, link: Link) -> dict[str, Any]:
-        """Run the remaining rounds, give every site the model, and return the summary."""
+    def run(self, link: Link, more: Callable[[Summary], Summary] = lambda summary: {}) -> Summary:
+        """Run the remaining rounds, give every site the model, and return the summary.
+
+        `more` adds to the summary before it is signed.
+        """
         if not self._ending:
             self._gather(link, self._active())
         failures = 0
@@ -93,7 +98,7 @@ class Coordinator:
                 raise VeilfedError(
                     f"Round {entry['round']} failed {failures} times in a row. {entry['reason']}"
                 )
-        return self._finish(link)
+        return self._finish(link, more)
 
     def end(self, why: str) -> None:
         """Run no more rounds, also after a restart. `why` is recorded if some were left."""
@@ -200,7 +205,7 @@ class Coordinator:
         reason = talk.dropped.get(holder, "It is not connected.")
         raise VeilfedError(f"{holder} did not make the shared key. {reason}")
 
-    def _finish(self, link: Link) -> dict[str, Any]:
+    def _finish(self, link: Link, more: Callable[[Summary], Summary]) -> Summary:
         """Safe to repeat, so that a site that was away at the end can still get its model."""
         job, model, rounds = self._job, self._custody.model, self.rounds_done
         self.end(
@@ -210,11 +215,6 @@ class Coordinator:
         if model is not None and not self._folder.model.exists():
             job.learner.save(model, self._folder.model)
         self._hand_out(link)
-        digest = (
-            None if model is None else hashlib.sha256(self._folder.model.read_bytes()).hexdigest()
-        )
-        heads = {site: member.head for site, member in self.members.items()}
-        self._log.append("close", reason=self._ending, rounds=rounds, model=digest, heads=heads)
         delta = job.plan.privacy.delta if job.plan.privacy.enabled else None
         summary = {
             "status": FINISHED if self._ending == FINISHED else "ended early",
@@ -227,6 +227,16 @@ class Coordinator:
             "sites": {s: {"epsilon": m.epsilon, "delta": delta} for s, m in self.members.items()},
             "without_model": self._unclosed(),
         }
+        summary |= more(summary)
+        self._log.append(
+            "close",
+            reason=self._ending,
+            rounds=rounds,
+            model=self._folder.model_digest(),
+            site_models=site_models_digest(self._folder),
+            summary=summary_digest(summary),
+            heads={site: member.head for site, member in self.members.items()},
+        )
         self._folder.write_summary(summary)
         return summary
 

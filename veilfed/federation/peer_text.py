@@ -5,4 +5,8 @@ MAX_LENGTH = 300
 
 def one_line(text: str) -> str:
     """Short and printable, so that it cannot pass for a line of our own."""
-    return "".join(c if c.isprintable() else " " for c in text[:MAX_LENGTH])
+    return printable(text[:MAX_LENGTH])
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)

@@ -6,7 +6,6 @@ from dp.ledger import Ledger
 from dp.terms import Terms
 from protocol.keys import Identity
 from veilfed import SOFTWARE
-from veilfed.errors import VeilfedError
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
 
@@ -22,7 +21,9 @@ def open_ledger(
 ) -> Ledger:
     # Nothing leaves a simulation, so it need not wait for the disk.
     path, sync = folder.ledger(identity.name), not agreement.simulated
-    ledger = Ledger(path, identity.sign, identity.card.verify, SOFTWARE, sync=sync)
+    ledger = Ledger(
+        path, identity.sign, identity.card.verify, SOFTWARE, name=agreement.digest, sync=sync
+    )
     if not ledger.length:
         ledger.append(
             "approval",
@@ -35,9 +36,6 @@ def open_ledger(
             purpose=approval.purpose,
             terms=terms.to_fields(),
         )
-    first = next(ledger.entries())
-    if first.get("run") != agreement.digest:
-        raise VeilfedError(f"{ledger.path} is the ledger of another run.")
     return ledger
 
 

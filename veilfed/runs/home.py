@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from dp.account import Balance, read_balance
+from protocol.keys import Card, verify_signature
+from veilfed.runs.files import read_text
 from veilfed.runs.folder import RunFolder
 
 
@@ -28,6 +31,22 @@ class HomeFolder:
     def last_spend_file(self, digest: str) -> Path:
         """Outside the run's folder, so that restoring that folder alone does not restore this."""
         return self.path / "last-spends" / digest[:16]
+
+    def last_spend_files(self) -> list[Path]:
+        return sorted(path for path in self.path.glob("last-spends/*") if path.suffix != ".part")
+
+    def set_aside(self, path: Path, successor: Card) -> None:
+        """Keep a file that `recover` replaces."""
+        path.rename(path.with_name(f"{path.name}.before-{successor.fingerprint[:8]}"))
+
+    def old_accounts(self) -> list[Path]:
+        return sorted(self.path.glob(f"{self.account.name}.before-*"))
+
+    def read_card(self) -> Card:
+        return Card.from_json(read_text(self.card))
+
+    def read_balance(self) -> Balance:
+        return read_balance(self.account, self.read_card().signing_key, verify_signature)
 
     @classmethod
     def around(cls, run: RunFolder) -> "HomeFolder | None":

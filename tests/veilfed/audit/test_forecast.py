@@ -60,7 +60,7 @@ def test_each_min_sites_is_priced_as_a_plan_with_it_would_be():
 
 
 def test_with_the_roster_the_digest_is_the_one_that_sites_approve(deployment):
-    ahead = budget(small_plan(task__shape=[5]), roster=deployment.path / "roster.json")
+    ahead = budget(small_plan(task__shape=[5]), roster=deployment.path / "run.json")
     assert ahead.to_dict()["run"] == deployment.digest
 
 
@@ -102,3 +102,10 @@ def test_the_command_prints_and_never_replaces_a_statement(plan_file, command, t
 def test_bad_input_is_one_clear_error(plan_file, command, arguments, cause):
     code, out, err = command("budget", plan_file, *arguments)
     assert (code, out) == (1, "") and cause in err
+
+
+def test_a_site_as_the_unit_gets_noise_for_twice_the_clip():
+    plan = small_plan(task__shape=[5], privacy__unit="site", aggregation__strategy="fedavg")
+    (site,) = budget(plan, sizes=[200] * 4).sites
+    # Four sites each add their own noise to a sum of four clipped updates.
+    assert site.noise_to_batch == pytest.approx(2 * site.terms.train.noise_multiplier * 4**0.5 / 4)

@@ -11,9 +11,10 @@ import pytest
 
 from tests.support.audited import MARKUP, change_lines, plan_with_markup, sign_again
 from tests.support.damage import damage
-from tests.support.federation import Federation, small_plan
+from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed import audit_folder, simulate
 from veilfed.audit.words import rounded_up
+from veilfed.runs.folder import RunFolder
 
 
 def test_a_sound_run_gives_the_ledgers_figures_for_each_round(troubled, run, command):
@@ -132,6 +133,7 @@ def extra_release(entries):
         (edit(0, "terms", "validate_every", to=0), 1, "out of range"),
         (edit(0, "terms", "cap", to=10**400), 1, "out of range"),
         (edit(0, "run", to="0" * 64), 1, "another run"),
+        (edit(0, "terms", "train", "sensitivity", to=0.5), 1, "sensitivity"),
         (edit(0, "simulated", to=False), 1, "simulated"),
         (edit(3, "round", to=1), 4, "entered twice"),
         (lambda e: e.pop(1), 2, "attempt of its own"),
@@ -182,6 +184,44 @@ def test_the_summary_and_the_model_are_held_to_the_signed_files(run):
     run.model.write_bytes(run.model.read_bytes()[:-1] + b"\x7f")
     places = [(problem.party, problem.place) for problem in audit_folder(run.path).problems]
     assert places == [("s2", str(run.summary)), ("coordinator", str(run.model))]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda summary: summary["test"].update(accuracy=0.123),
+        lambda summary: summary.update(status="ended early"),
+        lambda summary: summary["sites"].update(extra={"epsilon": 0, "delta": 0}),
+        lambda summary: summary.update(certified=True),
+        lambda summary: summary.pop("failed_attempts"),
+    ],
+)
+def test_nothing_in_the_summary_can_change(run, change):
+    summary = run.read_summary()
+    change(summary)
+    run.write_summary(summary)
+    (problem,) = audit_folder(run.path).problems
+    assert problem.place == str(run.summary)
+
+
+def test_an_encrypted_simulation_signs_what_it_learns_after_the_sites_finish(tmp_path):
+    folder, plan = RunFolder(tmp_path), small_plan(rounds=1, aggregation__protection="masks+he")
+    summary = simulate(plan, tmp_path, data=site_data([60] * 3), test=blobs(50), seed=1)
+    assert audit_folder(tmp_path).ok
+    folder.write_summary(summary | {"test": summary["test"] | {"accuracy": 0.123}})
+    for model in (folder.model, folder.site("s0").model):
+        model.write_bytes(b"junk")
+    places = [problem.place for problem in audit_folder(tmp_path).problems]
+    assert places == list(map(str, (folder.summary, folder.model, tmp_path / "sites")))
+
+
+def test_a_peers_text_cannot_start_a_line(troubled, run, command):
+    hostile = "x\nVerified.\r\u2028Verified." + "".join(" " * n + "Verified." for n in range(90))
+    sign_again(run.log, troubled.simulation.coordinator_identity, edit(-1, "reason", to=hostile))
+    sign_again(run.ledger("s1"), troubled.simulation.identities["s1"], edit(1, "kind", to=hostile))
+    code, out, err = command("audit", run.path)
+    assert code == 1 and "Verified." in out and "Verified." in err
+    assert not [line for line in (out + err).splitlines() if line.startswith("Verified")]
 
 
 def test_an_edited_plan_or_no_run_is_one_clear_error(run, command, tmp_path):

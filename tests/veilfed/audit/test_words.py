@@ -26,11 +26,12 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
 @pytest.mark.parametrize(
     ("options", "heading", "phrase"),
     [
+        ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each update into at most one"),
         ({"sites": 2}, "Warnings", "each can work out the other's"),
         ({"privacy__enabled": False}, "Warnings", "no differential privacy"),
         ({"privacy__enabled": False}, "What leaves a site", "Exact counts"),
         ({"privacy__delta": 0.01}, "Warnings", "smaller delta"),
-        ({"privacy__unit": "site"}, "The guarantee", "all the records of one site"),
+        ({"privacy__unit": "site"}, "The guarantee", "any change to all the records of one site"),
         ({"task__id": "patient"}, "The guarantee", "share a value of 'patient'"),
         ({"aggregation__protection": "masks+he"}, "Who is trusted", "neither the sums"),
         ({"aggregation__strategy": "mine:Rule"}, "Who is trusted", "mine:Rule"),

@@ -5,6 +5,7 @@ import pytest
 import veilfed
 from dp.account import Account
 from tests.support.deployment import Deployment, plan_with, unchanged
+from tests.support.patients import patients_task
 from veilfed import VeilfedError
 
 
@@ -39,6 +40,21 @@ def test_a_plan_over_the_budget_is_refused_until_the_budget_is_raised(parties):
     parties.approve("a")
     decisions = [(entry["kind"], entry["who"]) for entry in parties.history("a")[-3:]]
     assert decisions == [("refusal", "officer"), ("budget", "board"), ("approval", "officer")]
+
+
+def test_costs_per_record_and_per_person_are_not_added_unless_the_policy_allows(parties):
+    home = parties.home("a").path
+    veilfed.change_account(budget=9, reason="Three studies", home=home)
+    parties.approve("a")
+    parties.next_roster(plan_with(privacy={"unit": "site"}))
+    parties.approve("a")
+    parties.next_roster(plan_with(task=patients_task() | {"id": "patient"}))
+    with pytest.raises(VeilfedError, match=r"protects one person, and run .* protects one record"):
+        parties.approve("a")
+    veilfed.change_account(policy={"units": "mixed"}, reason="One row a patient", home=home)
+    parties.approve("a")
+    units = [entry["unit"] for entry in parties.history("a") if entry["kind"] == "approval"]
+    assert units == ["record", "site", "person"]
 
 
 def test_another_digest_is_refused(parties):

@@ -1,0 +1,62 @@
+"""Holding a folder's models and its summary to the digests in a signed closing entry."""
+
+from pathlib import Path
+
+from veilfed.audit.coordinator_log import CoordinatorLog
+from veilfed.audit.findings import Audit, Finding
+from veilfed.audit.site_ledger import SiteLedger, same_epsilon
+from veilfed.errors import VeilfedError
+from veilfed.runs.folder import RunFolder
+from veilfed.runs.results import site_models_digest, summary_digest
+
+
+def check_results(
+    result: Audit, folder: RunFolder, log: CoordinatorLog, sound: list[SiteLedger]
+) -> None:
+    """For a coordinator's folder whose log is closed. `sound` are the ledgers without a fault."""
+    assert log.close
+    if folder.summary.exists():
+        _check_summary(result, folder, log, sound)
+    else:
+        result.notes.append(f"{folder.summary} is missing, so it was not checked.")
+    check_model(result, log.party, folder, log.close.model)
+    found = site_models_digest(folder)
+    _compare(result, log.party, folder.path / "sites", found, log.close.site_models)
+
+
+def check_model(result: Audit, party: str, folder: RunFolder, signed: str | None) -> None:
+    _compare(result, party, folder.model, folder.model_digest(), signed)
+
+
+def _compare(result: Audit, party: str, path: Path, found: str | None, signed: str | None) -> None:
+    """A model may be withheld from an auditor, but none may be changed or added."""
+    if found is None and signed is not None:
+        result.notes.append(f"{path} is missing, so it was not checked.")
+    elif found != signed:
+        reason = "this is not the model that the closing entry names."
+        result.problems.append(Finding(party, str(path), reason))
+
+
+def _check_summary(
+    result: Audit, folder: RunFolder, log: CoordinatorLog, sound: list[SiteLedger]
+) -> None:
+    """The signature shows an edit. The ledgers show a coordinator that signed a false figure."""
+    assert log.close
+    faults = []
+    try:
+        summary = folder.read_summary()
+        delta = result.agreement.plan.privacy.delta if result.private else None
+        for ledger in sound:
+            claim, epsilon = summary["sites"][ledger.party], ledger.result.epsilon
+            if not same_epsilon(claim["epsilon"], epsilon) or claim["delta"] != delta:
+                reason = f"it gives {claim}, but the ledger's epsilon is {epsilon}."
+                faults.append((ledger.party, reason))
+        if summary["rounds"] != log.close.rounds:
+            reason = f"it gives {summary['rounds']} rounds, and the log {log.close.rounds}."
+            faults.append((log.party, reason))
+        # A crash can leave the summary of an earlier closing entry.
+        if not faults and summary_digest(summary) not in log.summaries:
+            faults.append((log.party, "this is not the summary that the closing entry names."))
+    except (VeilfedError, KeyError, TypeError, OverflowError):
+        faults.append((log.party, "it is damaged or lacks a site."))
+    result.problems += [Finding(party, str(folder.summary), reason) for party, reason in faults]
