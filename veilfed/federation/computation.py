@@ -180,7 +180,7 @@ class Computation:
 
 def _seed(randomness: Randomness) -> int:
     """For the model's own draws, such as dropout."""
-    return int.from_bytes(randomness.derive("model").bytes(7))
+    return int.from_bytes(randomness.derive("model").bytes(32))
 
 
 def _no_loss(at: np.ndarray, cap: float) -> float:
