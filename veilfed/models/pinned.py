@@ -31,9 +31,9 @@ def pinned_files(plan: Plan) -> dict[str, str]:
             files[(Path(name) / file.relative_to(path)).as_posix()] = file
     for lora in filter(None, (model.lora for model in models)):
         files |= _files_in(base_model_folder(lora, plan.folder), lora.base, BASE_MODEL_FILES)
-    if plan.task.text_column and (name := plan.task.text_column.tokenizer):
-        folder = _folder_or_hub("tokenizer", name, plan.folder, TOKENIZER_FILES)
-        files |= _files_in(folder, name, TOKENIZER_FILES)
+    if plan.task.text_column and (tokenizer := plan.task.text_column.tokenizer):
+        folder = _folder_or_hub("tokenizer", tokenizer, plan.folder, TOKENIZER_FILES)
+        files |= _files_in(folder, tokenizer, TOKENIZER_FILES)
     return {name: file_digest(path) for name, path in sorted(files.items())}
 
 
