@@ -44,8 +44,8 @@ def check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
             reason = f"the roster's key for {site.name} never signed it, so it is not this site's."
             result.problems.append(Finding(site.name, str(home.account), reason))
         return
-    if reason := _mismatch(result, reservation):
-        result.problems.append(Finding(site.name, str(home.account), reason))
+    if fault := _mismatch(result, reservation):
+        result.problems.append(Finding(site.name, str(home.account), fault))
     if reservation is None or ledger.problems:
         return
     events = {entry["kind"] for entry in account.history if entry.get("nonce") == roster.nonce}

@@ -19,8 +19,8 @@ PROTECTIONS = ("none", "masks", "masks+he")
 class Policy(Section):
     noise: Literal["none", "shared", "local"] = "shared"
     protection: Literal["none", "masks", "masks+he"] = "masks"
-    min_sites: int = Field(1, ge=1)
-    colluders: int = Field(0, ge=0)
+    min_sites: int = Field(default=1, ge=1)
+    colluders: int = Field(default=0, ge=0)
     units: Literal["mixed", "same"] = "same"
 
     @classmethod

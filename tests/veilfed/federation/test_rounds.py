@@ -61,7 +61,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
     federation = Federation(tmp_path, small_plan(), data)
     federation.run()
 
-    frame = {"version", "index", "previous", "time", "software", "kind", "signature"}
+    frame = {"version", "ledger", "index", "previous", "time", "software", "kind", "signature"}
     allowed = {
         "approval": {"site", "run", "roster", "unit", "simulated", "approver", "purpose", "terms"},
         "enter": {"round", "attempt"},
