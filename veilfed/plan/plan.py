@@ -18,8 +18,8 @@ MAX_ROUNDS = 1_000_000
 
 
 class Plan(Section):
-    version: int = Field(1, ge=1, le=1)
-    rounds: int = Field(40, ge=1, le=MAX_ROUNDS)
+    version: int = Field(default=1, ge=1, le=1)
+    rounds: int = Field(default=40, ge=1, le=MAX_ROUNDS)
     task: TaskPlan
     model: ModelPlan = Field(default_factory=ModelPlan)
     site_models: dict[str, ModelPlan] = Field(default_factory=dict)
@@ -30,7 +30,7 @@ class Plan(Section):
     statistics: StatisticsPlan | None = None
     evaluation: EvaluationPlan | None = None
     # Where the plan's paths start. Each party has its own, so it is no part of the agreement.
-    folder: Path = Field(Path(), exclude=True)
+    folder: Path = Field(default=Path(), exclude=True)
 
     @property
     def unit(self) -> str:

@@ -9,11 +9,11 @@ from veilfed.plan.section import Section
 
 class PrivacyPlan(Section):
     enabled: bool = True
-    epsilon: float = Field(3.0, gt=0, le=1000)
-    delta: float = Field(1e-5, gt=0, lt=1)
-    clip: float = Field(1.0, ge=1e-12, le=1e12)
+    epsilon: float = Field(default=3.0, gt=0, le=1000)
+    delta: float = Field(default=1e-5, gt=0, lt=1)
+    clip: float = Field(default=1.0, ge=1e-12, le=1e12)
     noise: Literal["local", "shared"] = "local"
     unit: Literal["record", "site"] = "record"
-    max_releases: int | None = Field(None, ge=1, le=10**7)
-    validation_share: float = Field(0.1, ge=0, le=0.5)
-    validate_every: int | None = Field(None, ge=1, le=10**7)
+    max_releases: int | None = Field(default=None, ge=1, le=10**7)
+    validation_share: float = Field(default=0.1, ge=0, le=0.5)
+    validate_every: int | None = Field(default=None, ge=1, le=10**7)

@@ -18,14 +18,14 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 class CountingPlan(Section):
     # The noise is calibrated for this many releases, so each spare attempt makes it larger.
-    attempts: int = Field(1, ge=1, le=100)
+    attempts: int = Field(default=1, ge=1, le=100)
 
 
 class StatisticsPlan(CountingPlan):
     """Counts, histograms, means and quantiles of the task's columns and its label."""
 
-    columns: list[str] | None = Field(None, min_length=1)
-    bins: int = Field(10, ge=1, le=MAX_BINS)
+    columns: list[str] | None = Field(default=None, min_length=1)
+    bins: int = Field(default=10, ge=1, le=MAX_BINS)
     quantiles: tuple[Share, ...] = Field((0.25, 0.5, 0.75), max_length=MAX_BINS)
 
 
@@ -34,7 +34,7 @@ class EvaluationPlan(CountingPlan):
 
     by: str | None = None
     # Only for a `by` column that the model does not read, and [task.columns] therefore lacks.
-    categories: list[Value] | None = Field(None, min_length=1, max_length=MAX_GROUPS)
+    categories: list[Value] | None = Field(default=None, min_length=1, max_length=MAX_GROUPS)
     edges: tuple[Share, ...] = Field(PROBABILITY_EDGES, min_length=1, max_length=MAX_BINS)
 
     @model_validator(mode="after")

@@ -11,16 +11,16 @@ MAX_LOCAL_STEPS = 1_000_000
 
 
 class TrainingPlan(Section):
-    local_steps: int = Field(5, ge=1, le=MAX_LOCAL_STEPS)
-    local_epochs: float | None = Field(None, gt=0, le=1000)
-    batch_size: int = Field(64, ge=1, le=10**9)
+    local_steps: int = Field(default=5, ge=1, le=MAX_LOCAL_STEPS)
+    local_epochs: float | None = Field(default=None, gt=0, le=1000)
+    batch_size: int = Field(default=64, ge=1, le=10**9)
     optimizer: Literal["sgd", "adam"] = "sgd"
-    learning_rate: float = Field(0.5, gt=0, le=1e6)
-    momentum: float = Field(0.0, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
+    learning_rate: float = Field(default=0.5, gt=0, le=1e6)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    averaging: float = Field(0.0, ge=0, lt=1)
-    evaluate_every: int = Field(1, ge=1)
+    averaging: float = Field(default=0.0, ge=0, lt=1)
+    evaluate_every: int = Field(default=1, ge=1)
     engine: Literal["tuned", "opacus"] = "tuned"
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
