@@ -9,7 +9,7 @@ from feddaaw.standing import Standing
 from feddaaw.weights import LEAST_QUALITY, Yardstick, assess, unserved
 
 LEAST_ODDS = LEAST_QUALITY
-MOST_ODDS = 4.0
+MOST_ODDS = 2.0
 
 
 def probabilities(
@@ -18,7 +18,7 @@ def probabilities(
     """Each site's chance of being drawn first.
 
     `progress` is the share of the run done, and `affordable` each site's releases left for each
-    round left. No site's chance is below a fortieth of that of another that can afford as much.
+    round left. No site's chance is below a twentieth of that of another that can afford as much.
     """
     usual = Yardstick.of(standings, chance)
     odds = np.array([_odds(own, usual, progress) for own in standings])

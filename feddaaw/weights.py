@@ -15,11 +15,10 @@ LEAST_QUALITY = 0.1
 # An accuracy passes at this share of the way from chance to 1, or of the cohort's lead if less.
 MARGIN = 0.2
 LEAD_SHARE = 0.8
-# Agreement comes to count between these shares of the run, and passes at this many margins.
+# Agreement comes to count between these shares of the run.
 JUDGED = (0.5, 0.6)
-AGREED = 0.75
-# Lagging comes to count between these shares of the run. Before, the model lags everywhere.
-NOTICED = (0.2, 0.4)
+# Lagging counts only after that, or sites with contradicting labels would be favoured too.
+NOTICED = (0.6, 0.7)
 # The model lags fully at a site below the first share of the cohort's lead, not above the second.
 LAGGING = (0.55, 0.9)
 # A first layer may turn this many times as far as the cohort's median.
@@ -81,7 +80,7 @@ def assess(own: Standing, usual: Yardstick, progress: float) -> Assessment:
     if received is not None:
         # Early on, different records and contradicting labels both score about chance. At full
         # weight the first are learned in time, while the second keep losing to the other sites.
-        agreeing = 1 - _ramp(progress, *JUDGED) * (1 - _ramp(received, 0, AGREED))
+        agreeing = 1 - _ramp(progress, *JUDGED) * (1 - _ramp(received, 0, 1))
     if own.cosines and _turn(own) > TURNS * usual.turn > 0:
         steady = TURNS * usual.turn / _turn(own)
     return Assessment(learnable, agreeing, steady)

@@ -25,7 +25,7 @@ def odds(own, progress=0.9, affordable=1.0):
 def test_every_site_keeps_a_floor(sites, chance, progress):
     chances = probabilities(sites, chance, progress, [1] * len(sites))
     assert chances.sum() == pytest.approx(1)
-    assert chances.min() >= 0.999 * chances.max() / 40
+    assert chances.min() >= 0.999 * chances.max() / 20
 
 
 def test_only_unlearnable_labels_lower_the_odds():
@@ -35,8 +35,8 @@ def test_only_unlearnable_labels_lower_the_odds():
 
 
 def test_a_site_that_the_model_is_learning_slowly_is_drawn_more_often():
-    assert odds(site(trained=0.6, received=0.4)) == pytest.approx(4)
-    assert odds(site(trained=0.6, received=0.4), progress=0.1) == 1
+    assert odds(site(trained=0.6, received=0.4)) == pytest.approx(2)
+    assert odds(site(trained=0.6, received=0.4), progress=0.6) == 1
     assert odds(site(trained=0.6, received=0.2)) == 1
 
 

@@ -41,7 +41,7 @@ def test_labels_that_the_model_never_fits_are_cut_only_late():
 
 
 def test_a_site_far_below_the_others_but_clearly_above_chance_keeps_its_weight():
-    assert judge(site(trained=0.6, received=0.27)).quality == 1
+    assert judge(site(trained=0.6, received=0.29)).quality == 1
 
 
 def test_a_good_received_model_clears_a_site_whose_own_training_is_poor():
