@@ -57,6 +57,11 @@ SCENARIOS: dict[str, dict[str, Any]] = {
     # Two hard cases: a run that ends before the model settles, and sites that hold few classes.
     "different-slow": DIFFERENT | {"training.learning_rate": 0.3, "training.batch_size": 64},
     "clean-few-classes": {"simulation.partition": {"kind": "dirichlet", "alpha": 0.05}},
+    # The paper's shares, in percent. The smallest sites are where the cosine counts.
+    "clean-tiny-sites": {
+        "simulation.partition.shares": [10] * 7
+        + [5, 5, 5, 4, 4, 3, 2, 0.5, 0.5, 0.3, 0.3, 0.2, 0.2]
+    },
 }
 
 

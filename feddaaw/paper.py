@@ -41,8 +41,8 @@ def scores(
     """Each site's history, quality and resource score: one row a site, each column in [0, 1]."""
     history = _normalised([_history(s) for s in standings])
     similarity = _normalised([s.cosine if s.cosines else None for s in standings])
-    free = _normalised([r and 2 - r.cpu - r.memory for r in resources])
-    bandwidth = _normalised([r and r.bandwidth for r in resources])
+    free = _normalised([2 - r.cpu - r.memory if r else None for r in resources])
+    bandwidth = _normalised([r.bandwidth if r else None for r in resources])
     quality = _normalised(list(_normalised(sizes) + similarity))
     return np.column_stack([history, quality, _normalised(list(2 * free + bandwidth))])
 

@@ -6,7 +6,7 @@ to + - * / and square roots, which IEEE 754 rounds the same way on every machine
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from feddaaw.checks import check_number, check_whole
 from feddaaw.signals import ACCURACY_RANGE, Signal
@@ -77,7 +77,7 @@ def update(standing: Standing, signal: Signal) -> Standing:
     releases, accuracy, deviation = (getattr(standing, name) for name in names)
     # A plain mean at first, so that the starting value counts for nothing.
     gain = max(GAIN, 1 / (releases + 1))
-    smoothed = (
+    smoothed: tuple[Any, ...] = (
         releases + 1,
         _towards(accuracy, signal.accuracy, gain),
         _together((1 - gain) * deviation, gain * signal.deviation),
