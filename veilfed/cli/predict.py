@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from veilfed.cli.options import Settings
 from veilfed.errors import VeilfedError
 
 
@@ -22,8 +23,11 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A new file, in place of standard output.")
     ] = None,
+    settings: Settings = None,
 ) -> None:
     """Predict with a trained model: one line of CSV for each record, in the file's order."""
+    if settings and plan is None:
+        raise VeilfedError("--set changes the plan that --plan names. Give that too.")
     if out is not None and out.exists():
         raise VeilfedError(f"{out} already exists. Choose a new name for the predictions.")
 
@@ -31,9 +35,11 @@ def predict(
 
     from veilfed.data.images import image_files
     from veilfed.models import prediction
+    from veilfed.plan.loading import load_plan, parse_overrides
     from veilfed.runs.files import write_atomically
 
-    columns = prediction.predict(run, file, plan)
+    given = None if plan is None else load_plan(plan, parse_overrides(settings or []))
+    columns = prediction.predict(run, file, given)
     if file.is_dir():
         names = [path.relative_to(file).as_posix() for path in image_files(file)]
         columns = {"file": np.array(names, dtype=object), **columns}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from dp.sgd.batch import Batch
 from dp.sgd.objective import seeded_torch
@@ -13,7 +14,7 @@ from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models import weights
 from veilfed.models.builtin import build_builtin
-from veilfed.models.example import made_up_example
+from veilfed.models.example import made_up_example, output_notes
 from veilfed.models.lora import build_lora, load_adapter
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import describe_failure, load_reference
@@ -33,22 +34,25 @@ def assemble(
 
     `trained` is a finished run's file, which takes the place of the plan's starting weights.
     """
+    task = task_for(plan.task)
     with seeded_torch(seed % 2**63):
         model = _build(plan, module).cpu().float()
-        example = made_up_example(model, task_for(plan.task))  # also gives lazy layers their shape
+        example = made_up_example(model, task)  # also gives lazy layers their shape
+        notes = output_notes(model, example, task)
     _freeze(model, plan.model.freeze)
     path = trained or (plan.folder / plan.model.weights if plan.model.weights else None)
     if path is not None and plan.model.lora is None:
-        return _from_weights(model, example, path, None if trained else plan.model.fresh)
-    if path is not None:
-        load_adapter(model, weights.read_tensors(path), path)
-    model, changes = make_trainable(model, example)
-    return Assembled(model, example, changes)
+        model, changes = _from_weights(model, example, path, None if trained else plan.model.fresh)
+    else:
+        if path is not None:
+            load_adapter(model, weights.read_tensors(path), path)
+        model, changes = make_trainable(model, example)
+    return Assembled(model, example, notes + changes)
 
 
 def _from_weights(
     model: nn.Module, example: Batch, path: Path, fresh_layers: tuple[str, ...] | None
-) -> Assembled:
+) -> tuple[nn.Module, list[str]]:
     """`fresh_layers` is None for a finished run's file, which must fill the whole model."""
     tensors, names = weights.read_tensors(path), model.state_dict().keys()
     fresh = weights.matching(fresh_layers or (), names, "model.fresh")
@@ -63,7 +67,7 @@ def _from_weights(
         raise VeilfedError(f"{path} does not fit the model: {reason}. {remedy}.")
     if unused := sorted(tensors.keys() - names):
         notes.append(f"The model has no place for these weights: {weights.listed(unused)}.")
-    return Assembled(model, example, notes)
+    return model, notes
 
 
 def _build(plan: Plan, module: nn.Module | None) -> nn.Module:
@@ -98,6 +102,11 @@ def _build(plan: Plan, module: nn.Module | None) -> nn.Module:
 def _copied(module: nn.Module) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise VeilfedError(f"The model is a {type(module).__name__}. Give a torch.nn.Module.")
+    if any(isinstance(layer, ScriptModule) for layer in module.modules()):
+        raise VeilfedError(
+            "The model is compiled with TorchScript, which hides its layers from the privacy "
+            "checks. Give the plain module."
+        )
     try:
         return copy.deepcopy(module)
     except Exception as error:

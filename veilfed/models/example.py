@@ -37,6 +37,26 @@ def made_up_example(model: nn.Module, task: Task) -> Batch:
     ) from first_error
 
 
+def output_notes(model: nn.Module, example: Batch, task: Task) -> list[str]:
+    """Tasks take logits. A model that gives probabilities would train and predict badly, unseen."""
+    with torch.enable_grad():
+        outputs = call(model, example.inputs)
+    if task.plan.kind == "regression" or not isinstance(outputs, Tensor):
+        return []
+    step = outputs.grad_fn
+    while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze")):
+        step = step.next_functions[0][0]
+    last = step.name().partition("Backward")[0] if step else ""
+    if last == "Sigmoid" and (task.plan.kind == "multilabel" or outputs.numel() == ROWS):
+        raise VeilfedError(
+            "The model ends in a sigmoid, but veilfed reads its outputs as logits, so every answer "
+            "would be yes. Remove the sigmoid; a loss of your own must then take logits too."
+        )
+    if last in ("Sigmoid", "Softmax"):
+        return [f"The model ends in a {last.lower()}, but its outputs count as logits: remove it."]
+    return []
+
+
 def _trials(model: nn.Module, task: Task) -> Iterator[Inputs]:
     shape, text = task.input_shape, task.plan.text_column
     shapes = shape if isinstance(shape, dict) else {"": shape}

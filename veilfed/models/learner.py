@@ -1,6 +1,7 @@
 """A PyTorch model behind a flat numpy vector: all that the round logic knows of a model."""
 
 import copy
+import logging
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -26,6 +27,8 @@ from veilfed.models.weights import write_tensors
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import load_reference
 
+log = logging.getLogger(__name__)
+
 _NORM = re.compile(r"Norm(\dd)?$")
 
 
@@ -45,6 +48,8 @@ class TorchLearner:
         self._is_lora = model is None and plan.model.lora is not None
         built = assemble(plan, seed, model)
         self._raw_example = built.example
+        self.left_out = 0  # units that added nothing to the last clipped sum
+        self._warned = False
         self._adopt(built.model.to(self._device))
         self.layout = _layout(self._model)
         self.notes = built.notes + (self._engine.notes if plan.privacy.enabled else [])
@@ -87,6 +92,7 @@ class TorchLearner:
             total = plain_sum(self._trained, self._loss, batch, seed)
         else:
             total = self._engine.clipped_sum(batch, clip, seed)
+            self._count_left_out()
         return total.cpu().numpy()
 
     def outputs(self, at: np.ndarray, records: Records) -> np.ndarray:
@@ -135,6 +141,16 @@ class TorchLearner:
         self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
         # Such a model borrows torch's one generator, so its copies take turns.
         self.is_random = self._evaluator.draws
+
+    def _count_left_out(self) -> None:
+        self.left_out = self._engine.left_out
+        if self.left_out and not self._warned:
+            self._warned = True
+            log.warning(
+                "The model or its loss failed or was not finite on %d of a step's records or "
+                "people, which added nothing. This count stays at this site, and is shown once.",
+                self.left_out,
+            )
 
     def _move_to(self, at: np.ndarray) -> None:
         parts = forward.as_tensor(at, torch.float32).split_with_sizes(self._sizes)

@@ -56,16 +56,16 @@ def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:
 def _trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
     """The run's own plan, with any code taken from the user's plan instead; and the weights."""
     place = path.parent if path.is_file() else path
-    file = path if path.is_file() else RunFolder(path).model
+    file = path if path.is_file() else RunFolder(path).find_model()
     # A simulated site's models lie in sites/NAME under the run folder.
     simulated = place.absolute().parent.name == "sites" and not RunFolder(place).holds_run
     agreement = RunFolder(place.absolute().parents[1] if simulated else place).read_agreement()
-    personal = simulated and file != RunFolder(place).model
+    personal = simulated and path.is_file() and path != RunFolder(place).model
     stored = agreement.plan.for_site(place.name) if personal else agreement.plan
-    if not file.is_file():
+    if file is None:
         raise VeilfedError(
-            f"There is no {file}. The run has not finished, or it used encryption, which leaves "
-            "the model only in the sites' folders (sites/NAME in a simulation)."
+            f"There is no model in {path}. The run has not finished, or it used encryption, "
+            "which leaves the model only in the sites' own folders."
         )
     if has_module:
         stored = stored.with_values("model", factory=None, lora=None)
@@ -81,7 +81,8 @@ def _trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tu
     confirmed = _named_sources(given.for_site(place.name) if personal else given)
     if others := [name for name in named if name not in confirmed]:
         raise VeilfedError(
-            f"This run uses {others[0]!r}, which the plan does not name. Give the run's own plan."
+            f"This run uses {others[0]!r}, which the plan does not name. Give the run's own plan, "
+            "with any --set that the run had."
         )
     return stored.model_copy(update={"folder": given.folder}), file
 

@@ -16,6 +16,8 @@ NAMES_SHOWN = 6
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    if path.is_dir():
+        raise VeilfedError(f"{path} is a folder. Name the file, such as its model.safetensors.")
     if not path.is_file():
         raise VeilfedError(f"There is no weights file {path}.")
     try:

@@ -22,10 +22,10 @@ class LoraPlan(Section):
     """Low-rank adapters on a Hugging Face text model. Only they and the head are trained."""
 
     base: str = Field(min_length=1)  # a folder beside the plan, or else a name on the hub
-    rank: int = Field(8, ge=1, le=MAX_LORA_RANK)
-    alpha: float = Field(16.0, gt=0)
+    rank: int = Field(default=8, ge=1, le=MAX_LORA_RANK)
+    alpha: float = Field(default=16.0, gt=0)
     targets: tuple[str, ...] = ()  # layer names; peft's choice for the architecture if empty
-    last_layers: int | None = Field(None, ge=1)  # adapt only this many blocks, from the top
+    last_layers: int | None = Field(default=None, ge=1)  # adapt only this many blocks, from the top
     freeze_a: bool = False  # FFA-LoRA: the random first factor stays fixed
 
 
@@ -34,12 +34,12 @@ class ModelPlan(Section):
 
     # "module" stands for an nn.Module that is given in Python.
     name: Literal["linear", "mlp", "cnn", "scattering", "text", "module"] | None = None
-    hidden: tuple[Width, ...] | None = Field(None, max_length=MAX_HIDDEN_LAYERS)
+    hidden: tuple[Width, ...] | None = Field(default=None, max_length=MAX_HIDDEN_LAYERS)
     norm: bool = False  # per-record norm layers in a built-in model, for sites to keep (FedBN)
     factory: Reference | None = None
     lora: LoraPlan | None = None
     loss: Reference | None = None
-    weights: str | None = Field(None, min_length=1)
+    weights: str | None = Field(default=None, min_length=1)
     fresh: tuple[str, ...] = ()  # layers that do not take the starting weights, such as a new head
     freeze: tuple[str, ...] = ()  # layers that are not trained
 

@@ -60,6 +60,7 @@ def test_weights_without_a_place_are_named(tmp_path):
         ({"weights": "other.safetensors"}, "lacks 0.0.weight"),
         ({"weights": "nan.safetensors"}, "0.0.bias holds values that are not finite"),
         ({"weights": "absent.safetensors"}, "no weights file"),
+        ({"weights": "."}, "is a folder"),
         ({"weights": "checkpoint.pt"}, "never loads"),
         ({"weights": "newer.safetensors"}, "Upgrade"),
         ({"weights": "start.safetensors", "fresh": ["head"]}, "model.fresh.*no layer 'head'"),

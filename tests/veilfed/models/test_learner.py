@@ -207,6 +207,28 @@ def test_one_logit_serves_two_classes():
     np.testing.assert_allclose(learner.losses(learner.start(), records), expected, atol=1e-6)
 
 
+def test_a_model_that_gives_probabilities_is_noticed():
+    assert "softmax" in learner_for(small_net().append(nn.Softmax(1))).notes[0]
+    with pytest.raises(VeilfedError, match="Remove the sigmoid"):
+        net = Calling(lambda self, x: self.layer(x).sigmoid().squeeze(1), outputs=1)
+        learner_for(net, task={"classes": 2})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused():
+    with pytest.raises(VeilfedError, match="TorchScript"):
+        learner_for(torch.jit.script(small_net()))
+
+
+def test_records_that_add_nothing_are_counted_and_reported_once(caplog):
+    learner, records = learner_for(small_net()), random_records()
+    records.inputs[:2] = np.nan
+    for _ in range(2):
+        learner.gradient_sum(learner.start(), records, 1.0, 0)
+    assert learner.left_out == 2
+    assert caplog.text.count("not finite on 2 ") == 1
+
+
 def test_the_plans_own_loss_is_used(tmp_path):
     source = "def loss(outputs, targets):\n    return 3 * outputs[:, 0]"
     write_code(tmp_path / "mine.py", source)

@@ -69,7 +69,7 @@ def test_an_image_model_takes_pixels_and_names_its_files(tmp_path, command):
     assert [row[:2] for row in rows] == [["file", "prediction"], ["a.png", "1"], ["b.png", "0"]]
 
 
-def test_a_factory_runs_only_when_the_users_own_plan_names_it(tmp_path):
+def test_a_factory_runs_only_when_the_users_own_plan_names_it(tmp_path, command):
     write_code(tmp_path / "nets.py", FACTORY)
     tables = 'rounds = 2\n[task]\nclasses = 2\n[model]\nfactory = "{}"'
     write_code(tmp_path / "plan.toml", tables.format("nets:build"))
@@ -91,6 +91,9 @@ def test_a_factory_runs_only_when_the_users_own_plan_names_it(tmp_path):
     found = predict(run, (x, y), tmp_path / "plan.toml")["prediction"]
     assert (found == y).mean() == summary["test"]["accuracy"]
     assert not (run / "ran").exists()
+    np.savez(tmp_path / "new.npz", x=x)
+    options = "--plan", tmp_path / "other.toml", "--set", "model.factory=nets:build"
+    assert command("predict", run, tmp_path / "new.npz", *options)[1].count("\n") == 101
 
 
 def test_a_module_from_python_must_be_given_again(tmp_path):
@@ -108,11 +111,19 @@ def test_a_sites_personal_model_loads_by_its_file(tmp_path):
     veilfed.simulate(plan, tmp_path, seed=0, data=site_data())
     file = tmp_path / "sites/s1/personal.safetensors"
     assert torch.equal(load_model(file)[3].weight, load_file(file)["3.weight"])
-    (tmp_path / "model.safetensors").unlink()
+    for copy in tmp_path.rglob("model.safetensors"):
+        copy.unlink()
     with pytest.raises(VeilfedError, match="has not finished"):
         load_model(tmp_path)
     with pytest.raises(VeilfedError, match="not a run folder"):
         load_model(tmp_path / "ledgers")
+
+
+def test_after_an_encrypted_simulation_a_sites_copy_serves(tmp_path):
+    plan = small_plan(rounds=1, aggregation__protection="masks+he")
+    veilfed.simulate(plan, tmp_path, seed=0, data=site_data())
+    saved = load_file(tmp_path / "sites/s2/model.safetensors")
+    assert torch.equal(load_model(tmp_path)[1].weight, saved["1.weight"])
 
 
 def test_no_cell_is_a_formula_or_a_control_sequence():
