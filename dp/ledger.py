@@ -4,6 +4,7 @@ A line ends with `,"signature":"<hex>"}`. The signature covers `SIGNED_PREFIX` a
 that member, byte for byte, so checking one never depends on how JSON is written.
 """
 
+import codecs
 import hashlib
 import json
 import os
@@ -60,11 +61,21 @@ def line_hash(line: bytes) -> str:
 
 def read_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
     """The file's whole lines, without their ends. A last line that a crash tore is left out."""
+    return (line for line, _ in sized_lines(path, offset))
+
+
+def sized_lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, int]]:
+    """As `read_lines`, each with the bytes that it takes in the file.
+
+    A copy made on Windows may have CRLF ends and a byte-order mark. Neither is part of a line.
+    """
+    mark = b"" if offset else codecs.BOM_UTF8
     try:
         with path.open("rb") as file:
             file.seek(offset)
             while (line := file.readline(MAX_LINE_BYTES + 1)).endswith(b"\n"):
-                yield line[:-1]
+                yield line[:-1].removesuffix(b"\r").removeprefix(mark), len(line)
+                mark = b""
     except OSError as error:
         raise LedgerError(f"Cannot read {path}: {error.strerror}.") from error
     if len(line) > MAX_LINE_BYTES:
@@ -75,7 +86,8 @@ def signed_entry(line: bytes, verify: Verify) -> Entry | None:
     """The line's entry, or None unless its signature holds and it has the form of one."""
     start, _, end = line.rpartition(_SIGNATURE_START)
     signature = _SIGNATURE_END.fullmatch(end)
-    if not signature or len(line) > MAX_LINE_BYTES or b"\n" in line:
+    # A line must read back as it was written, so none may hold an end or start with a mark.
+    if not signature or len(line) > MAX_LINE_BYTES or b"\n" in line or line[:1] != b"{":
         return None
     if not verify(SIGNED_PREFIX + start + b"}", bytes.fromhex(signature[1].decode())):
         return None
@@ -123,9 +135,9 @@ class _LedgerFile:
         self._offsets: deque[int] = deque(maxlen=_RECENT_LINES)
         if path.exists():
             chain = Chain(path, verify)
-            for line in read_lines(path):
+            for line, size in sized_lines(path):
                 chain.follow(line)
-                self._advance(line)
+                self._advance(line, size)
         # Bytes beyond the last whole line were never synced, so nothing left on their strength.
         self._torn = path.exists() and path.stat().st_size > self._size
 
@@ -145,9 +157,9 @@ class _LedgerFile:
             return islice(read_lines(self.path, self._offsets[-count]), count)
         return islice(read_lines(self.path), self.length - count, self.length)
 
-    def _advance(self, line: bytes) -> None:
+    def _advance(self, line: bytes, size: int) -> None:
         self._offsets.append(self._size)
-        self._size += len(line) + 1
+        self._size += size
         self.length, self.head, self.last_line = self.length + 1, line_hash(line), line
 
     def _write(self, lines: list[bytes]) -> None:
@@ -177,7 +189,7 @@ class _LedgerFile:
             ) from error
         self._torn = False
         for line in lines:
-            self._advance(line)
+            self._advance(line, len(line) + 1)
 
     def _drop_torn_end(self) -> None:
         shorter = self.path.stat().st_size < self._size

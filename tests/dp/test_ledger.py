@@ -1,3 +1,4 @@
+import codecs
 import errno
 import hashlib
 import json
@@ -164,3 +165,22 @@ def test_an_overlong_line_is_neither_written_nor_read(path):
     path.write_bytes(b"x" * 2**21)
     with pytest.raises(LedgerError, match="no ledger"):
         open_ledger(path)
+
+
+def test_a_ledger_that_went_through_windows_reads_the_same_and_goes_on(path):
+    lines = filled(path).lines_from(0)
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    ledger = open_ledger(path)
+    ledger.append("close")
+    for start in range(4):
+        assert ledger.lines_from(start) == [*lines[start:], ledger.last_line]
+    assert open_ledger(path).head == ledger.head
+
+
+def test_a_copy_takes_no_line_that_would_read_back_changed(path, tmp_path):
+    line = filled(path, 1).last_line
+    start = codecs.BOM_UTF8 + line[: line.rindex(b',"signature":')]
+    signature = KEY.sign(ledger_module.SIGNED_PREFIX + start + b"}").hex().encode()
+    for changed in (start + b',"signature":"' + signature + b'"}', line + b"\r"):
+        with pytest.raises(LineError):
+            LedgerCopy(tmp_path / "copy.jsonl", KEY.verify).extend([changed])

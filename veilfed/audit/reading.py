@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from dp.errors import LedgerError
-from dp.ledger import EMPTY_HEAD, Chain, LineError, Verify, read_lines
+from dp.ledger import EMPTY_HEAD, Chain, LineError, Verify, sized_lines
 from veilfed.audit.findings import Finding
 
 
@@ -29,12 +29,12 @@ class SignedFile:
             return
         chain, size = Chain(self.path, self._verify), 0
         try:
-            for line in read_lines(self.path):
+            for line, taken in sized_lines(self.path):
                 entry = form.validate_python(chain.follow(line))
                 if entry.ledger != self._run:
                     raise LineError(self.path, chain.length, "it is a line of another run")
                 self.heads.append(chain.head)
-                size += len(line) + 1
+                size += taken
                 yield entry
             self.torn = self.path.stat().st_size > size
             return
