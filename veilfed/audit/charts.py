@@ -11,15 +11,17 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.lib.stride_tricks import sliding_window_view
 
 from veilfed.audit.findings import Audit
 from veilfed.audit.tables import spread
 from veilfed.audit.words import rounded_up
 
-INK, ACCENT, LIMIT = "#4a5562", "#1f5f99", "#1c2430"
+INK, ACCENT, SECOND, LIMIT = "#4a5562", "#1f5f99", "#c77700", "#1c2430"
 # More sites than this share one colour, since a legend could not tell them apart.
 MOST_NAMED = 10
 MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
+LEAST_AVERAGED = 5
 _DASHES = ("-", (0, (5, 2)), (0, (2, 1.5)), (0, (6, 2, 1, 2)))
 
 
@@ -74,7 +76,13 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     if validated and not error_scale:
         label = "validation" + " (noised)" * audit.private
         points = zip(*spread(validated, MOST_POINTS), strict=True)
-        axes.plot(*points, ".:", color="#c77700", label=label)
+        axes.plot(
+            *points, "." if audit.private else ".:", color=SECOND, label=label, alpha=0.5, zorder=1
+        )
+        window = max(LEAST_AVERAGED, len(validated) // 8)
+        if audit.private and len(validated) > window:
+            means = sliding_window_view(np.array(validated), window, axis=0).mean(axis=2)
+            axes.plot(*means.T, color=SECOND, label=f"mean of {window} points")
         series.append(
             f"from the sites' {'noised' if audit.private else 'exact'} validation counts, "
             "which weigh classes equally where there are few"
@@ -84,7 +92,10 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     else:
         axes.set_ylim(0, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _chart(axes, f"{name} after each round, {' and '.join(series)}.")
+    description = f"{name} after each round, {' and '.join(series)}."
+    if audit.private and validated and not error_scale:
+        description += " The noise can move a single validation point far from the true figure."
+    return _chart(axes, description)
 
 
 def weights_chart(audit: Audit) -> Chart | None:

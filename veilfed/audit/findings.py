@@ -6,7 +6,7 @@ from typing import Literal
 from dp.account import Balance
 from dp.terms import Terms
 from veilfed.audit.entries import Approval, Attempt
-from veilfed.audit.words import SIMULATED, Description, count, describe, rounded_up
+from veilfed.audit.words import Description, count, describe, rounded_up, simulated
 from veilfed.federation.peer_text import printable
 from veilfed.runs.agreement import Agreement
 
@@ -101,6 +101,15 @@ class Audit:
         return max(spent, default=0.0) if self.private else None
 
     @property
+    def faulty(self) -> set[str]:
+        """The sites whose figures may be incomplete."""
+        return {problem.party for problem in self.problems} & self.sites.keys()
+
+    @property
+    def ended_early(self) -> bool:
+        return self.ending not in (None, "finished")
+
+    @property
     def terms(self) -> set[Terms]:
         return {site.approval.terms for site in self.sites.values() if site.approval}
 
@@ -108,8 +117,8 @@ class Audit:
     def description(self) -> Description:
         described = describe(self.agreement.plan, self.agreement.roster.sizes, list(self.terms))
         early = f"The run did not reach its last round. The reason given is {self.ending!r}."
-        more = [early] * (self.ending not in (None, "finished"))
-        more += [SIMULATED] * self.agreement.simulated
+        more = [early] * self.ended_early
+        more += [simulated(self.agreement.plan)] * self.agreement.simulated
         return replace(described, warnings=described.warnings + more)
 
     @property
@@ -121,6 +130,8 @@ class Audit:
             )
         whose = f"The ledger of {self.own_site} is" if self.own_site else "All ledgers are"
         opening = f"Verified. {whose} intact."
+        if self.ended_early:
+            opening += " The run ended early."
         if self.ending is None:
             opening = (
                 f"Unfinished. {whose} intact so far, but there is no closing entry: "
@@ -130,7 +141,7 @@ class Audit:
             return f"{opening} The run has NO differential privacy."
         privacy, who = self.agreement.plan.privacy, "It" if self.own_site else "Each site"
         return (
-            f"{opening} {who} spent at most epsilon {rounded_up(self.epsilon)} of its budget of "
+            f"{opening} {who} spent at most epsilon {rounded_up(self.epsilon)} of the plan's "
             f"{privacy.epsilon:g}, with delta {privacy.delta:g}, per {self.agreement.plan.unit}."
         )
 

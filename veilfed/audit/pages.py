@@ -15,6 +15,7 @@ from veilfed import SOFTWARE
 from veilfed.audit import participation, tables
 from veilfed.audit.findings import Audit
 from veilfed.audit.forecast import Forecast
+from veilfed.audit.glossary import glossary
 from veilfed.audit.membership import best_accuracy, guarantees, most_found
 from veilfed.audit.tables import Table
 from veilfed.audit.verification import audit_run
@@ -65,7 +66,7 @@ def render_report(audit: Audit) -> str:
         membership=_membership_table(audit.agreement.plan, audit.terms),
         rule=participation.rule_in_words(audit),
         weights=participation.weights_table(audit),
-        setbacks=participation.setbacks_table(audit, 40),
+        setbacks=participation.setbacks_table(audit, 20),
         departures=participation.departures_table(audit),
         releases={n: participation.releases_table(s, each) for n, s in audit.sites.items()},
     )
@@ -77,6 +78,11 @@ def write_statement(forecast: Forecast, path: Path | str, purpose: str) -> None:
         raise VeilfedError(
             f"A statement needs a purpose, of at most {MAX_PURPOSE_LENGTH:,} characters: "
             "say what the model is for."
+        )
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise VeilfedError(
+            f"A statement is a web page, and {path} would not open as one. End the name with "
+            ".html. A browser can print it or save it as PDF."
         )
     if Path(path).exists():
         raise VeilfedError(f"{path} already exists. Choose another name for the statement.")
@@ -95,9 +101,10 @@ def _key_figures(audit: Audit) -> dict[str, str]:
     plan = audit.agreement.plan
     done = [attempt for attempt in audit.attempts if attempt.outcome == "done"]
     reached = max((s.round for site in audit.sites.values() for s in site.spends), default=0)
+    highest = rounded_up(audit.epsilon) + " or more" * bool(audit.faulty)
     figures = {
-        "Highest epsilon": rounded_up(audit.epsilon),
-        "Budget": f"{plan.privacy.epsilon:g}" if audit.private else "none",
+        "Highest epsilon": highest if audit.private else "no limit",
+        "The plan allows": f"{plan.privacy.epsilon:g}" if audit.private else "no limit",
         "Sites": f"{len(audit.agreement.roster.sites):,}",
         "Rounds": f"{len(done) if audit.attempts else reached:,} of {plan.rounds:,}",
     }
@@ -159,6 +166,7 @@ def _render(template: str, agreement: Agreement, **values: Any) -> str:
         plan=agreement.plan,
         plan_digest=plan_digest(agreement),
         unit=UNITS[agreement.plan.unit],
+        glossary=glossary(agreement.plan),
         software=SOFTWARE,
         now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         **values,

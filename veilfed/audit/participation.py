@@ -16,9 +16,8 @@ _RULES = {
     ),
     "feddaaw": (
         "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
-        "The factor falls when the site's signals (validation accuracy and first-layer cosine) "
-        "are clearly out of line with the others', and the same signals set its chance of being "
-        "drawn. Each site works out its own weight; the coordinator cannot choose it."
+        "The factor falls when the signals that it sends are clearly out of line with the others'. "
+        "Each site works out its own weight; the coordinator cannot choose it."
     ),
     "feddaaw-paper": (
         "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
@@ -42,12 +41,15 @@ def rule_in_words(audit: Audit) -> str:
         drawn = "Every available site was asked to join every round. "
     if plan.unit == "site":
         return drawn + "A site is the unit of privacy, so all had the same chance and weight."
-    return drawn + _RULES[weighting_rule(plan)]
+    rule = weighting_rule(plan)
+    if rule == "feddaaw" and cohort < len(sizes):
+        drawn += "A site's chance followed its signals and the releases that it had left. "
+    return drawn + _RULES[rule]
 
 
 def weights_table(audit: Audit) -> Table:
     sizes = audit.agreement.roster.sizes
-    total, records = sum(sizes.values()), []
+    total, faulty, records = sum(sizes.values()), audit.faulty, []
     for site in audit.sites.values():
         spends = site.spends
         records.append(
@@ -55,7 +57,7 @@ def weights_table(audit: Audit) -> Table:
                 "Site": site.name,
                 "Size share": f"{sizes[site.name] / total:.1%}",
                 "Chance": _mean((s.chance for s in spends), ".1%"),
-                "Rounds": f"{len({s.round for s in spends}):,}",
+                "Rounds": f"{len({s.round for s in spends}):,}" + "+" * (site.name in faulty),
                 "Accuracy": _mean((s.accuracy for s in spends), ".1%"),
                 "Cosine": _mean((s.cosine for s in spends), ".4f"),
                 "Quality": _mean((s.quality for s in spends), ".2f"),
@@ -64,30 +66,47 @@ def weights_table(audit: Audit) -> Table:
             }
         )
     caption = (
-        "Means over the rounds that a site joined. Chance is that of being drawn first, and weight "
-        "is the share of the round's average; both come from the coordinator's log."
+        "Means over the rounds that a site joined. Weight is the share of the round's average, "
+        "from the coordinator's log. A cosine of 1 means that the first layer did not turn."
     )
+    if quorum_for(audit.agreement.plan, sizes).cohort == len(sizes):
+        # With no draw, a chance of 25% would read as one round in four.
+        records = [{name: r[name] for name in r if name != "Chance"} for r in records]
+    else:
+        caption += " Chance is that of being drawn first."
     return Table.from_records("Why each site was chosen and weighted", records, caption, 1)
 
 
 def setbacks_table(audit: Audit, most: int) -> Table:
-    rows = []
+    rows, failures = [], []
     for attempt in audit.attempts:
-        events = [f"{site} dropped out. {reason}" for site, reason in attempt.dropped.items()]
+        when = [str(attempt.round), str(attempt.attempt)]
+        rows += [[*when, f"{site} dropped out. {why}"] for site, why in attempt.dropped.items()]
         if attempt.outcome == "failed":
-            events.append(f"The attempt failed. {attempt.reason}")
-        rows += [[str(attempt.round), str(attempt.attempt), event] for event in events]
-    caption = f"The first {most} of {len(rows):,}." if len(rows) > most else ""
+            failures.append([*when, f"The attempt failed. {attempt.reason}"])
+            rows.append(failures[-1])
+    caption = ""
+    if len(rows) > most:
+        # A failed attempt costs every site a release, so these come before mere dropouts.
+        shown = "failed attempts" if failures else "dropouts"
+        caption = (
+            f"There were {count(len(rows) - len(failures), 'dropout')} and "
+            f"{count(len(failures), 'failed attempt')}."
+        )
+        rows = failures or rows
+        caption += f" Only the {f'first {most} ' * (len(rows) > most)}{shown} are listed."
     headings = ["Round", "Attempt", "What happened"]
     return Table("Dropouts and failed attempts", headings, rows[:most], caption, 1)
 
 
 def departures_table(audit: Audit) -> Table:
-    records = []
+    faulty, records = audit.faulty, []
     for site in audit.sites.values():
         left = Counter(item for spend in site.spends for item in spend.left)
         items = [f"{item} ({times:,})" for item, times in left.items()]
         items += [f"ledger line ({site.lines:,})"] if site.lines else []
+        if site.name in faulty:
+            items.append("perhaps more" if items else "unknown")
         approval = site.approval
         records.append(
             {
@@ -122,7 +141,10 @@ def releases_table(site: SiteAudit, most: int) -> Table:
 
 def _why(audit: Audit, site: SiteAudit) -> str:
     if not site.spends:
-        return "It was never drawn, or never answered."
+        faulty = site.name in audit.faulty
+        return (
+            "Unknown: its ledger is faulty." if faulty else "It was never drawn, or never answered."
+        )
     plan = audit.agreement.plan
     lowered = [s for s in site.spends if s.quality is not None and s.quality < 0.995]
     if weighting_rule(plan) == "feddaaw-paper":

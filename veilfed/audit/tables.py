@@ -9,6 +9,7 @@ from veilfed.audit.findings import Audit, SiteAudit
 from veilfed.audit.words import rounded_up
 
 Item = TypeVar("Item")
+MAX_UNBROKEN_LABEL = 26
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,36 @@ class Table:
     @property
     def has_short_labels(self) -> bool:
         """Whether the first column can stay unbroken and still leave room for the rest."""
-        return all(len(row[0]) <= 26 for row in self.rows)
+        return all(len(row[0]) <= MAX_UNBROKEN_LABEL for row in self.rows)
+
+    def split(self, width: int) -> list["Table"]:
+        """Parts that fit `width` with no figure or word broken, each with the first column."""
+        needs = [self._least_width(column) + 2 for column in range(len(self.headings))]
+        if len(needs) < 3:
+            return [self]
+        room = width - min(needs[0] - 2, MAX_UNBROKEN_LABEL)
+        groups, used = [[0]], 0
+        for column in range(1, len(needs)):
+            if used and used + needs[column] > room:
+                groups, used = [*groups, [0]], 0
+            groups[-1].append(column)
+            used += needs[column]
+        return [
+            Table(
+                self.title if group is groups[0] else f"{self.title}, continued",
+                [self.headings[column] for column in group],
+                [[row[column] for column in group] for row in self.rows],
+                self.caption if group is groups[-1] else "",
+                sum(not self.is_figure(column) for column in group[1:]),
+            )
+            for group in groups
+        ]
+
+    def _least_width(self, column: int) -> int:
+        cells = [row[column] for row in self.rows]
+        if column and not self.is_figure(column):
+            cells = [word[:MAX_UNBROKEN_LABEL] for cell in cells for word in cell.split()]
+        return max(map(len, [*self.headings[column].split(), *cells]), default=0)
 
     def is_figure(self, column: int) -> bool:
         return 0 < column < len(self.headings) - self.text_columns
@@ -45,8 +75,7 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def sites_table(audit: Audit) -> Table:
-    faulty = {problem.party for problem in audit.problems}
-    sites = audit.sites.values()
+    faulty, sites = audit.faulty, audit.sites.values()
     records = []
     for site in sites:
         record = {"Site": site.name}
@@ -68,13 +97,26 @@ def sites_table(audit: Audit) -> Table:
             "Failed": f"{site.failed_attempts:,}",
             "Ledger": "FAULTY" if site.name in faulty else state,
         }
+        if site.name in faulty:
+            # What verified is only a floor, and a plain 0.000 would read as nothing spent.
+            floors = record.keys() & {"Epsilon", "Training", "Validation", "Releases", "Failed"}
+            record |= {name: record[name] + "+" if site.spends else "?" for name in floors}
+        if site.approval is None:
+            record |= dict.fromkeys(record.keys() & {"Guarantee", "Fallback", "Opacus"}, "?")
         records.append(record)
     caption = "Failed counts the releases that entered no model."
     if audit.private:
         caption = (
             "Epsilon is the larger of training and validation, which use different records. The "
-            f"guarantee is the epsilon at the site's cap on releases. {caption}"
+            "guarantee is the epsilon of all the releases that the site approved, and is the "
+            f"figure to quote. {caption}"
         )
+    if "Fallback" in records[0]:
+        caption += " Fallback is the guarantee if more sites collude than the plan allows for."
+    if "Opacus" in records[0]:
+        caption += " Opacus adds its own margin of error, so it comes out a little higher."
+    if faulty:
+        caption += " A faulty ledger is counted up to its fault (+), or not at all (?)."
     return Table.from_records("Sites", records, caption, text_columns=1)
 
 
@@ -101,9 +143,12 @@ def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[Tabl
             if spend.round in wanted
         ]
         return [Table.from_records(title, records)]
-    sites, tables = list(audit.sites.values()), []
+    sites, faulty, tables = list(audit.sites.values()), audit.faulty, []
     for start in range(0, len(sites), width):
-        columns = {site.name: _column(site, shown) for site in sites[start : start + width]}
+        columns = {
+            site.name: _column(site, shown, site.name in faulty)
+            for site in sites[start : start + width]
+        }
         rows = [list(row) for row in zip(map(str, shown), *columns.values(), strict=True)]
         marked = any(cell.endswith("*") for row in rows for cell in row)
         caption = "* The site paid for an attempt that entered no model." if marked else ""
@@ -128,24 +173,30 @@ def history_table(account: Balance) -> Table:
     for entry in account.history:
         amount = entry.get("cost") or entry.get("budget")
         details = [
-            entry.get("run", "")[:16],
+            "run" in entry and f"run {entry['run'][:16]}",
             amount and Budget(**amount),
             entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
             "key" in entry and f"key {entry['key'][:16]}",
-            *(entry.get(name) for name in ("unit", "group", "policy", "purpose", "reason")),
+            "unit" in entry and f"per {entry['unit']}",
+            ", ".join(f"{key}={least}" for key, least in entry.get("policy", {}).items()),
+            *(entry.get(name) for name in ("group", "purpose", "reason")),
         ]
         summary = "; ".join(str(detail) for detail in details if detail)
-        rows.append([entry["time"][:19], entry["kind"], entry.get("who", ""), summary])
+        rows.append(
+            [entry["time"][:19].replace("T", " "), entry["kind"], entry.get("who", ""), summary]
+        )
     return Table("History", ["Time (UTC)", "Event", "Who", "Details"], rows, text_columns=3)
 
 
-def _column(site: SiteAudit, rounds: list[int]) -> list[str]:
+def _column(site: SiteAudit, rounds: list[int], faulty: bool) -> list[str]:
     spends, cells, taken = site.spends, [], 0
     wasted = {spend.round for spend in spends if spend.outcome in ("failed", "dropped")}
     for number in rounds:
         while taken < len(spends) and spends[taken].round <= number:
             taken += 1
-        cells.append(
-            rounded_up(spends[taken - 1].epsilon if taken else 0) + "*" * (number in wasted)
-        )
+        if faulty and number > (spends[-1].round if spends else 0):
+            cells.append("?")
+        else:
+            epsilon = spends[taken - 1].epsilon if taken else 0
+            cells.append(rounded_up(epsilon) + "*" * (number in wasted))
     return cells

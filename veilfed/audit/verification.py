@@ -7,6 +7,7 @@ from protocol.errors import ProtocolError
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
 from veilfed.audit.lifetime import check_account, read_account
+from veilfed.audit.mistakes import check_site_home, coordinator_folder, digest_digits, run_folder
 from veilfed.audit.results import check_model, check_results
 from veilfed.audit.site_ledger import SiteLedger
 from veilfed.audit.words import listed
@@ -14,9 +15,6 @@ from veilfed.errors import VeilfedError
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.home import HomeFolder
 from veilfed.runs.owner import OWNER_FILE, folder_owner
-
-# A forger would have to search 2^128 rosters to match this many digits.
-LEAST_DIGEST_DIGITS = 32
 
 
 def audit_folder(
@@ -34,6 +32,7 @@ def audit_folder(
     home = HomeFolder(Path(folder))
     if RunFolder(home.path).holds_run or not home.card.is_file():
         return audit_run(folder, roster_digest, coordinator, opacus)
+    check_site_home(home)
     if roster_digest is not None or coordinator is not None:
         raise VeilfedError(
             f"{folder} holds all of a site's runs, and a digest or a coordinator belongs to one. "
@@ -49,7 +48,7 @@ def audit_run(
     opacus: bool = False,
 ) -> Audit:
     """As `audit_folder`, for one run."""
-    folder = RunFolder(Path(path))
+    folder = run_folder(path)
     home, hub = HomeFolder.around(folder), folder.read_agreement().roster.coordinator
     if home is None or (home.read_card().name == hub.name and not home.account.exists()):
         return _audit_run(folder, None, None, roster_digest, coordinator, opacus)
@@ -82,15 +81,13 @@ def _audit_run(
         raise VeilfedError(
             f"{folder.path} is not a site's own folder. Leave out the coordinator's."
         )
-    log_folder = folder if coordinator is None else RunFolder(Path(coordinator))
-    if coordinator is not None and not log_folder.log.is_file():
-        raise VeilfedError(f"{coordinator} is not a coordinator's folder: it has no log.")
+    log_folder = folder if coordinator is None else coordinator_folder(coordinator, agreement)
     if own_site is None or coordinator is not None:
         _check_log(result, log_folder, ledgers)
     else:
         result.notes.append(
-            f"This is the own folder of {own_site}, so only its ledger was checked. "
-            "Add the coordinator's folder to hold it to the heads that the coordinator kept."
+            f"This folder belongs to {own_site}, so only its ledger was checked. To compare it "
+            "with what the coordinator saw, audit this run with --coordinator DIR."
         )
     if own_site:
         _check_own_folder(result, folder, home, own_site)
@@ -124,17 +121,17 @@ def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> Non
     if expected is None:
         result.notes.append(
             "The keys were taken from the folder's own roster. To rule out that the whole folder "
-            "was replaced, supply the roster's digest from a source that you trust."
+            "was replaced, audit this run with --roster-digest and the run digest from a source "
+            "that you trust, such as the signed statement."
         )
         return
-    digits = "".join(expected.replace("-", " ").split()).lower()
-    if not LEAST_DIGEST_DIGITS <= len(digits) <= 64 or digits.strip("0123456789abcdef"):
-        raise VeilfedError(
-            f"A digest has {LEAST_DIGEST_DIGITS} to 64 hexadecimal digits, and {expected[:80]!r} "
-            "does not. Copy it as `veilfed roster` or `veilfed approve` showed it."
-        )
+    digits = digest_digits(expected, agreement)
     if not any(known.startswith(digits) for known in (agreement.roster.digest, agreement.digest)):
-        reason = f"its digest is {agreement.roster.digest}, not the one supplied."
+        reason = (
+            f"the digest supplied is neither this run's, {agreement.digest[:32]}, nor its "
+            f"roster's, {agreement.roster.digest[:32]}. Unless you mistyped it, this is another "
+            "run or the folder was replaced."
+        )
         result.problems.append(Finding("roster", str(folder.path / "roster.json"), reason))
 
 
@@ -177,7 +174,8 @@ def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> N
 
 def _check_strays(result: Audit, folder: RunFolder) -> None:
     for path in sorted(folder.ledgers.glob("*.jsonl")):
-        if path.stem not in result.agreement.roster.sites:
+        # macOS leaves a "._" file beside each that it copies to a stick or a share.
+        if path.stem not in result.agreement.roster.sites and not path.name.startswith("._"):
             result.problems.append(Finding(path.stem, str(path), "the roster has no such site."))
 
 

@@ -21,11 +21,7 @@ UNITS = {
     "person": "all the records of one person",
     "site": "all the records of one site",
 }
-SIMULATED = (
-    "This is a simulation. One machine held all the data, and the noise follows from a known seed, "
-    "so nobody was protected. Test metrics, and settings chosen by comparing runs, lie outside the "
-    "guarantee."
-)
+MOST_COLUMNS = 200
 NO_PRIVACY = (
     "This run has no differential privacy. No noise is added and there is no epsilon: "
     "the model and all that a site sends can reveal its records."
@@ -37,6 +33,7 @@ class Description:
     """Whole sentences, under the questions that an officer asks."""
 
     warnings: list[str]
+    work: list[str]
     guarantee: list[str]
     leaves: list[str]
     trust: list[str]
@@ -46,6 +43,7 @@ class Description:
     def sections(self) -> dict[str, list[str]]:
         headed = {
             "Warnings": self.warnings,
+            "What the run does": self.work,
             "The guarantee": self.guarantee,
             "What leaves a site": self.leaves,
             "Who is trusted": self.trust,
@@ -66,10 +64,21 @@ def describe(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> De
     fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
     return Description(
         _warnings(plan, sizes, quorum, fallback),
+        _work(plan),
         _guarantee(plan, terms),
         _leaves(plan),
         _trust(plan, quorum, fallback),
         _unprotected(plan),
+    )
+
+
+def simulated(plan: Plan) -> str:
+    if not plan.privacy.enabled:
+        return "This is a simulation. One machine held all the data."
+    return (
+        "This is a simulation. One machine held all the data, and the noise follows from a known "
+        "seed, so nobody was protected. Test metrics, and settings chosen by comparing runs, lie "
+        "outside the guarantee."
     )
 
 
@@ -130,6 +139,22 @@ def _warnings(plan: Plan, sizes: Mapping[str, int], quorum: Quorum, fallback: fl
     return warnings
 
 
+def _work(plan: Plan) -> list[str]:
+    task = plan.task
+    target = f" {task.label!r}" if task.label else " each record's label"
+    aim = f"train one model, in {count(plan.rounds, 'round')}, to predict{target}"
+    if plan.statistics:
+        aim = "add up statistics of their records"
+    elif plan.evaluation:
+        aim = f"measure how well a given model predicts{target}"
+    sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
+    extra = [task.label, task.id, plan.evaluation.by if plan.evaluation else None]
+    if task.columns:
+        read = dict.fromkeys(name for name in (*task.columns, *extra) if name)
+        sentences.append(f"It uses these columns: {listed(list(read), MOST_COLUMNS)}.")
+    return sentences
+
+
 def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     privacy = plan.privacy
     if not privacy.enabled:
@@ -137,10 +162,13 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     unit = UNITS[plan.unit]
     if plan.unit == "person":
         unit += f" (the rows that share a value of {plan.task.id!r})"
+    odds = f", 1 in {1 / privacy.delta:,.0f}," if 1e-12 <= privacy.delta <= 0.01 else ""
     change = "any change to" if plan.unit == "site" else "adding or removing"
     sentences = [
         f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
         f"{privacy.delta:g}, for {change} {unit}.",
+        "Epsilon limits how much that can change what others see: the smaller, the more private. "
+        f"Delta{odds} is a small allowance beyond that limit.",
     ]
     found = math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))
     if found < 100:
@@ -154,10 +182,13 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
         )
     if terms:
         sentences.append(
-            f"A site retires after {count(max(t.cap for t in terms), 'release')}. "
-            "An attempt that fails after the site's release counts as one."
+            f"A site releases its results at most {count(max(t.cap for t in terms), 'time')}, and "
+            "then stops. A release counts even if its round fails and is tried again."
         )
-    sentences.append("The guarantee is per site: someone with records at two sites pays twice.")
+    sentences.append(
+        "The guarantee is per site: someone with records at two sites pays twice, so for that "
+        "person the two epsilons add up."
+    )
     if plan.unit == "record":
         sentences.append("Someone with several records at one site is protected less than this.")
     return sentences
@@ -196,7 +227,7 @@ def _leaves(plan: Plan) -> list[str]:
     if rule in ("feddaaw-paper", None):
         leaves.append(
             f"{'If the strategy asks for it, the' if rule is None else 'The'} load on its "
-            "processor and memory."
+            "processor and memory, with no noise and outside any guarantee."
         )
     leaves.append("Its signed ledger, with the approver's name and the purpose, and masking keys.")
     return leaves
@@ -238,8 +269,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
     if plan.model.name == "module":
         trust.append("The model that each party passes from Python. No digest covers its code.")
     trust.append(
-        "Each site's own machine. A ledger shows what the software recorded; "
-        "no audit can prove that the noise was really added."
+        "Each site's own machine. A ledger shows what the software recorded; no audit can prove "
+        f"that {'the noise was really added' if plan.privacy.enabled else 'nothing else left'}."
     )
     return trust
 
@@ -255,6 +286,8 @@ def _unprotected(plan: Plan) -> list[str]:
         "The coordinator sees who took part in each round and when, and each site's ledger with "
         "its signals and weight. The other sites see a summary of those signals.",
         f"{holders} {result}, and with it whatever holds for the population as a whole.",
-        "Anyone on the network sees the sizes and timing of messages. Nothing here stops a site "
-        "from sending a poisoned update, or the coordinator from ending the run.",
+        "Anyone on the network sees the sizes and timing of messages. How long a site takes to "
+        "answer depends on its records, and nothing hides that.",
+        "Nothing here stops a site from sending a false update to spoil the result, or the "
+        "coordinator from ending the run.",
     ]

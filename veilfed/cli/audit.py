@@ -10,11 +10,11 @@ import typer
 from veilfed.errors import VeilfedError
 
 Folder = Annotated[
-    Path, typer.Argument(metavar="DIR", help="A run folder, or a site's own folder.")
+    Path, typer.Argument(metavar="DIR", help="A run folder: the coordinator's or a site's own.")
 ]
 RosterDigest = Annotated[
     str | None,
-    typer.Option(help="The roster's or the run's digest, from a source that you trust."),
+    typer.Option(help="The run digest (or the roster's), from a source that you trust."),
 ]
 CoordinatorFolder = Annotated[
     Path | None,
@@ -36,7 +36,10 @@ def audit(
     coordinator: CoordinatorFolder = None,
     opacus: Opacus = False,
 ) -> None:
-    """Verify the ledgers and recompute epsilon. Exits 1 unless the run is intact and closed."""
+    """Verify the ledgers and recompute epsilon. Exits 1 unless the run is intact and closed.
+
+    DIR may also be a site's home, to verify its lifetime account and all its runs.
+    """
     from veilfed.audit import exports, verification
     from veilfed.cli.audit_tables import print_audit, print_problems
 

@@ -18,14 +18,22 @@ def print_audit(audit: Audit | HomeAudit, every_round: bool = False) -> None:
     if isinstance(audit, HomeAudit):
         for run in audit.runs:
             _print_run(run, every_round)
-            console.print(text(run.headline, _STYLES[run.verdict]), end="\n\n")
+            print_verdict(run)
+            console.print()
         if audit.account:
             print_table(history_table(audit.account))
     else:
         _print_run(audit, every_round)
     if audit.account:
         print_table(lifetime_table(audit.account))
-    console.print(text(audit.headline, _STYLES[audit.verdict]))
+    print_verdict(audit)
+
+
+def print_verdict(audit: Audit | HomeAudit) -> None:
+    """Wrapped between words for a person, and one line for a script."""
+    unprotected = isinstance(audit, Audit) and not audit.private
+    style = _STYLES["failed" if unprotected else audit.verdict]
+    console.print(text(audit.headline, style), soft_wrap=not console.is_terminal)
 
 
 def print_problems(audit: Audit | HomeAudit) -> None:
@@ -36,6 +44,11 @@ def print_problems(audit: Audit | HomeAudit) -> None:
 
 
 def print_table(table: Table) -> None:
+    for part in table.split(console.width):
+        _print_part(part)
+
+
+def _print_part(table: Table) -> None:
     shown = rich.table.Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
     )
@@ -66,8 +79,9 @@ def _print_list(sentences: list[str]) -> None:
     listed.add_column(overflow="fold")
     for sentence in sentences:
         listed.add_row(" -", text(printable(sentence)))
-    console.print(listed)
-    console.print()
+    if sentences:
+        console.print(listed)
+        console.print()
 
 
 def _print_run(audit: Audit, every_round: bool) -> None:

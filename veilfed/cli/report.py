@@ -14,10 +14,11 @@ def report(
 ) -> None:
     """Audit a run and write DIR/report.html. Exits 1 if the audit finds a problem."""
     from veilfed.audit.pages import REPORT_FILE, write_report
-    from veilfed.cli.audit_tables import print_problems
+    from veilfed.cli.audit_tables import print_problems, print_verdict
 
     result = write_report(folder, roster_digest, coordinator, opacus)
-    console.print(text(f"{result.headline}\nWrote {folder / REPORT_FILE}"))
+    print_verdict(result)
+    console.print(text(f"Wrote {folder / REPORT_FILE}"))
     if result.problems:
         print_problems(result)
         raise typer.Exit(1)

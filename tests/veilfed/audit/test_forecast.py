@@ -96,6 +96,7 @@ def test_the_command_prints_and_never_replaces_a_statement(plan_file, command, t
         (["--size", 5, "--roster", "roster.json"], "one of the two"),
         (["--roster", "missing.json"], "Cannot read"),
         (["--statement", "page.html"], "go together"),
+        ([*["--size", 500] * 3, "--statement", "page.pdf", "--purpose", "A study"], "web page"),
         (["--size", 5, "--size", 5, "--set", "privacy.epsilon=1e-6"], "Epsilon must lie"),
     ],
 )

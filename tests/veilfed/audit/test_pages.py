@@ -63,6 +63,7 @@ def test_the_report_opens_with_its_verdict_and_shows_the_run(troubled, run, comm
         "Assumptions",
         "What this epsilon means",
         "What was checked",
+        "Words used here",
     ]
     assert page.locator("figure").count() == 3
     spent = [rounded_up(troubled.spends(site)[-1]["epsilon"]) for site in troubled.sites]
@@ -82,8 +83,15 @@ def test_a_failed_audit_still_gets_its_page_with_the_fault_on_top(run, command, 
     change_lines(run.ledger("s1"), lambda lines: lines[:4] + lines[5:])
     run.ledger("s2").unlink()
     assert command("report", run.path)[0] == 1
-    verdict = show(run.path / "report.html").locator(".verdict.failed").inner_text()
+    page = show(run.path / "report.html")
+    verdict = page.locator(".verdict.failed").inner_text()
     assert "Audit failed with 2 problems" in verdict and "s1.jsonl, line 5" in verdict
+    _, cut, deleted, _ = rows(page, "Sites")
+    assert cut[1].endswith("+") and set(deleted[1:-1]) == {"?"}
+    assert rows(page, "Epsilon after each round")[-1][2:4] == ["?", "?"]
+    assert rows(page, "Why each site")[2][-1].startswith("Unknown")
+    assert rows(page, "Everything that left")[2][1] == "unknown"
+    assert "or more" in page.locator(".figures").inner_text()
 
 
 def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show):
@@ -95,12 +103,14 @@ def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show
     wrong, *others = rows(show(federation.folder.path / "report.html"), "Why each site")
     assert wrong[-1].startswith("Weight lowered") and ", mostly as " in wrong[-1]
     assert all(float(wrong[-2][:-1]) < float(other[-2][:-1]) for other in others)
+    caption = show(federation.folder.path / "report.html").locator("#accuracy").inner_text()
+    assert "noise can move a single validation point" in caption
 
 
 @pytest.mark.parametrize(
     ("overrides", "phrase"),
     [
-        ({"privacy__enabled": False}, "There is no epsilon"),
+        ({"privacy__enabled": False}, "Highest epsilon\nno limit"),
         ({"privacy__noise": "shared"}, "the fallback epsilon is"),
         ({"aggregation__protection": "masks+he"}, "masked, encrypted vector"),
         ({"task": {"kind": "regression", "range": [0, 1]}}, "Test squared error"),
@@ -128,8 +138,17 @@ def test_the_statement_and_the_report_name_one_plan_and_keep_markup_as_text(tmp_
     write_statement(forecast, tmp_path / "statement.html", f"why{MARKUP}")
     simulate(plan, tmp_path / "run", seed=1)
     write_report(tmp_path / "run")
-    for path, times in ((tmp_path / "run" / "report.html", 2), (tmp_path / "statement.html", 3)):
+    for path, times in ((tmp_path / "run" / "report.html", 3), (tmp_path / "statement.html", 4)):
         text = show(path).inner_text("body")
         assert text.count(MARKUP) == times and plan_digest(forecast.agreement) in text
     for required in ("Purpose", "Unit of privacy", "Who is trusted", "unprotected", "Signature"):
         assert required in text
+
+
+def test_a_statement_made_with_the_roster_approves_that_run_alone(tmp_path, show):
+    forecast = budget(plan_with_markup(tmp_path), seed=1)
+    forecast.final = True
+    write_statement(forecast, tmp_path / "statement.html", "A study")
+    page = show(tmp_path / "statement.html")
+    assert forecast.agreement.digest in page.inner_text("#signature")
+    assert "Masks" in page.inner_text("#terms")

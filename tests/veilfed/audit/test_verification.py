@@ -253,7 +253,7 @@ def test_only_the_auditors_digest_shows_a_replaced_folder(troubled, run, command
         ({"privacy__unit": "site", "aggregation__strategy": "fedavg"}, "per site"),
         ({"aggregation__protection": "masks+he"}, "Verified"),
         ({"aggregation__protection": "none"}, "no masks"),
-        ({"privacy__max_releases": 2}, "did not reach its last round"),
+        ({"privacy__max_releases": 2}, "intact. The run ended early."),
     ],
 )
 def test_every_mode_verifies_and_says_what_it_is(tmp_path, command, overrides, said):

@@ -27,6 +27,11 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
     ("options", "heading", "phrase"),
     [
         ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each update into at most one"),
+        ({}, "The guarantee", "Delta, 1 in 100,000,"),
+        ({"privacy__delta": 5e-324}, "The guarantee", "Delta is a small allowance"),
+        ({}, "What is public or unprotected", "takes to answer depends on its records"),
+        ({"statistics": {}}, "What the run does", "add up statistics"),
+        ({"privacy__enabled": False}, "Who is trusted", "that nothing else left"),
         ({"sites": 2}, "Warnings", "each can work out the other's"),
         ({"privacy__enabled": False}, "Warnings", "no differential privacy"),
         ({"privacy__enabled": False}, "What leaves a site", "Exact counts"),
@@ -91,3 +96,10 @@ def test_the_bound_from_the_noise_is_just_above_the_best_test(false_alarms):
     pairs = guarantees(Terms(1e-5, 4, Mechanism("train", 1.0, 2.8, 1.0), 1))
     best = stats.norm.sf(stats.norm.isf(false_alarms) - 2 / 2.8)
     assert best <= min(most_found(*pair, false_alarms) for pair in pairs) <= 1.05 * best
+
+
+def test_every_column_that_a_site_reads_is_named():
+    columns = {"age": {"range": [0, 99]}}
+    work = said(task={"label": "ill", "classes": [0, 1], "id": "patient", "columns": columns})
+    assert "predict 'ill'" in work["What the run does"]
+    assert "columns: age, ill, patient." in work["What the run does"]
