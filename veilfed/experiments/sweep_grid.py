@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from veilfed.plan.plan import Plan
 MAX_COMBINATIONS = 2_000
 MAX_SITES_ALONE = 20
 VALIDATION_SHARE = 0.2
+_OUTER_COMMA = re.compile(r",(?![^\[\]]*\])")
 
 POOLED, POOLED_PRIVATE, ALONE = (
     "pooled, no privacy",
@@ -79,8 +81,8 @@ def parse_choices(texts: Iterable[str]) -> dict[str, list[Any]]:
             raise VeilfedError(f"{key} is given twice. List all its values once, as a,b,c.")
         try:
             choices[key] = tomllib.loads(f"values = [{values}]")["values"]
-        except (tomllib.TOMLDecodeError, RecursionError):
-            choices[key] = [parse_value(value.strip()) for value in values.split(",")]
+        except (ValueError, RecursionError):
+            choices[key] = [parse_value(value.strip()) for value in _OUTER_COMMA.split(values)]
     return choices
 
 

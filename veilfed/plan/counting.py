@@ -27,7 +27,9 @@ def as_one_sum(plan: Plan) -> Plan:
     if plan.unit == "site":
         raise VeilfedError('Counts cannot hide a whole site. Remove privacy.unit = "site".')
     if plan.evaluation and plan.model.weights is None:
-        raise VeilfedError('[evaluation] needs a model: add weights = "FILE" under [model].')
+        raise VeilfedError(
+            'An evaluation needs a model: give --model RUN, or add weights = "FILE" under [model].'
+        )
     kept = {"protection", "key_holder", "colluders"}
     # A threshold that was chosen for a smaller cohort is not safe for all sites.
     kept |= set() if plan.aggregation.cohort else {"min_sites"}

@@ -1,7 +1,7 @@
 """Reading a plan from TOML, with overrides, and saying what is wrong with it."""
 
-import copy
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,8 +16,21 @@ from veilfed.plan.plan import Plan
 
 MAX_PLAN_BYTES = 4 * 2**20
 PATH_KEYS = ("simulation.data", "simulation.test", "model.weights", "aggregation.public_data")
+SETTINGS_TABLES = ("training", "privacy", "aggregation", "simulation")
+# The ways to choose a model, each with the keys that belong to it alone.
+MODEL_SOURCES = {"name": ("name", "hidden", "norm"), "factory": ("factory",), "lora": ("lora",)}
 # tomllib takes quadratic time over the parts of one dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+_BARE_LIST = re.compile(r"\[([^\[\]{}]+)\]")
+_LINE_NUMBER = re.compile(r"\(at line (\d+),")
+# pydantic puts the branch of a union that it tried among the keys.
+_UNION_BRANCH = re.compile(r"str|int|float|bool|(list|tuple|dict)\[.*")
+_EXPECTED = {
+    "list_type": "it should be a list, in square brackets",
+    "tuple_type": "it should be a list, in square brackets",
+    "string_type": "it should be text, in quotes",
+    "model_type": "it should be a table of keys and values",
+}
 
 PlanSource = Plan | Mapping[str, Any] | Path | str
 
@@ -27,10 +40,14 @@ def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) ->
     if isinstance(source, Plan):
         tables, folder, name = source.model_dump(exclude_unset=True), source.folder, "plan"
     elif isinstance(source, Mapping):
-        tables, folder, name = copy.deepcopy(dict(source)), Path.cwd(), "plan"
+        tables, folder, name = plain(source), Path.cwd(), "plan"
+    elif isinstance(source, str) and "\n" in source:
+        raise VeilfedError("This is a plan's text. Give its file, or tomllib.loads(text).")
     else:
         tables, folder, name = _read_toml(Path(source)), Path(source).absolute().parent, str(source)
-    for key, value in (overrides or {}).items():
+    changes = dict(_dotted(plain(overrides or {})))
+    _drop_replaced_model(tables, changes)
+    for key, value in changes.items():
         _override(tables, key, _locate(value, folder) if key in PATH_KEYS else value)
     if "folder" in tables:
         raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
@@ -52,29 +69,46 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """A TOML value, or else the bare word or path as a string."""
+    """A TOML value, a list of bare words, or else the bare word or path as a string."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
+        # A shell takes the quotes off ["a","b"].
+        if bare := _BARE_LIST.fullmatch(text):
+            return [parse_value(word.strip()) for word in bare[1].split(",")]
         return text
+
+
+def plain(value: Any) -> Any:
+    """A copy with only the types that TOML has, in place of paths, tuples and numpy's values."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def describe_error(error: ValidationError, model: type[BaseModel], prefix: str = "") -> str:
     """One sentence on the first fault. An unknown key comes first, as it often causes the rest."""
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    key = ".".join(str(part) for part in fault["loc"])
+    parts = [str(part) for part in fault["loc"]]
     if fault["type"] == "extra_forbidden":
+        key = ".".join(parts)
         return f"unknown key {prefix + key!r}. {_suggest(key, list(_keys(model)), prefix)}"
+    key = ".".join(part for part in parts if not _UNION_BRANCH.fullmatch(part))
     if fault["type"] == "missing":
         return f"{prefix + key!r} is missing."
     if fault["type"] == "value_error":
         reason = fault["msg"].removeprefix("Value error, ").rstrip(".")
         return f"{prefix + key}: {reason}." if prefix + key else f"{reason}."
-    reason = fault["msg"].replace("Input should", "it should")
+    reason = _EXPECTED.get(fault["type"]) or fault["msg"].replace("Input should", "it should")
     return f"{prefix + key} is {fault['input']!r:.80}, but {reason[0].lower()}{reason[1:]}."
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    text = ""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_PLAN_BYTES + 1)
@@ -89,9 +123,39 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise VeilfedError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise VeilfedError(f"{path} is not valid TOML: {error}.") from None
+        raise VeilfedError(f"{path} is not valid TOML: {error}.{_line_of(error, text)}") from None
     except RecursionError:
         raise VeilfedError(f"{path} nests its values too deeply for a plan.") from None
+
+
+def _line_of(error: ValueError, text: str) -> str:
+    """With escapes, since a curly quote or a no-break space looks like the plain one."""
+    found = _LINE_NUMBER.search(str(error))
+    line = text.split("\n")[int(found[1]) - 1].rstrip("\r") if found else ""
+    return f" The line is {line[:200]!a}." if line else ""
+
+
+def _dotted(overrides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A table of settings changes only the keys that it names: a budget must not revert unseen."""
+    for key, value in overrides.items():
+        if key in SETTINGS_TABLES and isinstance(value, dict):
+            yield from ((f"{key}.{name}", item) for name, item in value.items())
+        else:
+            yield key, value
+
+
+def _drop_replaced_model(tables: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """An override that chooses the model replaces the plan's choice, which it could not unset."""
+    model = tables.get("model")
+    chosen = {
+        key.split(".")[1]
+        for key, value in changes.items()
+        if key.startswith("model.") and value is not None
+    }
+    for source, keys in MODEL_SOURCES.items():
+        if isinstance(model, dict) and chosen & (MODEL_SOURCES.keys() - {source}):
+            for key in keys:
+                model.pop(key, None)
 
 
 def _override(tables: dict[str, Any], key: str, value: Any) -> None:
@@ -107,10 +171,12 @@ def _locate(value: Any, folder: Path) -> Any:
     """A path typed outside the plan may also start at the working folder."""
     if isinstance(value, list):
         return [_locate(item, folder) for item in value]
-    if not isinstance(value, str | Path):
+    if not isinstance(value, str):
         return value
-    elsewhere = Path(value).exists() and not (folder / value).exists()
-    return str(Path(value).absolute() if elsewhere else value)
+    # A shell leaves the ~ in key=~/file alone. os.path, unlike pathlib, raises for no odd name.
+    path = os.path.expanduser(value)  # noqa: PTH111
+    elsewhere = os.path.exists(path) and not os.path.exists(folder / path)  # noqa: PTH110
+    return str(Path(path).absolute()) if elsewhere else path
 
 
 def _keys(annotation: Any, prefix: str = "") -> Iterator[str]:

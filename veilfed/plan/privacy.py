@@ -1,8 +1,9 @@
 """The [privacy] table: the guarantee that each site gets."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from veilfed.plan.section import Section
 
@@ -17,3 +18,17 @@ class PrivacyPlan(Section):
     max_releases: int | None = Field(default=None, ge=1, le=10**7)
     validation_share: float = Field(default=0.1, ge=0, le=0.5)
     validate_every: int | None = Field(default=None, ge=1, le=10**7)
+
+    @field_validator("epsilon", mode="before")
+    @classmethod
+    def _infinity_is_no_budget(cls, value: Any) -> Any:
+        if value == math.inf:
+            raise ValueError("it must be finite. For no privacy, set privacy.enabled = false")
+        return value
+
+    @field_validator("unit", mode="before")
+    @classmethod
+    def _persons_follow_from_ids(cls, value: Any) -> Any:
+        if value in ("person", "user", "patient"):
+            raise ValueError("for privacy per person, leave it out and name an id column: task.id")
+        return value

@@ -22,6 +22,12 @@ class Partition(Section):
     )
     column: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _column_means_kind(cls, value: Any) -> Any:
+        named = isinstance(value, dict) and value.get("column") is not None
+        return {"kind": "column", **value} if named else value
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.kind == "column") != (self.column is not None):
@@ -58,7 +64,10 @@ class SimulationPlan(Section):
     def _check(self) -> Self:
         if isinstance(self.data, list):
             if self.partition != Partition():
-                raise ValueError("data lists one file per site, so partition does not apply")
+                raise ValueError(
+                    "data lists one file per site, so partition does not apply: "
+                    'remove it, or set it to "iid"'
+                )
             if self.sites not in (None, len(self.data)):
                 raise ValueError(f"sites is {self.sites}, but data lists {len(self.data)} files")
         if self.partition.shares and self.sites not in (None, len(self.partition.shares)):

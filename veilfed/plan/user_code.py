@@ -26,6 +26,8 @@ _PREFIX = "_veilfed_user_"
 
 def check_reference(reference: str) -> str:
     module, _, name = reference.partition(":")
+    if module.endswith(".py"):
+        raise ValueError('leave out ".py", as in "my_models:build"')
     if not all(part.isidentifier() for part in (*module.split("."), name)):
         raise ValueError('write it as "module:name", such as "my_models:build"')
     return reference

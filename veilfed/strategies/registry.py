@@ -68,6 +68,7 @@ def strategy_class(plan: Plan) -> type[Strategy]:
         raise VeilfedError(
             f"Strategy {plan.aggregation.strategy!r} does not fit this plan: {objection}."
         )
+    _check_one_step(plan)
     return ServerStep if plan.one_step_rounds else named
 
 
@@ -102,7 +103,7 @@ def _named_class(plan: Plan) -> type[Strategy]:
 
 
 def _objection(plan: Plan, named: type[Strategy]) -> str | None:
-    aggregation, training = plan.aggregation, plan.training
+    aggregation = plan.aggregation
     if aggregation.private_steps and not aggregation.own_strategy:
         return "private_steps is for a strategy of your own; this one counts its steps itself"
     if plan.site_models and not issubclass(named, Distillation):
@@ -119,17 +120,25 @@ def _objection(plan: Plan, named: type[Strategy]) -> str | None:
         32,
     ):
         return "a share of noise is private only in the exact sum, so it cannot be compressed"
-    if plan.one_step_rounds:
-        if named not in (Strategy, FedDaaw, FedDaawPaper):
-            return (
-                'with noise = "shared" a round is one gradient step, and nothing else may be '
-                'derived from it at a site. Use "feddaaw" or "fedavg", or noise = "local"'
-            )
-        if training.local_epochs is not None or (
-            "local_steps" in training.model_fields_set and training.local_steps != 1
-        ):
-            return (
-                'with noise = "shared" a round is one step, as later ones would start from an '
-                "under-noised model. Remove local_steps and local_epochs, and raise rounds"
-            )
+    if plan.one_step_rounds and named not in (Strategy, FedDaaw, FedDaawPaper):
+        return (
+            'with noise = "shared" a round is one gradient step, and nothing else may be '
+            'derived from it at a site. Use "feddaaw" or "fedavg", or noise = "local"'
+        )
     return None
+
+
+def _check_one_step(plan: Plan) -> None:
+    training = plan.training
+    if not plan.one_step_rounds:
+        return
+    if training.local_epochs is not None:
+        remedy = "Remove training.local_epochs"
+    elif "local_steps" in training.model_fields_set and training.local_steps != 1:
+        remedy = f"Set training.local_steps to 1, not {training.local_steps}"
+    else:
+        return
+    raise VeilfedError(
+        'With noise = "shared" a round is one step, as later ones would start from an '
+        f"under-noised model. {remedy}, and raise rounds."
+    )

@@ -1,3 +1,6 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from veilfed.errors import VeilfedError
@@ -27,7 +30,14 @@ def load(tmp_path, text, *settings):
             "privacy.epsilon is -1, but it should be greater than 0",
         ),
         (TASK + "[privacy]\nepsilon = nan", "finite"),
+        (TASK + "[privacy]\nepsilon = inf", "set privacy.enabled = false"),
+        (TASK + "[privacy]\nunit = 'person'", "task.id"),
         (TASK + "[privacy]\ndelta = 1", "privacy.delta"),
+        (TASK + "[model]\nhidden = 64", "model.hidden is 64, but it should be a list"),
+        (TASK + "[model]\nfactory = 'models.py:build'", 'leave out ".py"'),
+        (TASK + "[simulation]\ndata = 7", "simulation.data is 7, but it should be text"),
+        ("privacy = 3\n" + TASK, "should be a table"),
+        (TASK + "label = \u201cy\u201d\r\n", r"The line is 'label = \\u201cy\\u201d'"),
         (TASK + "[privacy]\nnoise = 'none'", "'local' or 'shared'"),
         ("folder = '/'\n" + TASK, "unknown key 'folder'"),
         ("version = 2\n" + TASK, "version"),
@@ -71,3 +81,36 @@ def test_settings_take_toml_values_bare_words_and_paths(tmp_path, monkeypatch):
 def test_a_malformed_setting_is_named(tmp_path, setting):
     with pytest.raises(VeilfedError, match=r"not of the form|is a value, not a table"):
         load(tmp_path, TASK, setting)
+
+
+def test_settings_take_lists_without_quotes_and_the_home_folder(tmp_path):
+    plan = load(tmp_path, TASK, "task.classes=[no, 2]", "simulation.data=[a.csv,~/b.csv]")
+    assert plan.task.classes == ["no", 2]
+    assert list(map(Path, plan.simulation.data)) == [Path("a.csv"), Path.home() / "b.csv"]
+
+
+def test_a_section_given_as_a_setting_keeps_the_plans_other_keys(tmp_path):
+    text = TASK + "[privacy]\nepsilon = 0.5\n[simulation.partition]\ncolumn = 'ward'"
+    plan = load(tmp_path, text, "privacy={clip=2}")
+    assert (plan.privacy.epsilon, plan.privacy.clip) == (0.5, 2)
+    assert plan.simulation.partition.kind == "column"
+    plan = load(tmp_path, text, "simulation.partition={kind='dirichlet'}")
+    assert plan.simulation.partition.column is None
+
+
+def test_a_setting_that_chooses_the_model_replaces_the_plans_choice(tmp_path):
+    built_in = TASK + "[model]\nname = 'mlp'\nhidden = [8]\nfreeze = ['a']"
+    model = load(tmp_path, built_in, "model.factory=mine:build").model
+    assert (model.factory, model.name, model.freeze) == ("mine:build", None, ("a",))
+    assert load(tmp_path, built_in, "model.name=cnn").model.hidden == (8,)
+    assert load(tmp_path, TASK + "[model]\nfactory = 'a:b'", "model.name=mlp").model.factory is None
+    with pytest.raises(VeilfedError, match="each choose a model"):
+        load(tmp_path, TASK, "model.name=mlp", "model.factory=mine:build")
+
+
+def test_a_plan_from_python_takes_paths_and_numpy_values():
+    tables = {"task": {"classes": np.int64(2)}, "simulation": {"data": [Path("a"), Path("b")]}}
+    plan = load_plan(tables, {"task.class_weights": np.array([0.5, 1])})
+    assert (plan.task.classes, plan.task.class_weights) == ([0, 1], [0.5, 1])
+    assert plan.simulation.data == ["a", "b"]
+    assert "class_weights" not in tables["task"]
