@@ -17,6 +17,9 @@ from veilfed.data.records import Inputs, map_inputs
 from veilfed.data.table import listing
 from veilfed.errors import VeilfedError
 
+# Inputs beyond this size have hardly been scaled, and the default learning rates do not suit them.
+LARGE_INPUT = 50
+
 
 @dataclass(frozen=True)
 class Arrays:
@@ -52,15 +55,24 @@ class Arrays:
                 return array
             if array.dtype.kind in "iu" and self.integers_are_tokens:
                 return array.astype(np.int64, copy=False)
-            with np.errstate(over="ignore"):
-                array = array.astype(np.float32, copy=False)
-            finite = np.isfinite(array)
-            if finite.all():
-                return array
-            counts["input values that are not finite (taken as 0)"] += int((~finite).sum())
-            return np.where(finite, array, np.float32(0))
+            return _as_floats(array, counts)
 
         return map_inputs(convert, self.inputs)
+
+
+def _as_floats(given: np.ndarray, counts: Counter[str]) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        array = given.astype(np.float32, copy=False)
+    finite = np.isfinite(array)
+    if not finite.all():
+        counts["input values that are not finite (taken as 0)"] += int((~finite).sum())
+        array = np.where(finite, array, np.float32(0))
+    # Whole numbers may be tokens for the user's own model.
+    if given.dtype.kind == "f" and max(array.max(), -array.min()) > LARGE_INPUT:
+        large = np.count_nonzero(array > LARGE_INPUT) + np.count_nonzero(array < -LARGE_INPUT)
+        advice = "models learn best from about -1 to 1: scale them by a public rule"
+        counts[f"input values of a size above {LARGE_INPUT} ({advice})"] += int(large)
+    return array
 
 
 def read_npz(path: Path, id_name: str | None) -> Arrays:
@@ -105,6 +117,11 @@ def _claimed(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
 
 def read_memory(source: Any) -> Arrays:
     """A tuple (x, y) or (x, y, ids), inputs alone, or a dataset whose items are such tuples."""
+    if hasattr(source, "batch_sampler"):
+        raise VeilfedError(
+            "The data is a DataLoader, but veilfed draws the batches itself, as privacy needs. "
+            "Give its dataset, or a Subset of that."
+        )
     if isinstance(source, Mapping) or hasattr(source, "shape"):
         source = (source,)
     place = "The data" if isinstance(source, tuple) else "The dataset"
@@ -131,6 +148,8 @@ def _as_array(value: Any) -> np.ndarray:
         # numpy has no bfloat16.
         value = value.detach().cpu()
         return (value.float() if value.is_floating_point() else value).numpy()
+    if hasattr(value, "toarray"):
+        raise ValueError("a sparse matrix needs .toarray() first")
     array = np.asarray(value)
     if hasattr(value, "getbands"):
         return np.atleast_3d(array).transpose(2, 0, 1)

@@ -15,6 +15,7 @@ from veilfed.data.table_files import read_table
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import load_plan
 from veilfed.plan.simulation import DEFAULT_SITES
+from veilfed.plan.task import comparable
 
 LEAST_RECORDS = 20
 # A numeric label with more whole values than this is a quantity.
@@ -43,6 +44,8 @@ def draft_plan(
     sheet: str | None = None,
 ) -> str:
     """The text of a plan that simulates on the sample as it is."""
+    if not isinstance(sample, str | os.PathLike):
+        raise VeilfedError("The sample must be a file, as the plan names it. Save it as CSV first.")
     sample = Path(sample)
     if os.path.isdir(sample) or sample.suffix.lower() == ".npz":  # noqa: PTH112
         raise VeilfedError(
@@ -114,6 +117,10 @@ def _target(
             f"{sample.table.place}: column {sample.name!r} has one value throughout, so there is "
             "nothing to predict. Choose another label or a fuller sample."
         )
+    if kind is None and (classes := _listed_classes(sample)):
+        listed: dict[str, Any] = {"kind": "multilabel", "label": sample.name, "classes": classes}
+        listed |= {} if sample.common.all() else {"other_labels": "skip"}
+        return listed, [_line(key, value) for key, value in listed.items()]
     if kind is None:
         few = sample.numeric and len(sample.values) <= MAX_NUMBERED_CLASSES
         coded = few and (
@@ -149,6 +156,16 @@ def _target(
             keys["class_weights"] = [float(f"{weight:.2g}") for weight in weights]
             notes["class_weights"] = "so that the model finds the rare outcome"
     return keys, [_line(key, value, notes.get(key)) for key, value in keys.items()]
+
+
+def _listed_classes(sample: ColumnSample) -> list[str]:
+    """The classes in labels such as "cough|fever", provided that one of them also stands alone."""
+    cells = [str(value).split("|") for value in sample.listed(sample.common)]
+    joined = {comparable(part) for parts in cells if len(parts) > 1 for part in parts}
+    if not any(len(parts) == 1 and comparable(parts[0]) in joined for parts in cells):
+        return []
+    names = {comparable(part): part.strip() for parts in cells for part in parts if part.strip()}
+    return sorted(names.values())
 
 
 def _columns(

@@ -32,8 +32,11 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def read_images(folder: Path, shape: InputShape | None) -> Arrays:
-    """uint8 images of `shape`. Without one, they must all have the shape of the first."""
-    files = image_files(folder)
+    """uint8 images of `shape`. Without one, they must all have the shape of the first.
+
+    `folder` may also be one image, which has no label.
+    """
+    files = [folder] if folder.is_file() else image_files(folder)
     if not files:
         raise VeilfedError(
             f"{folder} holds no images ({', '.join(SUFFIXES)}). Give a data file, or a folder "

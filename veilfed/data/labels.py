@@ -53,9 +53,15 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
             )
         return labels.astype(np.float32), np.ones(len(labels), dtype=bool)
     if labels.size != len(labels):
+        remedy = (
+            "Train one model for each target."
+            if task.kind == "regression"
+            else "For one-hot rows give y.argmax(axis=1); for several classes at once, use kind = "
+            '"multilabel".'
+        )
         raise VeilfedError(
             f"{place}: y has shape {labels.shape}, but {task.kind} takes one label a record. "
-            'Give each record one value, or use kind = "multilabel".'
+            + remedy
         )
     labels = labels.reshape(-1)
     numeric = labels.dtype.kind in "biuf"

@@ -15,10 +15,12 @@ import numpy as np
 from veilfed.data.arrays import Arrays, read_memory, read_npz
 from veilfed.data.cells import NumberReader
 from veilfed.data.features import encode_inputs
+from veilfed.data.images import SUFFIXES as IMAGE_SUFFIXES
+from veilfed.data.images import read_images
 from veilfed.data.labels import array_targets, has_numeric_label, person_codes, table_targets
 from veilfed.data.records import Inputs, Records, map_inputs, shape_of
 from veilfed.data.table import Layout, Table, quoted
-from veilfed.data.table_files import read_frame, read_table
+from veilfed.data.table_files import read_frame, read_table, refuse_other_formats
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan, comparable
@@ -51,7 +53,7 @@ def load_grouped(
     else:
         inputs = _array_inputs(data, task, counts)
         if data.labels is None:
-            raise VeilfedError(f"{data.place} has no labels. Give them as y, beside the inputs x.")
+            raise VeilfedError(f"{data.place} has no labels. {_where_labels_go(source)}")
         if column:
             raise VeilfedError(f"{data.place} is not a table, so it has no column {column!r}.")
         targets, labelled = array_targets(data.labels, task, data.place, counts)
@@ -88,7 +90,8 @@ def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs
 def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
     layout = Layout(list(dict.fromkeys(wanted)), task.header, task.sheet)
     if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "iloc"):
+        # A model that was trained on (frame, y) takes a frame as an array, too.
+        if not hasattr(source, "iloc") or (task.shape is not None and not task.columns):
             return read_memory(source)
         _need_columns(task, "The data frame")
         return read_frame(source, layout)
@@ -98,14 +101,22 @@ def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
         raise VeilfedError(
             f"There is no data at {path}. Check the path; one in a plan is relative to the plan."
         )
-    if path.is_dir():
-        from veilfed.data.images import read_images
-
+    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
         return read_images(path, task.shape)
     if path.suffix.lower() == ".npz":
         return read_npz(path, task.id)
+    refuse_other_formats(path)
     _need_columns(task, str(path))
     return read_table(path, layout)
+
+
+def _where_labels_go(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return "Give them as y, beside the inputs x."
+    return (
+        "Give a tuple (x, y), or a Dataset whose items are such tuples. A list or dict of those "
+        "has one for each site."
+    )
 
 
 def _need_columns(task: TaskPlan, place: str) -> None:

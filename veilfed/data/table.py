@@ -104,7 +104,9 @@ def locate(names: Sequence[str], layout: Layout, place: str) -> dict[str, int]:
         if len(found) > 1 or (found and found[0] in kept):
             raise VeilfedError(f"{place} has more than one column like {name!r}. Rename one.")
         if not found:
-            close = difflib.get_close_matches(name, [other[:100] for other in names], n=1)
+            # Where the first row is a record, its numbers are no near misses.
+            words = [other[:100] for other in names if any(map(str.isalpha, other))]
+            close = difflib.get_close_matches(name, words, n=1)
             remedy = "If it has no header, name its columns with task.header (init: --header)."
             raise VeilfedError(
                 f"{place} has no column {name!r}; its columns are {listing(names)}. "

@@ -23,12 +23,17 @@ from veilfed.errors import VeilfedError
 SEPARATORS = ",;\t| "
 
 
-def read_table(path: Path, layout: Layout) -> Table:
+def refuse_other_formats(path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers", ".zip", ".json", ".jsonl", ".npy", ".pt", ".pkl"):
         raise VeilfedError(
             f"{path}: {suffix} files cannot be read. Save the data as CSV, xlsx, Parquet or .npz."
         )
+
+
+def read_table(path: Path, layout: Layout) -> Table:
+    refuse_other_formats(path)
+    suffix = path.suffix.lower()
     try:
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path, layout)

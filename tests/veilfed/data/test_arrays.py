@@ -1,9 +1,11 @@
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from scipy import sparse
 
 from veilfed.data.loading import load_inputs, load_records
 from veilfed.data.records import Records, join_records
@@ -129,3 +131,39 @@ def test_joined_records_keep_persons_apart_and_the_digest_sees_every_part():
     assert join_records([records, records]).owners.tolist() == [0, 1, 1, 2, 3, 3]
     others = [Records(x + 1, y, persons), Records(x, 1 - y, persons), Records(x, y, np.arange(3))]
     assert len({each.digest() for each in [records, Records(x, y, persons), *others]}) == 4
+
+
+def test_unscaled_floats_are_kept_with_a_warning_but_tokens_get_none(caplog):
+    load_records((np.array([[900], [3]]), [0, 1]), TWO)
+    assert not caplog.text
+    records = load_records((np.array([[900.0, -60], [3, 1]]), [0, 1]), TWO)
+    assert records.inputs.tolist() == [[900, -60], [3, 1]]
+    assert "2 input values of a size above 50" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (torch.utils.data.DataLoader([(torch.ones(2), 0)] * 4), "Give its dataset"),
+        ((sparse.eye(2), [0, 1]), "toarray"),
+        ((np.eye(2), np.eye(2)), "argmax"),
+        (torch.utils.data.Subset([{"x": [1.0], "label": 0}], [0]), "items are such tuples"),
+    ],
+)
+def test_forms_from_other_libraries_are_told_what_to_give(source, message):
+    with pytest.raises(VeilfedError, match=message):
+        load_records(source, TWO)
+
+
+def test_a_model_of_arrays_takes_a_frame_as_an_array():
+    frame = pd.DataFrame({"a": [1.0, 2], "b": [3, 4]})
+    assert load_inputs(frame, TaskPlan(classes=2, shape=(2,))).tolist() == [[1, 3], [2, 4]]
+
+
+def test_one_image_is_a_record_and_a_lone_array_file_is_no_table(tmp_path):
+    Image.new("L", (4, 2), 10).save(tmp_path / "scan.png")
+    inputs = load_inputs(tmp_path / "scan.png", TaskPlan(classes=2, shape=(1, 2, 2)))
+    assert inputs.tolist() == [[[[10, 10], [10, 10]]]]
+    np.save(tmp_path / "x.npy", np.ones(3))
+    with pytest.raises(VeilfedError, match="npy files cannot be read"):
+        load_inputs(tmp_path / "x.npy", TWO)

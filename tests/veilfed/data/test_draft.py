@@ -115,3 +115,20 @@ def test_a_drafted_range_holds_the_sample(tmp_path_factory, values):
 def test_a_sample_that_gives_no_plan_says_why(tmp_path, clinic, columns, label, message):
     with pytest.raises(VeilfedError, match=message):
         drafted(tmp_path, clinic[columns], label)
+
+
+def test_labels_that_list_classes_become_multilabel_and_keep_the_records_without_any(tmp_path):
+    signs = ["", "cough", "fever | cough", "fever"] * 25 + ["rare|cough"]
+    frame = pd.DataFrame({"age": np.arange(101) % 40 + 0.5, "signs": signs})
+    text, task, records = drafted(tmp_path, frame, "signs")
+    assert (task.kind, task.classes) == ("multilabel", ["cough", "fever"])
+    assert records.targets[:4].tolist() == [[0, 0], [1, 0], [1, 1], [0, 1]]
+    assert "rare" not in text
+    assert drafted(tmp_path, frame, "signs", kind="classification")[1].kind == "classification"
+
+
+def test_a_frame_as_the_sample_and_a_draft_as_a_path_are_explained(clinic):
+    with pytest.raises(VeilfedError, match="must be a file"):
+        draft_plan(clinic, "sick")
+    with pytest.raises(VeilfedError, match="a plan's text"):
+        load_plan("[task]\nclasses = 2")

@@ -190,6 +190,7 @@ def test_other_labels_can_be_skipped(tmp_path):
     ("name", "content", "changes", "message"),
     [
         ("a.csv", PLAIN.replace("pain", "pian"), {}, "no column 'pain'.*Did you mean 'pian'"),
+        ("a.csv", "63,1,3\n41,0,2\n", {"label": "13"}, "If it has no header"),
         ("a.csv", PLAIN.replace("yes", "maybe"), {}, "line 2, column 'sick': 'maybe' is not one"),
         ("a.csv", PLAIN.replace("3000", "high"), {}, "line 4, .*'high' is not a number"),
         ("a.csv", PLAIN.replace("3000", "3_000"), {}, "is not a number"),
