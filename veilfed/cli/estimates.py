@@ -41,6 +41,8 @@ def require_out(plan: Path, out: Path | None) -> Path:
 
 
 def show(results: Mapping[str, Any], as_json: bool) -> None:
+    from veilfed.audit.words import rounded_up
+
     if as_json:
         print(json.dumps(results, indent=2))
         return
@@ -53,8 +55,9 @@ def show(results: Mapping[str, Any], as_json: bool) -> None:
         lines.append("Privacy: none. This run added no noise.")
     else:
         lines.append(
-            f"Privacy: epsilon {results['epsilon']:.3f} a site, delta {results['delta']:g}. "
-            f"Brackets hold {results['confidence']:.0%} intervals for the noise."
+            f"Privacy: epsilon {rounded_up(results['epsilon'])} a site, "
+            f"delta {results['delta']:g}. Brackets hold {results['confidence']:.0%} intervals "
+            "for the noise."
         )
     console.print(text("\n".join(lines)))
 

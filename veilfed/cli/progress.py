@@ -33,6 +33,8 @@ class Progress:
 
 
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
+    from veilfed.audit.words import rounded_up
+
     finished = summary["status"] == "finished"
     lines = [
         f"Finished {summary['rounds']} rounds." if finished else f"The run {summary['reason']}."
@@ -47,8 +49,8 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             lines.append(f"{title} on each site's own data: {across['metric']} {figures}")
     spent = [site for site in summary["sites"].values() if site["epsilon"] is not None]
     if spent:
-        most = max(site["epsilon"] for site in spent)
-        lines.append(f"Privacy: epsilon at most {most:.3f} a site, delta {spent[0]['delta']:g}")
+        most = rounded_up(max(site["epsilon"] for site in spent))
+        lines.append(f"Privacy: epsilon at most {most} a site, delta {spent[0]['delta']:g}")
     else:
         lines.append("Privacy: none. This run added no noise.")
     if summary["overflowed"]:

@@ -2,6 +2,8 @@
 
 from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings
 from veilfed.cli.progress import Progress, show_summary
+from veilfed.cli.terminal import errors, text
+from veilfed.errors import VeilfedError
 
 
 def simulate(
@@ -24,4 +26,11 @@ def simulate(
 
     simulation = Simulation(loaded, seed=seed)
     progress = Progress(simulation.plan.rounds)
-    show_summary(simulation.run(RunFolder(out), progress, jobs, scheduler), out)
+    try:
+        summary = simulation.run_with_advice(RunFolder(out), progress, jobs, scheduler)
+    except KeyboardInterrupt:
+        errors.print(text(f"Stopped. A simulation does not resume: delete {out} to use it again."))
+        raise
+    show_summary(summary, out)
+    if not summary["rounds"]:
+        raise VeilfedError("No round succeeded, so the model is untrained.")

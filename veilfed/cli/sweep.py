@@ -40,20 +40,24 @@ def sweep(
     from veilfed.experiments.sweep_results import results_table
     from veilfed.plan.loading import parse_overrides
 
-    results = run(
-        plan,
-        out,
-        vary=parse_choices(vary or []),
-        tune=parse_choices(tune or []),
-        seeds=seeds,
-        overrides=parse_overrides(settings or []),
-        baselines=baselines,
-        metric=metric,
-        jobs=jobs,
-        scheduler=scheduler,
-        tensorboard=tensorboard,
-        on_run=lambda settled, total: errors.print(text(f"Run {settled}/{total}", "dim")),
-    )
+    try:
+        results = run(
+            plan,
+            out,
+            vary=parse_choices(vary or []),
+            tune=parse_choices(tune or []),
+            seeds=seeds,
+            overrides=parse_overrides(settings or []),
+            baselines=baselines,
+            metric=metric,
+            jobs=jobs,
+            scheduler=scheduler,
+            tensorboard=tensorboard,
+            on_run=lambda settled, total: errors.print(text(f"Run {settled}/{total}", "dim")),
+        )
+    except KeyboardInterrupt:
+        errors.print(text("Stopped. Finished runs are kept, and the same command does the rest."))
+        raise
     print_table(results_table(results))
     console.print(text(f"Results are in {out}"))
     for row in results["rows"]:

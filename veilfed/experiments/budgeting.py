@@ -16,6 +16,7 @@ from veilfed.federation.job import Job
 from veilfed.federation.vectors import VectorFormat
 from veilfed.models.pinned import pinned_files
 from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
 from veilfed.runs.agreement import Agreement
 
 
@@ -39,14 +40,27 @@ def budget(
         job = job_for(agree(plan, roster), None, None)
     elif sizes:
         job = job_for(Agreement.create(plan, _stand_ins(sizes), pinned_files(plan)), None, None)
-    elif plan.simulation.data is not None:
+    elif _has_data(plan):
         job = Simulation(plan, seed=seed).job
     else:
+        data = plan.simulation.data
+        lack = (
+            f"the plan's [simulation] data, {data!r:.200}, is not here"
+            if data
+            else "the plan has no [simulation] data to take them from"
+        )
         raise VeilfedError(
-            "The noise depends on the sites' declared sizes, and the plan has no [simulation] data "
-            "to take them from. Give --roster FILE, or --size N once for each site."
+            f"The noise depends on the sites' declared sizes, and {lack}. "
+            "Give --roster FILE, or --size N once for each site."
         )
     return Forecast(job.agreement, _traffic(job), final=roster is not None)
+
+
+def _has_data(plan: Plan) -> bool:
+    data = plan.simulation.data or []
+    return any(
+        (plan.folder / path).exists() for path in ([data] if isinstance(data, str) else data)
+    )
 
 
 def _stand_ins(sizes: Sequence[int]) -> Roster:

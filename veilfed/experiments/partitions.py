@@ -6,6 +6,7 @@ so that methods compared under one seed see the same sites.
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,10 +106,11 @@ class _Splitter:
     def _train_and_test(self, source: Source, test: Source, site: int = 0) -> tuple[_Pool, _Pool]:
         """With `validation`, the second part comes from the training records; no test is read."""
         train = self._load(source)
+        place = str(source) if isinstance(source, str | os.PathLike) else f"Data source {site + 1}"
         if test is None:
-            train, held = _hold_out(train, TEST_SHARE, self._rng("test", site))
-        if self.simulation.validation:
-            return _hold_out(train, self.simulation.validation, self._rng("validation", site))
+            train, held = _hold_out(train, TEST_SHARE, self._rng("test", site), place)
+        if share := self.simulation.validation:
+            return _hold_out(train, share, self._rng("validation", site), place)
         return train, held if test is None else self._load_together(test)
 
     def _keep_apart(self, sources: dict[str, Source], test: Source) -> SimulatedData:
@@ -164,8 +166,8 @@ class _Splitter:
         if len(values) > MAX_SITES or self.simulation.sites not in (None, len(values)):
             raise VeilfedError(
                 f"Column {self.simulation.partition.column!r} has {len(values):,} values, and "
-                f"each becomes a site (at most {MAX_SITES:,}). Remove simulation.sites, or choose "
-                "another column."
+                f"each becomes a site (at most {MAX_SITES:,}). Set simulation.sites to that number "
+                "or remove it, or choose another column."
             )
         names = _site_names([spellings[value] for value in values])
         site_of = {value: at for at, value in enumerate(values)}
@@ -196,10 +198,14 @@ class _Splitter:
         return replace(data, sites=sites, site_tests=tests)
 
 
-def _hold_out(pool: _Pool, share: float, rng: np.random.Generator) -> tuple[_Pool, _Pool]:
+def _hold_out(
+    pool: _Pool, share: float, rng: np.random.Generator, place: str
+) -> tuple[_Pool, _Pool]:
     units = pool.records.units
     if units < 2:
-        raise VeilfedError("One record or person is too few to train and test on. Give more data.")
+        raise VeilfedError(
+            f"{place}: one record or person is too few to train and test on. Give more data."
+        )
     held = rng.permutation(units) < max(1, round(share * units))
     return pool.select(~held), pool.select(held)
 
@@ -221,7 +227,7 @@ def _per_site(data: Source) -> dict[str, Source] | None:
 
 def _site_names(wishes: list[str]) -> list[str]:
     """The wished names if all can name a site and its ledger file, else numbered ones."""
-    names = [re.sub(r"[^A-Za-z0-9._-]+", "-", wish).strip("-._") for wish in wishes]
+    names = [re.sub(r"[^A-Za-z0-9._-]+", "-", _unaccented(wish)).strip("-._") for wish in wishes]
     try:
         for name in names:
             check_name(name)
@@ -229,6 +235,10 @@ def _site_names(wishes: list[str]) -> list[str]:
         return _numbered(len(names))
     different = {name.lower() for name in names} - {"coordinator"}
     return names if len(different) == len(names) else _numbered(len(names))
+
+
+def _unaccented(name: str) -> str:
+    return "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
 
 
 def _numbered(count: int) -> list[str]:

@@ -1,6 +1,7 @@
 """A whole simulated federation, with the site and coordinator code of a deployment."""
 
 import logging
+import operator
 import secrets
 import statistics
 import tempfile
@@ -19,6 +20,7 @@ from protocol.link import Link
 from protocol.roster import Roster
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
+from veilfed.experiments import advice
 from veilfed.experiments.counting import counted_data
 from veilfed.experiments.hosting import SiteHost
 from veilfed.experiments.local_link import Handler, LocalLink
@@ -66,7 +68,7 @@ def simulate(
     simulation = Simulation(
         load_plan(plan, overrides), seed=seed, model=model, loss=loss, data=data, test=test
     )
-    return simulation.run(folder, on_attempt, jobs, scheduler)
+    return simulation.run_with_advice(folder, on_attempt, jobs, scheduler)
 
 
 def declared_size(units: int) -> int:
@@ -87,7 +89,9 @@ class Simulation:
         data: Any = None,
         test: Any = None,
     ) -> None:
-        plan, seed = load_plan(plan), secrets.randbits(48) if seed is None else seed
+        plan = load_plan(plan)
+        seed = secrets.randbits(48) if seed is None else operator.index(seed)
+        self._idle_keys = advice.idle_keys(plan)
         self.randomness = Randomness.seeded(seed)
         ready = isinstance(data, SimulatedData)
         self.data = data if ready else split_sites(plan, self.randomness, data, test)
@@ -115,6 +119,21 @@ class Simulation:
         self._test = self._learner.prepare(self.data.test)
         self._final: np.ndarray | None = None
         self._personal: dict[str, Metrics] = {}
+
+    def run_with_advice(
+        self,
+        folder: RunFolder,
+        on_attempt: Callable[[Entry], None],
+        jobs: int | None,
+        scheduler: str | None,
+    ) -> dict[str, Any]:
+        """For a run that the user asked for, and not one of a sweep's or an attack's many."""
+        for warning in (*self._idle_keys, *advice.before_training(self.job.agreement)):
+            log.warning("%s", warning)
+        summary = self.run(folder, on_attempt, jobs, scheduler)
+        for warning in advice.after_training(self.job.agreement, summary):
+            log.warning("%s", warning)
+        return summary
 
     def run(
         self,

@@ -1,6 +1,7 @@
 """Run a plan over combinations of its keys and over seeds, and compare the results."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import closing
@@ -12,7 +13,7 @@ from dp.randomness import Randomness
 from veilfed import SOFTWARE
 from veilfed.deployment.home import running_in
 from veilfed.errors import VeilfedError
-from veilfed.experiments import sweep_files
+from veilfed.experiments import advice, sweep_files
 from veilfed.experiments.partitions import split_sites
 from veilfed.experiments.sweep_grid import (
     Choices,
@@ -30,10 +31,12 @@ from veilfed.experiments.sweep_store import OnRun, SweepStore
 from veilfed.experiments.workers import Workers, open_workers
 from veilfed.federation.quorum import quorum_for
 from veilfed.models.pinned import pinned_files
-from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.loading import PlanSource, load_plan, plain
 from veilfed.plan.plan import Plan
 from veilfed.runs.folder import RunFolder
 from veilfed.strategies.registry import strategy_class
+
+log = logging.getLogger(__name__)
 
 MAX_SIMULATIONS = 100_000
 
@@ -62,7 +65,7 @@ def sweep(
     combination of `tune` that does best on validation records. Runs that `out` already holds are
     not done again.
     """
-    base, vary, tune = load_plan(plan, overrides), vary or {}, tune or {}
+    base, vary, tune = load_plan(plan, overrides), plain(vary or {}), plain(tune or {})
     store = SweepStore(Path(out), base.folder)
     store.check_usable()
     rows, candidates = table_rows(base, vary, baselines), combinations(tune)
@@ -101,7 +104,7 @@ def _inspect(
     """Find bad input before any run. Returns digests of the inputs, and each row's site count."""
     inputs = {"plan": _digest(plan_json(base)), "software": SOFTWARE}
     names: dict[str, list[str]] = {}
-    counts = []
+    counts, idle = [], []
     for row in rows:
         split = _digest(row.plan.model_dump_json(include={"task", "simulation"}))
         if split not in names:
@@ -113,7 +116,11 @@ def _inspect(
         for plan in [] if row.baseline else (load_plan(row.plan, tuned) for tuned in candidates):
             quorum_for(plan, names[split])
             strategy_class(plan)
+            idle.append(set(advice.idle_keys(plan)))
             inputs |= {f"file {name}": digest for name, digest in pinned_files(plan).items()}
+    # Varying a key that no run uses would give rows that differ only in name.
+    for warning in sorted(set.intersection(*idle)):
+        log.warning("%s", warning)
     return inputs, counts
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from protocol.errors import ProtocolError
 from protocol.roster import Roster
 from veilfed.errors import VeilfedError
 from veilfed.runs.agreement import Agreement
@@ -97,7 +98,10 @@ class RunFolder:
         if not self.holds_run:
             raise VeilfedError(f"{self.path} is not a run folder: it has no run.json.")
         run = read_json(self.path / "run.json", FORMAT_VERSION)
-        roster = Roster.from_json(read_text(self.path / "roster.json"))
+        try:
+            roster = Roster.from_json(read_text(self.path / "roster.json"))
+        except ProtocolError as error:
+            raise VeilfedError(f"{self.path / 'roster.json'}: {error}") from None
         plan_json = read_text(self.path / "plan.json")
         files = run.get("files")
         agreement = (

@@ -7,6 +7,7 @@ import torch
 
 import veilfed
 from tests.support.federation import blobs
+from veilfed.cli.progress import Progress
 
 PLAN = """rounds = 3
 [task]
@@ -81,6 +82,35 @@ def test_bad_input_gets_one_message_and_writes_nothing(folder, command, argument
     assert message in errors.partition("Error: ")[2]
     assert sorted(path.name for path in folder.iterdir()) == ["plan.toml", "records.csv"]
     assert (folder / "plan.toml").read_text() == PLAN
+
+
+def test_a_run_without_one_good_round_fails_and_names_the_remedy(folder, command):
+    settings = ["--seed", "1", "--set", "simulation.dropouts=0.95"]
+    code, _, errors = command("simulate", "plan.toml", "--out", "a", *settings)
+    assert code == 1
+    assert "Raise privacy.max_releases" in errors
+    assert "the model is untrained" in errors
+
+
+def test_ctrl_c_says_what_is_left(folder, command, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Progress, "__call__", interrupt)
+    code, out, errors = command("simulate", "plan.toml", "--out", "a")
+    assert (code, out) == (130, "")
+    assert "does not resume" in errors
+
+
+def test_a_damaged_roster_is_named(folder, command):
+    command("simulate", "plan.toml", "--out", "a", "--set", "rounds=1")
+    (folder / "a/roster.json").write_text("[]")
+    assert "roster.json: " in command("predict", "a", "records.csv")[2]
+
+
+def test_a_budget_without_the_simulations_data_asks_for_sizes(folder, command):
+    (folder / "records.csv").unlink()
+    assert "'records.csv', is not here. Give --roster" in command("budget", "plan.toml")[2]
 
 
 def test_help_imports_no_heavy_library():

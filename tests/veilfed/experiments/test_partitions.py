@@ -149,3 +149,15 @@ def test_one_file_a_site(tmp_path):
 def test_an_impossible_split_says_why(arguments, message):
     with pytest.raises(VeilfedError, match=message):
         split(**arguments)
+
+
+def test_a_sites_name_loses_its_accents_but_not_its_letters():
+    assert list(split(data={"Zürich Süd": (X, Y), "Liège": (X, Y)}).sites) == [
+        "Zurich-Sud",
+        "Liege",
+    ]
+
+
+def test_a_source_too_small_to_hold_out_from_is_named():
+    with pytest.raises(VeilfedError, match="Data source 2: one record"):
+        split(data=[(X, Y), (X[:1], Y[:1])])

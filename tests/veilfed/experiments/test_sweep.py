@@ -195,3 +195,19 @@ def test_baselines_are_shared_by_the_rows_that_they_fit(plan):
     names = [row.name for row in table_rows(veilfed.load_plan(plan), vary, True) if row.baseline]
     kinds = ("pooled, no privacy", "each site alone, no privacy")
     assert names == [f"{kind} (rounds={rounds})" for kind in kinds for rounds in (1, 2)]
+
+
+def test_lists_without_quotes_stay_whole_among_the_values():
+    assert parse_choices(["model.freeze=[a],[a, b]"]) == {"model.freeze": [["a"], ["a", "b"]]}
+
+
+@pytest.mark.usefixtures("workers", "no_plots")
+def test_numpy_values_vary_and_a_key_that_no_run_uses_is_named(plan, tmp_path, caplog):
+    vary = {"aggregation.rank": np.arange(1, 3)}
+    results = veilfed.sweep(plan, tmp_path / "a", vary=vary, **QUICK)
+    assert [row["name"] for row in results["rows"]] == ["rank=1", "rank=2"]
+    assert caplog.text.count("aggregation.rank has no effect") == 1
+    caplog.clear()
+    vary = {"aggregation.rank": [1], "aggregation.compression": ["none", "low-rank"]}
+    veilfed.sweep(plan, tmp_path / "b", vary=vary, **QUICK)
+    assert "no effect" not in caplog.text
