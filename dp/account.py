@@ -118,6 +118,11 @@ class Balance:
 
     def check(self, nonce: str, cost: Budget | None, group: str | None = None) -> None:
         """Raise unless this run could be reserved now."""
+        if nonce in self.runs and not self.runs[nonce].closed:
+            raise AccountError(
+                f"This site has already approved run {self.runs[nonce].run[:16]} with this roster, "
+                "and can join it with `veilfed site`. Any other run needs a new roster."
+            )
         if nonce in self.runs:
             raise AccountError(
                 "This site has already approved a run with this roster, and a roster serves one "

@@ -54,6 +54,8 @@ def test_only_a_run_that_released_nothing_is_refunded(account):
     reserve(account, "quiet", 3)
     reserve(account, "used", 4)
     account.mark_released("used")
+    with pytest.raises(AccountError, match="can join it"):
+        reserve(account, "quiet", 1)
     account.close("quiet", "never started")
     account.withdraw("used", "operator", "consent changed")
     assert account.balance().spent() == Budget(4, 1e-5)

@@ -94,7 +94,10 @@ def accuracy_chart(audit: Audit) -> Chart | None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     description = f"{name} after each round, {' and '.join(series)}."
     if audit.private and validated and not error_scale:
-        description += " The noise can move a single validation point far from the true figure."
+        description += (
+            " The noise can move a single validation point far from the true figure, and where "
+            "records are few it pulls them all towards chance."
+        )
     return _chart(axes, description)
 
 

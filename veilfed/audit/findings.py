@@ -135,7 +135,7 @@ class Audit:
         if self.ending is None:
             opening = (
                 f"Unfinished. {whose} intact so far, but there is no closing entry: "
-                "the run is still going, or it stopped."
+                "the run has yet to start, is still going, or stopped."
             )
         if not self.private:
             return f"{opening} The run has NO differential privacy."

@@ -172,8 +172,10 @@ def history_table(account: Balance) -> Table:
     rows = []
     for entry in account.history:
         amount = entry.get("cost") or entry.get("budget")
+        reservation = account.runs.get(entry.get("nonce", ""))
+        run = reservation.run if reservation else entry.get("run")
         details = [
-            "run" in entry and f"run {entry['run'][:16]}",
+            run and f"run {run[:16]}",
             amount and Budget(**amount),
             entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
             "key" in entry and f"key {entry['key'][:16]}",

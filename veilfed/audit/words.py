@@ -151,7 +151,7 @@ def _work(plan: Plan) -> list[str]:
     extra = [task.label, task.id, plan.evaluation.by if plan.evaluation else None]
     if task.columns:
         read = dict.fromkeys(name for name in (*task.columns, *extra) if name)
-        sentences.append(f"It uses these columns: {listed(list(read), MOST_COLUMNS)}.")
+        sentences.append(f"The run uses these columns: {listed(list(read), MOST_COLUMNS)}.")
     return sentences
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from veilfed.cli.terminal import console
 from veilfed.errors import VeilfedError
 
 Folder = Annotated[
@@ -53,5 +54,7 @@ def audit(
     else:
         print_audit(result, every_round)
     if not result.ok:
-        print_problems(result)
+        said_already = console.is_terminal and not (as_json or as_csv)
+        if result.verdict == "failed" or not said_already:
+            print_problems(result)
         raise typer.Exit(1)

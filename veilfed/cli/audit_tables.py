@@ -37,6 +37,7 @@ def print_verdict(audit: Audit | HomeAudit) -> None:
 
 
 def print_problems(audit: Audit | HomeAudit) -> None:
+    """An unfinished run has none, so its verdict says why the command fails."""
     runs = audit.runs if isinstance(audit, HomeAudit) else []
     problems = dict.fromkeys(problem for part in (audit, *runs) for problem in part.problems)
     for problem in problems or [audit.headline]:
@@ -67,7 +68,9 @@ def _print_part(table: Table) -> None:
 
 
 def print_description(description: Description) -> None:
-    for heading, sentences in description.sections.items():
+    """Warnings come last, where a terminal leaves them in view."""
+    sections = description.sections.items()
+    for heading, sentences in sorted(sections, key=lambda part: part[1] is description.warnings):
         console.print(text(heading, "bold yellow" if sentences is description.warnings else "bold"))
         _print_list(sentences)
 

@@ -37,3 +37,17 @@ def test_the_history_writes_a_policy_as_the_account_command_takes_it(deployment)
     account = audit_folder(deployment.run("north").path).account
     account.history[0]["policy"] = {"noise": "local", "min_sites": 3}
     assert history_table(account).rows[0][-1].endswith("noise=local, min_sites=3")
+
+
+def test_warnings_come_last_on_a_terminal(run, monkeypatch):
+    console = Console(file=io.StringIO())
+    monkeypatch.setattr(audit_tables, "console", console)
+    audit_tables.print_description(audit_folder(run.path).description)
+    assert console.file.getvalue().strip().split("\n\n")[-1].startswith("Warnings")
+
+
+def test_the_history_names_the_run_of_each_event(deployment):
+    audit = audit_folder(deployment.run("north").path)
+    details = {row[1]: row[-1] for row in history_table(audit.account).rows}
+    for event in ("approval", "release", "close"):
+        assert details[event].startswith(f"run {audit.agreement.digest[:16]}")
