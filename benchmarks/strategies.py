@@ -76,7 +76,7 @@ COMPRESSIONS: dict[str, Settings] = {
     "None": {},
     "16 bits": {"bits": 16},
     "8 bits": {"bits": 8},
-    "Sign votes": {"compression": "sign", "sign_step": 0.01},
+    "Sign votes": {"compression": "sign"},
     "Random-k, a quarter, 8 bits": {"compression": "random-k", "keep": 0.25, "bits": 8},
     "Top-k, a quarter, 8 bits": {"compression": "top-k", "keep": 0.25, "bits": 8},
     "Rank 12, 8 bits": {"compression": "low-rank", "rank": 12, "bits": 8},

@@ -22,6 +22,8 @@ COMMANDS = {
 
 def main() -> None:
     tune_process()
+    # Importing Opacus would otherwise add a handler, and each warning would show twice.
+    logging.getLogger().addHandler(logging.NullHandler())
     warnings = _Warnings(logging.WARNING)
     logging.getLogger("veilfed").addHandler(warnings)
     try:

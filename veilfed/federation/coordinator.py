@@ -209,8 +209,8 @@ class Coordinator:
         """Safe to repeat, so that a site that was away at the end can still get its model."""
         job, model, rounds = self._job, self._custody.model, self.rounds_done
         self.end(
-            f"{len(self._active())} sites have budget left and take part, and a round needs "
-            f"{job.quorum.min_sites}"
+            f"a round needs {job.quorum.min_sites} sites that take part and have budget left, "
+            f"and there remained {len(self._active())}"
         )
         if model is not None and not self._folder.model.exists():
             job.learner.save(model, self._folder.model)

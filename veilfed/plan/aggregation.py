@@ -22,7 +22,7 @@ class AggregationPlan(Section):
     bits: Literal[32, 16, 8] = 32
     keep: float = Field(default=0.1, gt=0, le=1)
     rank: int = Field(default=4, ge=1)
-    sign_step: float = Field(default=0.003, gt=0)
+    sign_step: float = Field(default=0.01, gt=0)
 
     @property
     def own_strategy(self) -> bool:
