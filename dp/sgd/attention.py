@@ -81,6 +81,8 @@ def multi_head_attention(
     """
     if add_zero_attn or any(extra is not None for extra in (bias_k, bias_v, static_k, static_v)):
         raise Unsupported("attention with added keys has no rule")
+    if query.dim() != 3:
+        raise Unsupported("attention without a batch axis has no rule")
     if query is key and key is value and not use_separate_proj_weight:
         projected = run(F.linear, query.transpose(0, 1), in_weight, in_bias).chunk(3, -1)
     else:

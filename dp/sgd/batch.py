@@ -1,5 +1,6 @@
 """The records of one step, and their division into chunks of whole units."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,29 +62,40 @@ class Chunk(NamedTuple):
         weights = None if self.weights is None else self.weights[index : index + 1]
         return Chunk(self.records.rows(rows), 1, weights)
 
-    def padded(self, least_rows: int) -> "Chunk":
-        """Filled up with copies of the first unit that have no weight."""
-        copies = least_rows // self.rows_per_unit - self.units
+    def padded(self, least_rows: int, multiple: int = 1) -> "Chunk":
+        """Filled up with copies of the first unit that have no weight.
+
+        No real row is left beyond the last whole multiple of rows.
+        """
+        wanted = max(least_rows, math.ceil(len(self.records) / multiple) * multiple)
+        copies = math.ceil(wanted / self.rows_per_unit) - self.units
         if copies <= 0:
             return self
-        rows = [*range(len(self.records)), *[*range(self.rows_per_unit)] * copies]
-        weights = torch.zeros(self.units + copies, device=self.records.targets.device)
+        device = self.records.targets.device
+        rows = torch.arange((self.units + copies) * self.rows_per_unit, device=device)
+        rows[len(self.records) :] %= self.rows_per_unit
+        weights = torch.zeros(self.units + copies, device=device)
         weights[: self.units] = 1 if self.weights is None else self.weights
         return Chunk(self.records.rows(rows), len(weights), weights)
 
 
-def even_slices(count: int, most: int) -> Iterator[slice]:
-    """The fewest slices of at most `most` items, nearly equal, so that none is a costly stub."""
-    pieces = -(-count // most)
+def even_slices(count: int, most: int, multiple: int = 1) -> Iterator[slice]:
+    """The fewest slices of at most `most` items, nearly equal, so that none is a costly stub.
+
+    Each but the last holds a multiple of `multiple`, which must not exceed `most`.
+    """
+    blocks = math.ceil(count / multiple)
+    pieces = math.ceil(blocks / (most // multiple))
     for piece in range(pieces):
-        yield slice(count * piece // pieces, count * (piece + 1) // pieces)
+        start, stop = (blocks * end // pieces * multiple for end in (piece, piece + 1))
+        yield slice(start, min(stop, count))
 
 
-def chunks(batch: Batch, most_rows: int) -> Iterator[Chunk]:
+def chunks(batch: Batch, most_rows: int, multiple: int = 1) -> Iterator[Chunk]:
     """Chunks of at most `most_rows` rows, except that a larger person gets one alone."""
     weights = batch.weights
     if batch.owners is None:
-        for part in even_slices(len(batch), most_rows):
+        for part in even_slices(len(batch), most_rows, multiple):
             records = batch.rows(part)
             yield Chunk(records, len(records), None if weights is None else weights[part])
         return

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from dp.errors import DpError
 from dp.randomness import Randomness
 from dp.sgd import preflight
+from dp.sgd.alignment import row_multiple
 from dp.sgd.batch import Batch, Chunk, chunks
 from dp.sgd.calls import Unsupported
-from dp.sgd.objective import FlatGradient, Loss, Objective, seeded_torch, trainable
+from dp.sgd.objective import FlatGradient, Loss, Objective, kept_buffers, seeded_torch, trainable
 from dp.sgd.reference import ReferencePath
 from dp.sgd.tuned import TunedPath
 
@@ -53,6 +54,7 @@ class Engine:
         self._reference = ReferencePath(self._objective)
         self._signature = _signature(example)
         self._draws = False
+        self._row_multiple = 1
         # How many units the last sum left out. This depends on records, and must stay at the site.
         self.left_out = 0
         self.notes: list[str] = []
@@ -103,7 +105,7 @@ class Engine:
         self.left_out = 0
         total = FlatGradient(self._parameters)
         with torch.enable_grad():
-            for chunk in chunks(batch, self._path.most_rows):
+            for chunk in chunks(batch, self._path.most_rows, self._row_multiple):
                 self._add(chunk, clip, total)
         return total.vector
 
@@ -111,7 +113,8 @@ class Engine:
         """An error would tell of the record that caused it, so that unit alone is left out."""
         path = self._path
         fits = path is not self._reference and len(chunk.records) <= path.most_rows
-        if fits and self._adds(path, chunk.padded(min(LEAST_ROWS, path.most_rows)), clip, total):
+        least_rows = min(LEAST_ROWS, path.most_rows)
+        if fits and self._adds(path, chunk.padded(least_rows, self._row_multiple), clip, total):
             return
         if chunk.units > 1:
             # By the same path where possible, so that the others' gradients round as before.
@@ -136,11 +139,19 @@ class Engine:
             preflight.check_memory(objective, probe)
             objective.least_rows = preflight.least_rows(objective, probe)
             mixes = preflight.mixes_records(objective, probe)
-        state = _generator_state(self._device)
+        states = preflight.generator_states(self._device)
         objective.losses(probe)
-        self._draws = not torch.equal(state, _generator_state(self._device))
-        if mixes or calls.packs_sequences:
-            reason = "packs sequences" if calls.packs_sequences else "lets records meet in a batch"
+        self._draws = calls.fixed_a_draw or states != preflight.generator_states(self._device)
+        reason = None
+        if calls.packs_sequences:
+            reason = "packs sequences"
+        elif self._draws and not preflight.draws_apart(objective, probe):
+            # Alone, each unit gets a seed of its own, and so draws that owe nothing to the others.
+            reason = "draws random numbers for a whole batch, or not from the cipher"
+        elif mixes or (calls.fixed_a_draw and preflight.mixes_by_chance(objective, probe)):
+            reason = "lets records meet in a batch"
+        if reason:
+            self._try_as_in_training(self._reference, probe)
             self.notes.append(f"Training one record at a time, because the model {reason}.")
             return self._reference
 
@@ -166,8 +177,7 @@ class Engine:
                     self._compare(self._probe_sum(path, probe), expected)
                 if self._draws:
                     # Opacus cannot replay a random layer, and only a pass with dropout shows it.
-                    objective.randomness = Randomness.seeded(0)
-                    self._probe_sum(path, probe)
+                    self._try_as_in_training(path, probe)
             except Exception as error:
                 _stop_if_out_of_memory(error)
                 failures[name] = f"{name} does not fit ({_summary(error)})"
@@ -175,11 +185,23 @@ class Engine:
                 failures.pop(name, None)
                 chosen = path
                 break
-            finally:
-                objective.randomness = None
+        if chosen is self._reference:
+            self._try_as_in_training(chosen, probe)
+        else:
+            # A large model's small chunks must not grow many times over.
+            most = 1 << (chosen.most_rows.bit_length() - 1)
+            self._row_multiple = min(row_multiple(objective, probe), most)
         if failures:
             self.notes.append(f"Training with {chosen.name}: {'; '.join(failures.values())}.")
         return chosen
+
+    def _try_as_in_training(self, path: Path, probe: Batch) -> None:
+        """In training an error leaves units out unseen, so one that is certain must show here."""
+        self._objective.randomness = Randomness.seeded(0) if self._draws else None
+        try:
+            self._probe_sum(path, probe)
+        finally:
+            self._objective.randomness = None
 
     def _probe_sum(self, path: Path, probe: Batch) -> FlatGradient:
         # With a tiny clip each record's own norm matters, and with unequal weights its own place.
@@ -206,7 +228,8 @@ def plain_sum(model: nn.Module, loss: Loss, batch: Batch, seed: int | None = Non
     parameters = trainable(model)
     objective = Objective(model if model.training else model.train(), loss)
     total, randomness = FlatGradient(parameters), _randomness(seed)
-    with torch.enable_grad():
+    # A buffer that moved here would follow records without noise, and be saved with the model.
+    with torch.enable_grad(), kept_buffers(model):
         for chunk in chunks(batch.to(parameters[0].device), PLAIN_CHUNK_ROWS):
             with seeded_torch(int.from_bytes(randomness.bytes(7)), parameters[0].device):
                 losses = objective.losses(chunk.records).view(chunk.units, -1).mean(1)
@@ -226,10 +249,6 @@ def _stop_if_out_of_memory(error: Exception) -> None:
 
 def _randomness(seed: int | None) -> Randomness:
     return Randomness.system() if seed is None else Randomness.seeded(seed)
-
-
-def _generator_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 def _signature(batch: Batch) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from dp.sgd.kernels import add_product
+from dp.sgd.kernels import add_product, aligned
 
 # Squares below float32's range vanish, which matters when the other factor is huge.
 UNDERFLOW = 1e-30
@@ -133,7 +133,8 @@ class Outer:
         return replace(self, gradients=gradients, inputs=inputs)
 
     def written_out(self) -> Dense:
-        return Dense(torch.bmm(self.gradients.mT, self.inputs).flatten(1), self.channels_last)
+        values = torch.bmm(self.gradients.mT, aligned(self.inputs))[..., : self.inputs.shape[2]]
+        return Dense(values.flatten(1), self.channels_last)
 
     def dense(self, shape: torch.Size) -> Tensor:
         return self.written_out().dense(shape)

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 # Below these, preparing the kernel costs more than it saves.
 LEAST_MULTIPLICATIONS = 4_000_000
 LEAST_RECORD_MULTIPLICATIONS = 60_000
 LEAST_RECORD_TANH_VALUES = 768
+ALIGNED_VALUES = 4
 
 _AVAILABLE = (
     torch.backends.mkldnn.is_available()
@@ -44,6 +46,30 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.addmm_(left, right)
 
 
+def aligned(values: Tensor) -> Tensor:
+    """With zeros at the end of each row, so that all rows have the same alignment.
+
+    MKL adds up in an order that follows from a row's address, and one more record moves all the
+    rows after it.
+    """
+    extra = -values.shape[-1] % ALIGNED_VALUES
+    return F.pad(values, (0, extra)) if extra else values
+
+
+def aligned_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, rounding each row the same way wherever it lies."""
+    if input.shape[-1:] == weight.shape[-1:]:  # padding must not hide a misfit
+        input, weight = aligned(input), aligned(weight)
+    return F.linear(input, weight, bias)
+
+
+class AlignedLinear(TorchFunctionMode):
+    """Runs a model's linear layers through `aligned_linear`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (aligned_linear if func is F.linear else func)(*args, **(kwargs or {}))
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -64,7 +90,7 @@ def linear_without_weight_gradient(
     large = input.numel() * len(weight) >= LEAST_RECORD_MULTIPLICATIONS * records
     if large and weight.dim() == 2 and _fits(input, weight):
         return _Linear.apply(input, weight, bias)
-    return F.linear(input, weight, bias)
+    return aligned_linear(input, weight, bias)
 
 
 class _Tanh(torch.autograd.Function):

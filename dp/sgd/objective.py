@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from dp.randomness import Randomness
 from dp.sgd.batch import Batch
-from dp.sgd.dropout import SecretDropout
+from dp.sgd.draws import SecretDraws
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -37,6 +37,24 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+@contextmanager
+def kept_buffers(model: nn.Module) -> Iterator[None]:
+    """Let the model change copies of its buffers, and then put its own back."""
+    buffers = [
+        (module, name, value)
+        for module in model.modules()
+        for name, value in module._buffers.items()
+        if value is not None
+    ]
+    try:
+        for module, name, value in buffers:
+            setattr(module, name, value.clone())
+        yield
+    finally:
+        for module, name, value in buffers:
+            setattr(module, name, value)
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -73,7 +91,7 @@ class Objective:
             if self.randomness is not None:
                 seed = int.from_bytes(self.randomness.bytes(7))
                 stack.enter_context(seeded_torch(seed, records.targets.device))
-                stack.enter_context(SecretDropout(self.randomness))
+                stack.enter_context(SecretDraws(self.randomness))
             if mode is not None:
                 stack.enter_context(mode)
             return self.loss(self.outputs(records), records.targets).reshape(rows)

@@ -1,9 +1,11 @@
 """Checks of a model and its loss on made-up records, before any real one is seen."""
 
+import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dp.errors import DpError
+from dp.randomness import Randomness
 from dp.sgd.batch import Batch, map_inputs
-from dp.sgd.objective import Objective, trainable
+from dp.sgd.draws import SecretDraws
+from dp.sgd.objective import Objective, kept_buffers, trainable
 
 PROBE_ROWS = 4
 # Another order of summation moves an output by less than this, relative to the largest.
@@ -20,22 +24,37 @@ OUTPUT_TOLERANCE = 1e-4
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
 _CONSTANT_DRAWS = {
-    torch.rand: 0.75,
-    torch.rand_like: 0.75,
-    torch.randn: 0.25,
-    torch.randn_like: 0.25,
-    torch.bernoulli: 1.0,
-    Tensor.bernoulli_: 1.0,
-    Tensor.uniform_: 0.75,
-    Tensor.normal_: 0.25,
+    torch.rand: "uniform",
+    torch.rand_like: "uniform",
+    torch.randn: "normal",
+    torch.randn_like: "normal",
+    torch.bernoulli: "bernoulli",
+    Tensor.bernoulli: "bernoulli",
+    Tensor.bernoulli_: "bernoulli",
+    Tensor.uniform_: "uniform",
+    Tensor.normal_: "normal",
 }
+
+
+class Luck(NamedTuple):
+    """What every draw of each kind comes out as."""
+
+    uniform: float
+    normal: float
+    bernoulli: float
+
+
+USUAL_LUCK = Luck(0.75, 0.25, 1.0)
+EXTREME_LUCK = (Luck(1e-4, -4.0, 0.0), Luck(1 - 1e-4, 4.0, 1.0))
 
 
 class WithoutChance(TorchFunctionMode):
     """Turns dropout off and fixes other draws, so that two ways of running a record can agree."""
 
-    def __init__(self) -> None:
+    def __init__(self, luck: Luck = USUAL_LUCK) -> None:
         super().__init__()
+        self._luck = luck
+        self.fixed_a_draw = False
         self.packs_sequences = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +69,8 @@ class WithoutChance(TorchFunctionMode):
             else:
                 kwargs = {**kwargs, "dropout_p": 0.0}
         elif func in _CONSTANT_DRAWS:
-            return func(*args, **kwargs).fill_(_CONSTANT_DRAWS[func])
+            self.fixed_a_draw = True
+            return func(*args, **kwargs).fill_(getattr(self._luck, _CONSTANT_DRAWS[func]))
         elif func is torch._pack_padded_sequence:
             self.packs_sequences = True
         return func(*args, **kwargs)
@@ -91,23 +111,15 @@ def shaken(model: nn.Module) -> Iterator[None]:
     A layer that starts at zero, as in LoRA, would hide whatever is wrong before it.
     """
     weights = [(parameter, parameter.data) for parameter in trainable(model)]
-    buffers = [
-        (module, name, value)
-        for module in model.modules()
-        for name, value in module.named_buffers(recurse=False)
-    ]
     try:
         for parameter, values in weights:
             size = values.square().mean().sqrt().item() or 0.1
             parameter.data = values + torch.randn_like(values) * (0.1 * size)
-        for module, name, value in buffers:
-            setattr(module, name, value.clone())
-        yield
+        with kept_buffers(model):
+            yield
     finally:
         for parameter, values in weights:
             parameter.data = values
-        for module, name, value in buffers:
-            setattr(module, name, value)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -170,18 +182,23 @@ def least_rows(objective: Objective, probe: Batch) -> int:
 def check_state(objective: Objective, probe: Batch) -> list[str]:
     """Refuse a model that keeps anything of its records; hold buffers that change regardless."""
     model = objective.model
-    # Frozen weights can be large, so only their version counters are compared.
     versions = {name: value._version for name, value in model.named_parameters()}
     before = {name: value.clone() for name, value in model.named_buffers()}
 
     def run(records: Batch) -> dict[str, Tensor]:
+        weights = [(parameter, parameter.data.clone()) for parameter in trainable(model)]
         objective.outputs(records)
-        after = dict(model.named_buffers())
+        # A write through `.data` passes the version counter. Frozen weights are too large to copy.
+        after = {name: _checksum(value) for name, value in model.named_parameters()}
+        after |= dict(model.named_buffers())
+        for parameter, values in weights:
+            parameter.data = values
         for name, value in before.items():
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, value.clone())
         return after
 
+    run(probe.rows([1, 2]))  # a layer that sets itself up once does so on made-up records
     one, other = run(probe.rows([0, 1])), run(probe.rows([2, 3, 3]))
     changed = [name for name, value in model.named_parameters() if value._version != versions[name]]
     changed += [name for name, value in one.items() if not torch.equal(value, other[name])]
@@ -197,13 +214,33 @@ def check_state(objective: Objective, probe: Batch) -> list[str]:
     return [f"{name} changes on every call, and is held at its starting value." for name in held]
 
 
+def _checksum(values: Tensor) -> Tensor:
+    words = values.detach().flatten().view(torch.uint8 if values.itemsize % 4 else torch.int32)
+    return words.sum(dtype=torch.int32)
+
+
 def check_memory(objective: Objective, probe: Batch) -> None:
-    """Refuse a model that carries something from one call to the next outside its buffers."""
+    """Refuse a model that carries something from one call to the next outside its buffers.
+
+    What it keeps in training may show only in evaluation, as with a hand-written batch norm.
+    """
+    model, training = objective.model, objective.model.training
+    try:
+        _check_recall(objective, probe, training, training)
+        _check_recall(objective, probe, training, not training)
+    finally:
+        model.train(training)
+
+
+def _check_recall(objective: Objective, probe: Batch, first_mode: bool, then_mode: bool) -> None:
     results = []
     for earlier in ([0, 1], [2, 3]):
-        objective.outputs(probe.rows(earlier))
-        torch.default_generator.manual_seed(0)
-        results.append(_layer_outputs(objective, probe.rows([1, 2])))
+        with kept_buffers(objective.model):
+            objective.model.train(first_mode)
+            objective.outputs(probe.rows(earlier))
+            objective.model.train(then_mode)
+            torch.default_generator.manual_seed(0)
+            results.append(_layer_outputs(objective, probe.rows([1, 2])))
     for (name, first), (_, second) in zip(*results, strict=False):
         if not _same(first, second):
             raise DpError(
@@ -255,3 +292,43 @@ def mixes_records(objective: Objective, probe: Batch) -> bool:
         if not _same(together[1:], losses[1:]):
             return True
     return False
+
+
+def mixes_by_chance(objective: Objective, probe: Batch) -> bool:
+    """Whether a rare draw switches on something that mixes records, such as mixup."""
+    for luck in EXTREME_LUCK:
+        with WithoutChance(luck):
+            try:
+                if mixes_records(objective, probe):
+                    return True
+            except Exception:  # what cannot be checked is not trusted with a batch
+                return True
+    return False
+
+
+def generator_states(device: torch.device) -> tuple[Any, ...]:
+    """Of the global generators: equal before and after a model that uses none."""
+    legacy = np.random.get_state(legacy=False)["state"]
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return (
+        random.getstate(),
+        legacy["key"].tobytes(),
+        legacy["pos"],
+        *(state.numpy().tobytes() for state in states),
+    )
+
+
+def draws_apart(objective: Objective, probe: Batch) -> bool:
+    """Whether each record gets draws of its own, all from the cipher.
+
+    A draw for a whole chunk, as in layer drop, ties its records together. One more record changes
+    the chunks, and with them which of the others share their luck.
+    """
+    before, sizes = generator_states(probe.targets.device), []
+    for rows in (2, 3):
+        with SecretDraws(Randomness.seeded(0)) as draws:
+            objective.losses(probe.rows([0] * rows))
+        sizes.append([size / rows for size in draws.sizes])
+    return sizes[0] == sizes[1] and before == generator_states(probe.targets.device)

@@ -147,7 +147,8 @@ def matmul(call: Call, left: Tensor, right: Tensor) -> Tensor:
         gradient = by_position(call, gradient.view(shape), outputs)
         yield right, Outer(by_position(call, left, inputs), gradient)
 
-    return call.watch(left.reshape(-1, inputs) @ right, found).view(shape)
+    rows, weight = left.reshape(-1, inputs), right.T.contiguous()
+    return call.watch(linear_without_weight_gradient(call.rows, rows, weight), found).view(shape)
 
 
 RULES: dict[Callable[..., Any], Callable[..., Tensor]] = {

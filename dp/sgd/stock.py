@@ -10,12 +10,12 @@ import torch
 from opacus.grad_sample import GradSampleModule
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from dp.sgd.attention import AttentionOfLayers
 from dp.sgd.batch import Chunk
 from dp.sgd.calls import Call, Found, Unsupported
 from dp.sgd.gradients import Dense, add_clipped
+from dp.sgd.kernels import AlignedLinear
 from dp.sgd.objective import FlatGradient, Objective, trainable
 
 # Opacus writes out every row's whole gradient.
@@ -50,7 +50,7 @@ def layer_rule(
     return rule
 
 
-class _OutOfPlace(TorchFunctionMode):
+class _OutOfPlace(AlignedLinear):
     """Opacus's backward hooks forbid `+=` and in-place activations on a layer's output."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +59,7 @@ class _OutOfPlace(TorchFunctionMode):
             kwargs = {**kwargs, "inplace": False}
         if func is Tensor.add_ and args[0].requires_grad:
             func = Tensor.add
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class OpacusPath:

@@ -47,3 +47,47 @@ def test_the_number_of_records_does_not_change_how_the_others_round():
     batch = records((20,), 110)
     sums = [engine.clipped_sum(batch.rows(slice(count)), 1.0) for count in range(111)]
     assert torch.stack(sums).diff(dim=0).norm(dim=1).max() <= 1.001
+
+
+def test_a_record_that_shifts_the_others_does_not_change_how_they_round():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(13, 2), torch.rand(300, 13)
+    inputs[:, [12, 7, 9]] = inputs[:, :3]
+    batch = Batch(inputs, torch.zeros(300, dtype=torch.long))
+    engine = Engine(model, cross_entropy, batch.rows(slice(4)))
+    # Equal columns with opposite weights: the output is all rounding error.
+    terms = torch.randn(2, 3) * 1e9
+    model.weight.data[:, :3], model.weight.data[:, [12, 7, 9]] = terms, -terms
+    sums = [engine.clipped_sum(batch.rows(torch.arange(first, 300)), 1.0) for first in range(8)]
+    assert torch.stack(sums).diff(dim=0).norm(dim=1).max() <= 1.001
+
+
+def narrow(activation):
+    return nn.Sequential(nn.Linear(4, 12), activation, head(12)), (4,)
+
+
+PLACED_MODELS = {
+    "sigmoid": lambda: narrow(nn.Sigmoid()),
+    "silu": lambda: narrow(nn.SiLU()),
+    "softplus": lambda: narrow(nn.Softplus()),
+    "one output": lambda: (nn.Sequential(nn.Linear(32, 1), head(1)), (32,)),
+    "odd widths": lambda: (nn.Sequential(nn.Linear(9, 5), nn.Linear(5, 32), head(32)), (9,)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows_per_unit"), [*((name, 1) for name in PLACED_MODELS), ("sigmoid", 3)]
+)
+def test_a_units_gradient_has_the_same_bits_as_the_last_of_any_number(name, rows_per_unit):
+    torch.manual_seed(0)
+    model, shape = PLACED_MODELS[name]()
+    engine, batch = Engine(model, cross_entropy, records(shape, 4)), records(shape, 60)
+
+    def last_alone(first, stop):
+        rows = torch.arange(first * rows_per_unit, stop * rows_per_unit)
+        owners = rows // rows_per_unit
+        part = replace(batch.rows(rows), owners=owners, weights=(owners == stop - 1).float())
+        return engine.clipped_sum(part, 1e9)
+
+    for stop in range(12, 21):
+        assert len(torch.stack([last_alone(first, stop) for first in range(12)]).unique(dim=0)) == 1

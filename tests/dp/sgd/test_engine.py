@@ -213,6 +213,15 @@ def test_the_plain_sum_is_the_unclipped_sum():
     assert_same_sum(plain_sum(model, cross_entropy, batch), expected)
 
 
+def test_the_plain_sum_leaves_nothing_in_the_buffers():
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5)), head(5))
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    before = copy.deepcopy(model.state_dict())
+    assert plain_sum(model, cross_entropy, records((5,), 9)).any()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("lora", [True, False])
 def test_distilbert_takes_the_tuned_path(lora):
     from peft import LoraConfig, get_peft_model

@@ -50,6 +50,14 @@ def test_a_model_that_mixes_records_trains_one_at_a_time(mix):
     assert_exact(engine, model)
 
 
+@pytest.mark.parametrize("chosen", [lambda draws: draws < 0.01, lambda draws: draws > 0.99])
+def test_mixing_that_a_rare_draw_switches_on_is_found(chosen):
+    def mixup(net, inputs):
+        return net.f(torch.where(chosen(torch.rand(len(inputs), 1)), inputs.roll(1, 0), inputs))
+
+    assert "lets records meet" in Engine(Net(mixup, f=head(5)), cross_entropy, EXAMPLE).notes[0]
+
+
 def test_packed_sequences_train_one_at_a_time():
     def forward(net, ids):
         packed = pack_padded_sequence(net.words(ids), (ids != 0).sum(1), True, False)
@@ -122,6 +130,18 @@ def row_count(net, inputs):
     return inputs
 
 
+def written_norm(net, inputs):
+    if not net.training:
+        return inputs - net.mean
+    net.mean.data.lerp_(inputs.detach().mean(0), 0.1)
+    return inputs
+
+
+def with_plain_attribute(net):
+    net.mean = torch.zeros(5)
+    return net
+
+
 def carried_state(net, inputs):
     outputs, net.last = inputs + net.last, inputs.detach().mean().item()
     return outputs
@@ -135,6 +155,9 @@ def carried_state(net, inputs):
         (Net(running_mean, mean=torch.zeros(5)), "0.mean changes with the records"),
         (Net(row_count, seen=torch.tensor(0)), "0.seen changes with the records"),
         (Net(carried_state, last=0.0), "Layer 0 gives another output"),
+        (Net(written_norm, mean=learned(5)), "0.mean changes with the records"),
+        (Net(written_norm, mean=learned(5).requires_grad_(False)), "0.mean changes with the"),
+        (with_plain_attribute(Net(written_norm)), "Layer 0 gives another output"),
     ],
 )
 def test_a_layer_that_remembers_records_is_refused_by_name(layer, message):
@@ -148,6 +171,14 @@ def test_weights_that_a_lookup_changes_are_refused():
         Engine(model, cross_entropy, records(6, 4))
 
 
+def test_a_layer_that_limits_its_own_weights_is_accepted():
+    def limited(net, inputs):
+        net.f.weight.data = net.f.weight.data.renorm(2, 0, 0.25)
+        return net.f(inputs)
+
+    assert Engine(Net(limited, f=head(5)), cross_entropy, EXAMPLE).notes == []
+
+
 def test_a_call_counter_is_held():
     def counted(net, inputs):
         net.calls += 1
@@ -157,13 +188,6 @@ def test_a_call_counter_is_held():
     engine = Engine(model, cross_entropy, EXAMPLE)
     assert engine.clipped_sum(records((5,), 9), 1.0).any()
     assert model.calls == 3 and "calls changes on every call" in engine.notes[0]
-
-
-def test_stochastic_depth_keeps_the_tuned_path():
-    def forward(net, inputs):
-        return net.head(inputs + net.f(inputs) * (torch.rand(len(inputs), 1) > 0.2))
-
-    assert Engine(Net(forward, f=nn.Linear(5, 5), head=head(5)), cross_entropy, EXAMPLE).notes == []
 
 
 def test_the_preflight_leaves_the_model_as_it_was():
