@@ -42,7 +42,8 @@ def test_digits_come_back_from_plain_updates_only(tmp_path):
     plain, masked, private = (found.updates[kind] for kind in ("plain", "masked", "private"))
     assert plain.identified == found.victims and plain.squared_error < 0.01 * found.blind_error
     for protected in (masked, private):
-        assert protected.identified == 0 and protected.squared_error > found.blind_error
+        # Masks are fresh in every run, and a blind guess is right once in a thousand times.
+        assert protected.identified <= 1 and protected.squared_error > found.blind_error
     with Image.open(picture) as image:
         assert image.format == "PNG" and np.ptp(np.asarray(image.convert("L"))) == 255
 
