@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dp.errors import DpError
 from dp.sgd import preflight
 from dp.sgd.batch import Batch
+from dp.sgd.kernels import AlignedLinear
 from dp.sgd.objective import Loss, Objective, seeded_torch
 from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import Task
@@ -106,8 +107,12 @@ class Evaluator:
         return result
 
     def _steadied(self) -> ExitStack:
-        """Draws that cannot be turned off are the same for every record, as each runs alone."""
+        """Neither rounding nor chance may follow a row's position.
+
+        Draws that cannot be turned off are the same for every record, as each runs alone.
+        """
         stack = ExitStack()
+        stack.enter_context(AlignedLinear())
         if self._has_chance:
             stack.enter_context(seeded_torch(0, self._device))
             stack.enter_context(preflight.WithoutChance())

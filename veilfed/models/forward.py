@@ -16,7 +16,7 @@ from veilfed.data.tasks import Task
 
 # Rows go through a model in chunks of about this many input values, within these row counts.
 CHUNK_VALUES = 1 << 16
-LEAST_ROWS, MOST_ROWS = 16, 512
+LEAST_ROWS, MOST_ROWS = 32, 512
 _DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 
 

@@ -1,12 +1,14 @@
 """Digests of the files that a plan names, so that approving the plan also approves them."""
 
 import hashlib
+import json
 from pathlib import Path
 
 from veilfed.errors import VeilfedError
 from veilfed.plan.model import LoraPlan
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import source_files
+from veilfed.runs.files import read_text
 
 # Never *.bin or *.py: those are pickles and code.
 BASE_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
@@ -52,7 +54,23 @@ def base_model_folder(lora: LoraPlan, plan_folder: Path) -> Path:
             f"model.lora.base: {folder} needs config.json and model.safetensors. Save the model "
             "there with save_pretrained()."
         )
+    if unpinned := _other_weights(folder):
+        raise VeilfedError(
+            f"model.lora.base: {folder} would also load {unpinned[0]}, which approval does not "
+            "cover. Merge any adapter, and save the model to a new folder with save_pretrained()."
+        )
     return folder
+
+
+def _other_weights(folder: Path) -> list[str]:
+    """What transformers would load from the folder, beyond the pinned files."""
+    names = [path.name for path in folder.glob("adapter_config.json")]
+    for index in folder.glob("model.safetensors.index.json"):
+        try:
+            names += map(str, json.loads(read_text(index))["weight_map"].values())
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise VeilfedError(f"{index} is damaged. Save the model again.") from None
+    return sorted(set(names) - {path.name for path in folder.glob("model*.safetensors")})
 
 
 def _files_in(folder: Path, name: str, patterns: tuple[str, ...]) -> dict[str, Path]:

@@ -144,7 +144,8 @@ def test_a_record_cannot_change_anothers_output(forward):
 
 
 @pytest.mark.parametrize(
-    ("shape", "name"), [((20,), "mlp"), ((784,), "mlp"), ((9, 9), "cnn"), ((3, 13, 13), None)]
+    ("shape", "name"),
+    [((13,), "linear"), ((21,), "mlp"), ((784,), "mlp"), ((9, 9), "cnn"), ((3, 13, 13), None)],
 )
 def test_an_outputs_bits_depend_on_neither_the_number_of_rows_nor_its_place(shape, name):
     learner, records = learner_for(shape=shape, name=name), random_records(shape, count=150)

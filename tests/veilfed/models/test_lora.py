@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import peft
@@ -104,6 +106,17 @@ def test_adapters_can_start_the_next_run_if_they_fit(plan, tmp_path):
 def test_the_base_model_and_the_tokenizer_are_pinned(plan):
     saved = {f"base/{path.name}" for path in (plan.parent / "base").iterdir()}
     assert set(pinned_files(load_plan(plan))) == saved > {"base/tokenizer.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("adapter_config.json", "{}"), ("model.safetensors.index.json", '{"weight_map": {"a": "b"}}')],
+)
+def test_a_base_that_would_load_unpinned_weights_is_refused(plan, tmp_path, name, content):
+    shutil.copytree(plan.parent, tmp_path / "copy")
+    (tmp_path / "copy/base" / name).write_text(content)
+    with pytest.raises(VeilfedError, match="approval does not cover"):
+        pinned_files(load_plan(tmp_path / "copy/plan.toml"))
 
 
 @pytest.mark.parametrize(
