@@ -23,6 +23,10 @@ from veilfed.strategies.base import Strategy
 from veilfed.strategies.optimizers import Arrays
 from veilfed.strategies.work import Contribution, Work
 
+# Clips nothing, but as with any clip, a record on which the model raises is left out. A crash
+# would tell the others of that record.
+NO_CLIP = 1e12
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -65,8 +69,10 @@ class Computation:
             return self._strategy.own_model(state, memory.strategy)
         privacy = self._plan.privacy
         # Clipping keeps the steps at the size for which the plan's learning rate was chosen.
-        clip = privacy.clip if privacy.enabled and self._plan.unit != "site" else None
-        work = self._raw_work(state, memory.personal, round_number, randomness, clip)
+        clip = NO_CLIP if self._plan.unit == "site" else privacy.clip
+        work = self._raw_work(
+            state, memory.personal, round_number, randomness, clip if privacy.enabled else None
+        )
         return self._strategy.personalise(work)
 
     def _with_local_noise(self, spend: Spend, turn: Turn) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a site is left with when a run ends."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -16,10 +17,14 @@ class Outcome:
     personal: np.ndarray | None
 
 
-def save_outcome(job: Job, outcome: Outcome, folder: RunFolder, own_learner: Learner) -> None:
+def save_outcome(
+    job: Job, outcome: Outcome, folder: RunFolder, own_learner: Learner, secrets: Path | None = None
+) -> None:
+    """A personal model that was trained without DP goes in `secrets`, where the site has that."""
     folder.path.mkdir(parents=True, exist_ok=True)
     job.learner.save(outcome.model, folder.model)
     if outcome.personal is not None:
         private = job.strategy.personal == "private" and job.plan.privacy.enabled
         sharing = "within the run's guarantee" if private else "NOT FOR SHARING: trained without DP"
-        own_learner.save(outcome.personal, folder.personal_model(private), {"privacy": sharing})
+        place = folder if private or secrets is None else RunFolder(secrets)
+        own_learner.save(outcome.personal, place.personal_model(private), {"privacy": sharing})

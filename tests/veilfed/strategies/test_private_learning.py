@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from safetensors import safe_open
 
 import veilfed
@@ -142,3 +143,14 @@ def test_the_plan_states_the_steps_of_a_users_strategy(tmp_path):
     simulate(tmp_path, rounds=1, aggregation__strategy="mine:Greedy", aggregation__private_steps=3)
     (spend,) = entries(tmp_path / "run/ledgers/s0.jsonl", "spend")
     assert spend["releases"][0]["steps"] == 3
+
+
+def test_a_record_that_the_model_fails_on_does_not_stop_personal_training(tmp_path):
+    tokens = torch.arange(300).remainder(4)[:, None]
+    tokens[:30] = 9
+    records = torch.utils.data.TensorDataset(tokens, tokens[:, 0] % 2)
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Flatten())
+    plan = small_plan(privacy__unit="site", aggregation__strategy="ditto")
+    summary = veilfed.simulate(plan, tmp_path / "run", seed=1, model=model, data=records)
+    assert summary["status"] == "finished"
+    assert summary["personal_tests"] is not None
