@@ -10,6 +10,7 @@ same sites and starts from the same model, so the differences are paired.
 import argparse
 import itertools
 import json
+import logging
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -157,6 +158,8 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--validation", action="store_true", help="score held-out training records")
     options = parser.parse_args()
+    # Every run would warn that it has no masks.
+    logging.getLogger("veilfed").setLevel(logging.ERROR)
 
     def figures(data: str, scenario: str, strategy: str) -> list[Figures]:
         runs = [Run(data, scenario, strategy, seed, options.validation) for seed in options.seeds]
