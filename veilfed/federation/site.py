@@ -271,7 +271,7 @@ class Site:
         if self._job.weighting.uses_resources and not self._job.agreement.simulated:
             import psutil
 
-            fields["cpu"] = psutil.cpu_percent() / 100
+            fields["cpu"] = min(1.0, psutil.getloadavg()[0] / (psutil.cpu_count() or 1))
             fields["memory"] = psutil.virtual_memory().percent / 100
         return fields
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ import veilfed
 from tests.support.federation import Federation, blobs, entries, silence
 from tests.support.patients import patients, patients_task
 from veilfed.audit.verification import audit_run
-from veilfed.cli import main
 from veilfed.errors import VeilfedError
 from veilfed.models.prediction import predict
 
@@ -172,18 +170,6 @@ def test_a_bad_evaluation_is_refused_before_anything_is_written(
     with pytest.raises(VeilfedError, match=message):
         veilfed.evaluate(plan, tmp_path / "out", **{"model": trained} | arguments)
     assert not (tmp_path / "out").exists()
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["veilfed", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        printed = capsys.readouterr()
-        return exit_.value.code, printed.out, printed.err
-
-    return run
 
 
 def test_the_commands_run_a_plan_and_read_a_folder(tmp_path, plan, trained, command):

@@ -208,3 +208,19 @@ def test_a_site_that_was_away_catches_up_under_encryption(tmp_path):
     assert ["s3" in attempt["weights"] for attempt in federation.attempts()] == [False, False, True]
     models = {federation.folder.site(site).model.read_bytes() for site in federation.sites}
     assert len(models) == 1
+
+
+def test_outside_a_simulation_the_papers_rule_draws_by_measured_resources(tmp_path, monkeypatch):
+    monkeypatch.setattr("veilfed.runs.agreement.Agreement.simulated", False)
+    federation = Federation(tmp_path, small_plan(aggregation__strategy="feddaaw-paper"))
+    seen, probabilities = [], federation.job.weighting.probabilities
+
+    def spy(candidates, round_number):
+        seen.append([candidate.resources for candidate in candidates])
+        return probabilities(candidates, round_number)
+
+    monkeypatch.setattr(federation.job.weighting, "probabilities", spy)
+    federation.run()
+
+    assert seen[0] == [None] * 4
+    assert all(0 < each.memory < 1 and each.bandwidth > 0 for each in seen[-1])
