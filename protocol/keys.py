@@ -100,6 +100,11 @@ class Card:
     def from_dict(cls, document: Any) -> Self:
         try:
             check_version(document, "card")
+            if "tls" in document:
+                raise ProtocolError(
+                    "These are PRIVATE keys, not a card. If they have left their machine, their "
+                    "owner must run `veilfed keygen --renew`. The file to send is card.json."
+                )
             check_name(document["name"])
             parts = ("signing_key", "sealing_key", "certificate", "signature")
             card = cls(document["name"], *(_decode(document[part]) for part in parts))

@@ -20,7 +20,7 @@ def roster(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")] = Path("roster.json"),
 ) -> None:
     """List the parties of one run, and show the digest that sites will approve."""
-    from veilfed.deployment.rosters import make_roster, spoken
+    from veilfed.deployment.rosters import make_roster, read_roster, spoken
 
     sizes: dict[Path | str, int] = {}
     for site in sites:
@@ -31,5 +31,9 @@ def roster(
             raise VeilfedError(f"{card} is listed twice. List each site once.")
         sizes[card] = int(size)
     digest = make_roster(plan, coordinator=coordinator, sites=sizes, out=out)
+    written = read_roster(out)
+    console.print(f"Coordinator: {written.coordinator.name}")
+    for name, declared in written.sizes.items():
+        console.print(f"Site: {name}, declared size {declared:,}")
     console.print(text(f"Send {plan}, the files that it names and {out} to every site."))
     console.print(text(f"Digest: {spoken(digest)}", "bold"))

@@ -46,5 +46,7 @@ def site(
         end = run_site(plan, roster, data=data, connect=connect, proxy=proxy, wait=wait, home=home)
     console.print(text(f"The run {end['state']}, after {end['round']} of {end['rounds']} rounds."))
     console.print(text(f"The model and this site's ledger are in {end['folder']}"))
+    if "unshareable_model" in end:
+        console.print(text(f"Its personal model, not for sharing: {end['unshareable_model']}"))
     if end["state"] != "finished":
         raise typer.Exit(EXIT_ENDED_EARLY)

@@ -61,18 +61,20 @@ def _home_lines(home: dict[str, Any]) -> Iterator[str]:
 
 
 def _run_lines(run: dict[str, Any]) -> Iterator[str]:
+    from veilfed.audit.words import rounded_up
+
     progress = f", round {run['round']} of {run['rounds']}" if "round" in run else ""
     yield f"Run {run['run'][:16]}: {run['state']}{progress}"
     if run["state"] == "running":
         yield f"  Connected: {', '.join(run.get('connected', ())) or 'nobody'}"
     if "validation_accuracy" in run:
-        yield f"  Noised validation accuracy: {run['validation_accuracy']:.3f}"
+        yield f"  Noised validation accuracy, recent rounds: {run['validation_accuracy']:.3f}"
     if "test" in run:
         yield "  Test: " + ", ".join(f"{name} {value:.4g}" for name, value in run["test"].items())
     for name, site in run.get("sites", {}).items():
         spent = "no privacy"
         if site["epsilon"] is not None:
-            spent = f"epsilon {site['epsilon']:.3f} of {site['epsilon_limit']:g}"
+            spent = f"epsilon {rounded_up(site['epsilon'])} of {site['epsilon_limit']:g}"
         yield f"  {name}: {spent}, {site['releases']} releases"
     if "folder" in run:
         yield f"  Folder: {run['folder']}"

@@ -1,6 +1,8 @@
 """The coordinator as a process: listen, run the rounds, and hand out the model."""
 
 import logging
+import statistics
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from veilfed.federation.job import Job
 from veilfed.plan.loading import PlanSource
 from veilfed.runs.folder import RunFolder
 
+# One round's noised accuracy swings widely at small sites, so the status shows a mean.
+AVERAGED_ACCURACIES = 10
 LOGGED_FIELDS = ("round", "attempt", "reason", "validation_accuracy", "test", "seconds")
 
 log = logging.getLogger(__name__)
@@ -66,13 +70,16 @@ def run_coordinator(
         raise VeilfedError(f"{folder.path} holds no finished round, so there is no run to end.")
     folder.open_for(agreement)
     latest: Status = {}
+    accuracies: deque[float] = deque(maxlen=AVERAGED_ACCURACIES)
 
     def attempted(entry: Entry) -> None:
         fields = {key: entry[key] for key in LOGGED_FIELDS if entry.get(key) is not None}
         log.info("round done" if entry["outcome"] == "done" else "attempt failed", extra=fields)
-        latest.update(
-            {key: fields[key] for key in ("validation_accuracy", "test") if key in fields}
-        )
+        if "validation_accuracy" in fields:
+            accuracies.append(fields["validation_accuracy"])
+            latest["validation_accuracy"] = statistics.fmean(accuracies)
+        if "test" in fields:
+            latest["test"] = fields["test"]
         on_attempt(entry)
 
     with running_in(folder), events_to(EventFile(folder)):

@@ -13,6 +13,7 @@ from veilfed.errors import VeilfedError
 from veilfed.federation.terms import site_terms
 from veilfed.models.pinned import pinned_files
 from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.files import read_text, write_atomically
 
@@ -35,14 +36,18 @@ def make_roster(
     for card in (hub, *cards):
         check_dates(card.certificate, card.name)
     sizes = {card.name: size for card, size in zip(cards, sites.values(), strict=True)}
-    agreement = _agreement(plan, Roster.create(hub, cards, sizes))
+    agreement = _agreement(load_plan(plan), Roster.create(hub, cards, sizes))
     site_terms(agreement.plan, sizes, cards[0].name)  # a plan that cannot run fails here
     write_atomically(Path(out), agreement.roster.to_json())
     return agreement.digest
 
 
 def agree(plan: PlanSource, roster: Place) -> Agreement:
-    return _agreement(plan, _read(roster, Roster.from_json))
+    return _agreement(load_plan(plan), read_roster(roster))
+
+
+def read_roster(path: Place) -> Roster:
+    return _read(path, Roster.from_json)
 
 
 def spoken(digest: str) -> str:
@@ -50,9 +55,8 @@ def spoken(digest: str) -> str:
     return " ".join(digest[start : start + 4] for start in range(0, SPOKEN_DIGITS, 4))
 
 
-def _agreement(plan: PlanSource, roster: Roster) -> Agreement:
-    loaded = load_plan(plan)
-    return Agreement.create(loaded, roster, pinned_files(loaded))
+def _agreement(plan: Plan, roster: Roster) -> Agreement:
+    return Agreement.create(plan, roster, pinned_files(plan))
 
 
 def _read(path: Place, parse: Callable[[str], Parsed]) -> Parsed:

@@ -95,6 +95,11 @@ def check_site(
     learner = own_learner(job_for(agreement, model, loss), name)
     sample = learner.prepare(records.select_units(np.arange(min(records.units, CHECKED_UNITS))))
     learner.gradient_sum(learner.start(), sample, agreement.plan.privacy.clip, 0)
+    if sample.units and getattr(learner, "left_out", 0) == sample.units:
+        raise VeilfedError(
+            f"The model failed on all {sample.units} {unit} that were tried, so this site would "
+            "add only noise. Check the data's values against the plan and the model."
+        )
     on_pass(f"Model: a trial step over {learner.start().size:,} parameters ran, and was discarded.")
     _approved_folder(place, agreement)
     on_pass("Approval: this run is approved.")
@@ -126,7 +131,7 @@ class _SiteProcess:
         records = load_records(data, agreement.plan.task, agreement.plan.folder)
         self._job = job_for(agreement, model, loss)
         learner = own_learner(self._job, home.identity.name)
-        balance = home.open_account().balance()
+        balance, private = home.open_account().balance(), home.private_folder(agreement.digest)
         self._site = site = Site(
             self._job,
             home.identity,
@@ -134,8 +139,8 @@ class _SiteProcess:
             folder,
             Randomness.system(),
             approval=approval_for(balance, agreement),
-            on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner),
-            private=home.private_folder(agreement.digest),
+            on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner, private),
+            private=private,
             learner=None if learner is self._job.learner else learner,
         )
         if self._last_spend.exists():
@@ -176,6 +181,9 @@ class _SiteProcess:
             status = self._status()
             self._home.open_account().close(self._agreement.roster.nonce, status["state"])
             log.info(status["state"], extra={"rounds": status["round"], "epsilon": gate.epsilon})
+        private = RunFolder(self._home.private_folder(self._agreement.digest))
+        if (personal := private.personal_model(private=False)).exists():
+            status["unshareable_model"] = str(personal)
         return status | {"folder": str(self._folder.path)}
 
     def _handle(self, request: Packet) -> Packet:

@@ -71,7 +71,11 @@ def test_a_check_passes_what_it_can_and_names_the_first_fault(command, digest):
         ((*ROSTER, "a/card.json=1", "b/card.json=1"), "already exists"),
         ((*ROSTER, "a/card.json", "--out", "new"), "CARD=SIZE"),
         ((*ROSTER, "a/card.json=100", "--out", "new"), "Too few sites"),
-        ((*ROSTER, "a/identity.key=100", "--out", "new"), "not a party's card"),
+        ((*ROSTER, "a/identity.key=100", "--out", "new"), "PRIVATE keys"),
+        (
+            ("approve", "roster.json", "plan.toml", "--purpose", "x"),
+            "roster.json is not valid TOML",
+        ),
         ((*APPROVE, "--home", "hub"), "the coordinator's"),
         ((*APPROVE, "--by", "two\nlines"), "one line"),
         ((*SITE, "--connect", "nowhere"), "HOST:PORT"),

@@ -3,6 +3,7 @@ import json
 import os
 import threading
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -224,3 +225,23 @@ def test_a_first_release_that_fails_is_still_charged(tmp_path, monkeypatch):
         assert isinstance(site.exception(PATIENCE), MemoryError)
     assert isinstance(running.exception(PATIENCE), Interruption)
     assert parties.history("a")[-1]["kind"] == "release"
+
+
+def test_a_personal_model_without_noise_stays_out_of_the_audited_folder(tmp_path):
+    parties = approved(tmp_path, PAIR, aggregation={"strategy": "ditto"})
+    running = parties.coordinate()
+    ends = [site.result(PATIENCE) for site in [parties.join(site) for site in PAIR]]
+    running.result(PATIENCE)
+    (personal,) = tmp_path.glob("a/**/*NOT-FOR-SHARING*")
+    assert (str(personal), personal.parent.parent.name) == (ends[0]["unshareable_model"], "private")
+
+
+def test_a_check_fails_if_the_model_can_use_no_record(tmp_path):
+    class Fussy(torch.nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs) / (inputs[:, :1] < 100)
+
+    parties = approved(tmp_path, PAIR, model={"name": "module"}, task={"classes": 2, "shape": [3]})
+    data = np.full((8, 3), 1000, np.float32), np.zeros(8, np.int64)
+    with pytest.raises(VeilfedError, match="failed on all 4 records"):
+        veilfed.check_site(**parties.arguments("a", data=data, model=Fussy(3, 2)))
