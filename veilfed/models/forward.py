@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -85,22 +86,26 @@ def rows_of(inputs: Inputs, rows: np.ndarray) -> Inputs:
     return map_inputs(lambda array: array[rows], inputs)
 
 
-@torch.no_grad()
 def apply_features(
-    features: nn.Module, inputs: Inputs, like: Tensors, device: torch.device
+    features: nn.Module, inputs: Inputs, like: Tensors, device: torch.device, threads: int = 1
 ) -> Inputs:
     """A built-in model's fixed features of every row. `like` is an example of its inputs."""
     count, step = row_count(inputs), chunk_rows(inputs)
 
+    @torch.no_grad()
     def run(tensors: Tensors) -> dict[str, np.ndarray]:
         found = call(features, map_tensors(lambda values: values.to(device), tensors))
         named = found if isinstance(found, dict) else {"": found}
         return {name: values.cpu().numpy() for name, values in named.items()}
 
     result = {name: np.empty((count, *a.shape[1:]), a.dtype) for name, a in run(like).items()}
-    for start in range(0, count, step):
+
+    def fill(start: int) -> None:
         stop = min(start + step, count)
         chunk = as_tensors(rows_of(inputs, padded(start, stop, step)), like)
         for name, array in run(chunk).items():
             result[name][start:stop] = array[: stop - start]
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, range(0, count, step)))
     return result.get("", result)

@@ -44,6 +44,7 @@ class TorchLearner:
     ) -> None:
         self._plan, self._task = plan, task_for(plan.task)
         self._device = choose_device(plan.training.device)
+        self._cores = torch.get_num_threads()
         self._loss = loss or _plans_loss(plan) or partial(forward.task_loss, self._task)
         self._is_lora = model is None and plan.model.lora is not None
         built = assemble(plan, seed, model)
@@ -69,8 +70,10 @@ class TorchLearner:
         """Apply the model's fixed features, if it has any. Other methods take the result."""
         if not isinstance(self._model, WithFeatures):
             return records
-        like = self._raw_example.inputs
-        inputs = forward.apply_features(self._model.features, records.inputs, like, self._device)
+        # A simulation holds torch to one thread, and chunks can still use the other cores.
+        threads = max(1, self._cores // torch.get_num_threads())
+        features, like = self._model.features, self._raw_example.inputs
+        inputs = forward.apply_features(features, records.inputs, like, self._device, threads)
         return Records(inputs, records.targets, records.persons)
 
     def gradient_sum(

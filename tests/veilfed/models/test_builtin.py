@@ -104,6 +104,13 @@ def test_whitening_does_not_depend_on_the_signs_of_eigenvectors(features, monkey
     assert torch.equal(Scattering(1, 12, 12).whitening, features.whitening)
 
 
+def test_preparing_on_two_threads_gives_the_same_bits():
+    learner, records = learner_for(shape=(1, 28, 28)), random_records((1, 28, 28), count=300)
+    alone = learner.prepare(records).inputs
+    learner._cores = 2 * torch.get_num_threads()
+    np.testing.assert_array_equal(learner.prepare(records).inputs, alone)
+
+
 def test_preparing_in_chunks_keeps_rows_and_persons():
     learner, rows = learner_for(shape=(1, 64, 64)), random_records((1, 64, 64), count=20)
     prepared = learner.prepare(Records(rows.inputs, rows.targets, np.arange(20) // 2))
