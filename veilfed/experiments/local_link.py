@@ -1,7 +1,7 @@
 """The in-process transport: the same packets as over gRPC, delivered by a call."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -10,9 +10,12 @@ from protocol.link import Packet
 
 # Returns None where the site does not answer.
 Handler = Callable[[Packet], Packet | None]
+Answer = tuple[str, Packet | None]
 
-# Shorter calls are mostly Python, and only fight for the interpreter's lock in threads.
-WORTH_A_THREAD_SECONDS = 0.0015
+# Short calls are mostly Python, and in threads only fight for the interpreter's lock. Between
+# these two lengths of a call, in seconds, both ways are tried and the faster is kept.
+NEVER_IN_THREADS, ALWAYS_IN_THREADS = 0.001, 0.05
+TRIES = 2
 
 
 class LocalLink:
@@ -21,7 +24,8 @@ class LocalLink:
     def __init__(self, sites: Mapping[str, Handler], threads: int = 1) -> None:
         self._sites, self._threads = sites, threads
         self._names = frozenset(sites)
-        self._seconds: dict[str | None, float] = {}
+        # By step and by whether it ran in threads: the seconds for each site, in the first tries.
+        self._tries: defaultdict[tuple[str | None, bool], list[float]] = defaultdict(list)
         self._pool = ThreadPoolExecutor(threads)
 
     def close(self) -> None:
@@ -36,32 +40,30 @@ class LocalLink:
         if not requests:
             return
         step = wire.Request.FromString(next(iter(requests.values())).header).WhichOneof("step")
-        slow = self._seconds.get(step, 0) > WORTH_A_THREAD_SECONDS or (
-            step in ("inbox", "notes") and step not in self._seconds
-        )
-        calls = self._in_threads if slow and self._threads > 1 else self._in_turn
-        seconds = 0.0
-        for site, reply, spent in calls(requests):
-            seconds += spent
+        threaded, start = self._threads > 1 and self._threads_help(step), time.perf_counter()
+        for site, reply in (self._in_threads if threaded else self._in_turn)(requests):
             if reply is not None:
                 yield site, reply
-        self._seconds[step] = seconds / len(requests)
+        if len(self._tries[step, threaded]) < TRIES:
+            self._tries[step, threaded].append((time.perf_counter() - start) / len(requests))
 
-    def _call(self, site: str, request: Packet) -> tuple[str, Packet | None, float]:
-        start = time.thread_time()
-        reply = self._sites[site](request)
-        return site, reply, time.thread_time() - start
+    def _threads_help(self, step: str | None) -> bool:
+        threaded, in_turn = self._tries[step, True], self._tries[step, False]
+        if len(threaded) < TRIES:
+            return min(threaded, default=NEVER_IN_THREADS) >= NEVER_IN_THREADS
+        if min(threaded) >= ALWAYS_IN_THREADS:
+            return True
+        return len(in_turn) == TRIES and min(threaded) < min(in_turn)
 
-    def _in_turn(
-        self, requests: Mapping[str, Packet]
-    ) -> Iterator[tuple[str, Packet | None, float]]:
+    def _call(self, site: str, request: Packet) -> Answer:
+        return site, self._sites[site](request)
+
+    def _in_turn(self, requests: Mapping[str, Packet]) -> Iterator[Answer]:
         return (self._call(site, request) for site, request in requests.items())
 
-    def _in_threads(
-        self, requests: Mapping[str, Packet]
-    ) -> Iterator[tuple[str, Packet | None, float]]:
+    def _in_threads(self, requests: Mapping[str, Packet]) -> Iterator[Answer]:
         """Only a few replies wait at a time, so memory does not grow with the cohort."""
-        running: deque[Future[tuple[str, Packet | None, float]]] = deque()
+        running: deque[Future[Answer]] = deque()
         for site, request in requests.items():
             running.append(self._pool.submit(self._call, site, request))
             if len(running) > 4 * self._threads:
