@@ -142,6 +142,10 @@ ORDINARY_MODELS = {
         ),
         (1, 14, 14),
     ),
+    "a large kernel on one channel": (
+        lambda: then_head(nn.Conv2d(1, 3, (8, 5), stride=(2, 3), padding=(3, 1), dilation=(1, 2))),
+        (1, 29, 30),
+    ),
     "uneven same padding": (
         lambda: then_head(nn.Conv2d(2, 3, (2, 4), padding="same", dilation=(3, 1))),
         (2, 6, 7),
