@@ -1,5 +1,6 @@
 """Building a run's model. It comes last in every start, because importing torch takes seconds."""
 
+import os
 from typing import Any
 
 from veilfed.errors import VeilfedError
@@ -9,6 +10,9 @@ from veilfed.strategies.learner import Learner
 
 
 def job_for(agreement: Agreement, model: Any, loss: Any) -> Job:
+    # Torch reads this when it is imported. Its idle threads otherwise spin, and parties that share
+    # a machine then slow each other down several times over.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     plan = agreement.plan
     if plan.counts:
         from veilfed.analytics.learner import CountingLearner
