@@ -13,8 +13,6 @@ from dp.sgd.gradients import Dense, Outer, UnitGradients, ghost_is_cheaper
 
 # With fewer output positions, copying patches beats a grouped convolution.
 FEW_POSITIONS = 36
-# Above this many weights in a one-channel kernel, oneDNN's grouped weight gradient is slow.
-SMALL_KERNEL = 36
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
@@ -73,13 +71,6 @@ def convolution(
             padded = F.pad(input, margins) if any(margins) else input
             patches = by_position(call, _patches(padded, kernel, stride, dilation), width)
             return Outer(flat, patches, channels_last=True)
-        if input.dim() == 4 and input.shape[1] == 1 and width > SMALL_KERNEL:
-            # An image's gradient is that image, convolved with the gradient of its outputs.
-            images = F.pad(input, margins).transpose(0, 1).contiguous()
-            filters = gradient.contiguous().flatten(0, 1)[:, None]
-            values = F.conv2d(images, filters, None, dilation, 0, stride, len(input))
-            values = values[..., : kernel[0], : kernel[1]].reshape(units, -1, outputs * width)
-            return Dense(values.sum(1))
         # With one group for each unit, the ordinary weight gradient keeps the units apart.
         even = margins[::2] == margins[1::2]
         _, values, _ = torch.ops.aten.convolution_backward(
