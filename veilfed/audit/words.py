@@ -87,7 +87,7 @@ def weighting_rule(plan: Plan) -> str | None:
     strategy = plan.aggregation.strategy
     if plan.unit == "site":
         return "size"
-    if plan.aggregation.weights or ":" in strategy:
+    if plan.aggregation.weights or plan.aggregation.own_strategy:
         return plan.aggregation.weights
     return strategy if strategy.startswith("feddaaw") else "size"
 

@@ -19,7 +19,7 @@ def pinned_files(plan: Plan) -> dict[str, str]:
     """SHA-256 by name. Names are as the plan has them, so every party finds the same."""
     models = [plan.model, *plan.site_models.values()]
     references = [reference for model in models for reference in (model.factory, model.loss)]
-    if ":" in plan.aggregation.strategy:
+    if plan.aggregation.own_strategy:
         references.append(plan.aggregation.strategy)
     files = {
         path.relative_to(plan.folder).as_posix(): path
