@@ -19,6 +19,7 @@ from veilfed.errors import VeilfedError
 
 # Inputs beyond this size have hardly been scaled, and the default learning rates do not suit them.
 LARGE_INPUT = 50
+_PLAIN = {bool, int, float, str}
 
 
 @dataclass(frozen=True)
@@ -127,27 +128,32 @@ def read_memory(source: Any) -> Arrays:
     place = "The data" if isinstance(source, tuple) else "The dataset"
     try:
         if isinstance(source, tuple):
-            parts = [_as_arrays(part) for part in source]
             tokens = isinstance(source[0], Mapping) or hasattr(source[0], "detach")
         else:
-            parts, tokens = _stack_items(source, place), True
-        inputs, labels, ids = [*parts, None, None][: max(3, len(parts))]
-        if isinstance(labels, dict) or isinstance(ids, dict):
-            raise ValueError("only inputs can be a dict")
+            source, tokens = _read_items(source, place), True
+        x, y, ids = [*source, None, None][: max(3, len(source))]
+        if isinstance(x, Mapping):
+            inputs: Inputs = {str(name): _inputs(x[name], tokens, place) for name in x}
+        else:
+            inputs = _inputs(x, tokens, place)
+        return Arrays(place, inputs, _values(y), _values(ids, exact=True), tokens)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         raise VeilfedError(
             f"{place} cannot be read as records ({error}). Give a path, (x, y) arrays, or a "
             "Dataset whose items are (x, y) or (x, y, person id), all of one shape."
         ) from None
-    assert inputs is not None
-    return Arrays(place, inputs, labels, ids, tokens)
 
 
-def _as_array(value: Any) -> np.ndarray:
+class _FromLists(np.ndarray):
+    """An item that was given as lists of Python's own values, and so has no type of its own."""
+
+
+def _as_array(value: Any, exact: bool = False) -> np.ndarray:
     if hasattr(value, "detach"):
         # numpy has no bfloat16.
         value = value.detach().cpu()
-        return (value.float() if value.is_floating_point() else value).numpy()
+        single = value.is_floating_point() and not (exact and value.itemsize == 8)
+        return (value.float() if single else value).numpy()
     if hasattr(value, "toarray"):
         raise ValueError("a sparse matrix needs .toarray() first")
     array = np.asarray(value)
@@ -156,34 +162,92 @@ def _as_array(value: Any) -> np.ndarray:
     return np.array(array.tolist()) if array.dtype == object else array
 
 
-def _as_arrays(value: Any) -> Inputs:
+def _items(value: Any) -> Any:
+    """The records of a container in which each has its own type; none for any other array."""
+    if isinstance(value, (list, tuple)):
+        return value
+    if hasattr(value, "detach"):
+        return []
+    array = np.asarray(value)
+    return array.tolist() if array.dtype == object and array.ndim else []
+
+
+def _item_type(item: Any) -> type:
+    while isinstance(item, (list, tuple)) and item:
+        item = item[0]
+    if type(item) in _PLAIN:
+        return type(item)
+    if isinstance(item, _FromLists):
+        return type(item.item(0))
+    return (item if type(item) is np.ndarray else _as_array(item, exact=True)).dtype.type
+
+
+def _inputs(value: Any, tokens: bool, place: str) -> np.ndarray:
+    """Items are stacked in one common type, which must not change how any of them is read."""
+
+    def reading(kind: Any) -> tuple[bool, bool]:
+        return kind == np.uint8, tokens and np.issubdtype(kind, np.integer)
+
+    value = np.asarray(value) if hasattr(value, "iloc") else value
+    array, kinds = _as_array(value), set(map(_item_type, _items(value)))
+    # Python's own numbers are never scaled, and 40 beside 40.5 is no mistake.
+    if any(reading(kind) != reading(array.dtype) for kind in kinds - _PLAIN):
+        raise VeilfedError(
+            f"{place} has inputs of the types {listing(sorted(kind.__name__ for kind in kinds))}. "
+            "uint8 is scaled and other integers may be tokens, so give every record one type."
+        )
+    return array
+
+
+def _values(value: Any, exact: bool = False) -> np.ndarray | None:
+    """Labels or ids. Where their types differ each keeps its own, or 1 would turn into "1"."""
+    if value is None:
+        return None
     if isinstance(value, Mapping):
-        return {str(name): _as_array(part) for name, part in value.items()}
-    return _as_array(value)
+        raise ValueError("only inputs can be a dict")
+    array, items = _as_array(value, exact), _items(value)
+    if array.size != len(items) or len(set(map(_item_type, items))) == 1:
+        return array
+    own = [item if type(item) in _PLAIN else _as_array(item, exact).flat[0] for item in items]
+    return np.array(own, dtype=object)
 
 
-def _stack_items(dataset: Any, place: str) -> list[Inputs]:
+def _read_items(dataset: Any, place: str) -> tuple[Any, ...]:
     """Reads every item once, so a random transform is applied once and not at every step."""
     items = dataset
     # torch's IterableDataset inherits a __getitem__ that only raises.
     if not hasattr(dataset, "__iter__"):
         check_limit(len(dataset), MAX_ROWS, "records", place)
         items = (dataset[at] for at in range(len(dataset)))
-    rows: list[list[Any]] = []
     size = 0
-    for item in items:
-        row = [_as_arrays(part) for part in (item if isinstance(item, tuple | list) else [item])]
+
+    def kept(value: Any, exact: bool) -> Any:
+        nonlocal size
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, Mapping):
+            return {name: kept(part, exact) for name, part in value.items()}
         # Copied, because a dataset may hand out one buffer again and again.
-        rows.append([map_inputs(np.array, part) for part in row])
-        inputs: Any = row[0].values() if isinstance(row[0], dict) else row[:1]
-        size += sum(array.nbytes for array in inputs)
+        array = np.array(_as_array(value, exact))
+        if array.dtype == object:
+            return array.tolist()
+        size += array.nbytes
+        plain = isinstance(value, (list, tuple)) and _item_type(value) in _PLAIN
+        return array.view(_FromLists) if plain else array
+
+    rows: list[list[Any]] = []
+    for item in items:
+        parts = item if isinstance(item, (list, tuple)) else [item]
+        rows.append([kept(part, exact=at == 2) for at, part in enumerate(parts)])
         check_limit(size, MAX_ARRAY_BYTES, "bytes", place)
         check_limit(len(rows), MAX_ROWS, "records", place)
     if not rows:
         raise ValueError("it is empty")
-    return [
-        {name: np.stack([part[name] for part in parts]) for name in parts[0]}
-        if isinstance(parts[0], dict)
-        else np.stack(parts)
-        for parts in zip(*rows, strict=True)
-    ]
+    return tuple(map(_by_name, zip(*rows, strict=True)))
+
+
+def _by_name(parts: tuple[Any, ...]) -> Any:
+    names = {tuple(part) if isinstance(part, dict) else None for part in parts}
+    if len(names) > 1:
+        raise ValueError("its items differ in the names of their inputs, or in their order")
+    return parts if None in names else {name: [part[name] for part in parts] for name in parts[0]}

@@ -31,10 +31,24 @@ _WITH_MARK = {
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[+-]?\d+)?"),
 }
 _MAX_NUMBER_LENGTH = 400
+_FLOATS = (float, np.floating)
+_EXACT_BELOW: dict[type, int] = {np.float16: 2**11, np.float32: 2**24}
 
 
 def is_missing(cell: str) -> bool:
     return cell.strip().casefold() in MISSING_WORDS
+
+
+def as_code(value: object, place: str) -> object:
+    """A stored 7.0 is the code 7, since one gap or fraction turns a column's integers to floats."""
+    if not isinstance(value, _FLOATS) or not value.is_integer():
+        return value
+    if abs(float(value)) >= _EXACT_BELOW.get(type(value), 2**53):
+        raise VeilfedError(
+            f"{place}: {value} is stored as a float, which loses the last digits of so long an id "
+            "or code. Store these as text or as integers."
+        )
+    return int(value)
 
 
 def positions(
@@ -116,7 +130,9 @@ class NumberReader:
         cells = self.table.columns[name]
         codes = {comparable(value) for value in missing}
         grouped = self.stated is None and _points_may_group(cells)
-        values = None if grouped or self._has_commas else _read_plain(cells)
+        # The quick way would take a code such as "inf" for its number, until one cell rules it out.
+        spelt = any(readings(c) and not is_missing(c) for c in codes if isinstance(c, str))
+        values = None if grouped or spelt or self._has_commas else _read_plain(cells)
         if values is None:
             different, rows = distinct(cells)
             values = np.empty(len(different))
@@ -175,7 +191,7 @@ def _read_plain(cells: np.ndarray) -> np.ndarray | None:
     values = np.full(len(cells), np.nan)
     try:
         with np.errstate(over="ignore"):
-            values[~gaps] = cells[~gaps].astype(np.float64)
+            values[~gaps] = (cells[~gaps] if gaps.any() else cells).astype(np.float64)
     except ValueError:
         return None
     return values

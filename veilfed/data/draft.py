@@ -42,6 +42,7 @@ def draft_plan(
     header: Sequence[str] | None = None,
     decimal: Literal[".", ","] | None = None,
     sheet: str | None = None,
+    separator: str | None = None,
 ) -> str:
     """The text of a plan that simulates on the sample as it is."""
     if not isinstance(sample, str | os.PathLike):
@@ -52,7 +53,7 @@ def draft_plan(
             f"{sample} is not a table. Arrays and image folders need no draft: under [task], "
             "a plan lists only their classes."
         )
-    table = read_table(sample, Layout([label], header, sheet, keep_all=True))
+    table = read_table(sample, Layout([label], header, sheet, keep_all=True, separator=separator))
     table = table.select(ColumnSample(table, label).codes >= 0)
     if len(table) < LEAST_RECORDS:
         raise VeilfedError(
@@ -67,7 +68,7 @@ def draft_plan(
 
     target, lines = _target(samples.pop(label), kind, numbers)
     stated = {"header": header and list(header), "decimal": decimal, "sheet": sheet}
-    stated = {key: value for key, value in stated.items() if value}
+    stated = {key: value for key, value in (stated | {"separator": separator}).items() if value}
     lines += [_line(key, value) for key, value in stated.items()]
     if person:
         lines += [

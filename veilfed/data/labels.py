@@ -7,7 +7,15 @@ from collections.abc import Callable
 import numpy as np
 from numpy.dtypes import StringDType
 
-from veilfed.data.cells import MISSING, UNKNOWN, NumberReader, is_missing, positions
+from veilfed.data.cells import (
+    MISSING,
+    UNKNOWN,
+    NumberReader,
+    as_code,
+    is_missing,
+    positions,
+    readings,
+)
 from veilfed.data.table import Table, distinct, listing, quoted
 from veilfed.data.tasks import Regression
 from veilfed.errors import VeilfedError
@@ -42,8 +50,26 @@ def table_targets(
     return flags.astype(np.float32), (flags != MISSING).all(axis=1)
 
 
+def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
+    """Only its label tells a record that was passed over from a title or a line of prose."""
+    cells = [row[task.label_columns[0]] for _, row, _ in table.skipped]
+    if has_numeric_label(task):
+        labelled = [bool(readings(cell)) and not is_missing(cell) for cell in cells]
+    else:
+        if task.kind == "multilabel":
+            cells = [_CLASS_SEPARATOR.split(cell)[0] for cell in cells]
+        classes = (task.classes or []) if task.label else [0, 1]
+        labelled = list(positions(np.array(cells, dtype=StringDType()), classes) >= 0)
+    if any(labelled):
+        line, _, why = table.skipped[labelled.index(True)]
+        word = "row" if table.typed else "line"
+        raise VeilfedError(f"{table.place}, {word} {line} reads as a record, but {why}")
+
+
 def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counter[str]) -> Targets:
     classes = task.classes or []
+    if labels.dtype == object and (has_numeric_label(task) or task.kind == "multilabel"):
+        labels = np.array(labels.tolist())
     if task.kind == "multilabel":
         numeric = labels.dtype.kind in "biuf" and labels.shape[1:] == (len(classes),)
         if not numeric or not np.isin(labels, (0, 1)).all():
@@ -69,8 +95,13 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
         if not numeric:
             raise VeilfedError(f"{place}: y holds text, but the task needs numbers. Convert it.")
         return _from_numbers(labels.astype(np.float64), task, counts)
-    if numeric and all(isinstance(comparable(name), str) for name in classes):
-        # Numbers cannot be these classes' names, so they are positions among them.
+    # Numbers cannot be the names of such classes, so they are positions among them.
+    positional = all(isinstance(comparable(name), str) for name in classes)
+    if labels.dtype == object:
+        names = dict(enumerate(classes if positional else []))
+        labels = np.array([names.get(label, label) for label in labels], dtype=object)
+        labels = labels.astype(StringDType())
+    elif numeric and positional:
         classes = list(range(len(classes)))
     different, codes = np.unique(labels, return_inverse=True)
 
@@ -81,8 +112,12 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
     return found, found != MISSING
 
 
-def person_codes(ids: np.ndarray, describe: Describe) -> np.ndarray:
-    """One integer a person. Ids that differ only in case, spacing or 7 and 7.0 are one person."""
+def person_codes(
+    ids: np.ndarray, task: TaskPlan, place: str, describe: Describe, counts: Counter[str]
+) -> np.ndarray:
+    """One integer a person."""
+    if task.id_matching == "exact" and ids.dtype.kind in "fO":
+        ids = np.array([as_code(value, place) for value in ids], dtype=object)
     different, codes = distinct(ids.astype(StringDType()))
     for at, cell in enumerate(different):
         if is_missing(cell):
@@ -91,7 +126,17 @@ def person_codes(ids: np.ndarray, describe: Describe) -> np.ndarray:
                 "needs an id in every row: fill it in or remove the row."
             )
     seen: dict[str | float, int] = {}
-    return np.array([seen.setdefault(comparable(cell), len(seen)) for cell in different])[codes]
+    loose = [seen.setdefault(comparable(cell), len(seen)) for cell in different]
+    if task.id_matching == "loose":
+        return np.array(loose)[codes]
+    if len(seen) < len(different):
+        second = int(np.argmax(np.array(loose) != np.arange(len(loose))))
+        counts[
+            f"ids that differ from another only as {quoted(different[second])} does from "
+            f"{quoted(different[loose[second]])} (taken as two persons; one person with two ids "
+            'is less protected, so correct them or set task.id_matching = "loose")'
+        ] += len(different) - len(seen)
+    return codes
 
 
 def _find(

@@ -10,6 +10,8 @@ MAX_ARRAY_BYTES = 32 << 30
 MAX_IMAGE_PIXELS = 80_000_000
 # A table's header must lie within this many rows of the top.
 MAX_TITLE_ROWS = 50
+# Where no header ends the titles, more than these are taken for broken records.
+MAX_BARE_TITLES = 5
 
 
 def check_limit(amount: int, limit: int, what: str, place: object) -> None:

@@ -17,7 +17,13 @@ from veilfed.data.cells import NumberReader
 from veilfed.data.features import encode_inputs
 from veilfed.data.images import SUFFIXES as IMAGE_SUFFIXES
 from veilfed.data.images import read_images
-from veilfed.data.labels import array_targets, has_numeric_label, person_codes, table_targets
+from veilfed.data.labels import (
+    array_targets,
+    has_numeric_label,
+    person_codes,
+    refuse_skipped_records,
+    table_targets,
+)
 from veilfed.data.records import Inputs, Records, map_inputs, shape_of
 from veilfed.data.table import Layout, Table, quoted
 from veilfed.data.table_files import read_frame, read_table, refuse_other_formats
@@ -47,6 +53,7 @@ def load_grouped(
         wanted.append(column)
     data = _read(source, task, wanted)
     if isinstance(data, Table):
+        refuse_skipped_records(data, task)
         numbers = _number_reader(data, task, task.label_columns if has_numeric_label(task) else [])
         targets, labelled = table_targets(data, task, numbers, counts)
         inputs = encode_inputs(data, task, numbers, folder, counts)
@@ -64,7 +71,7 @@ def load_grouped(
             "put them in one subfolder for each class."
         )
     counts["without a label of the plan (left out)"] += len(labelled) - len(rows)
-    persons = _persons(data, task, rows)
+    persons = _persons(data, task, rows, counts)
     if persons is not None:
         order = np.argsort(persons, kind="stable")
         rows, persons = rows[order], persons[order]
@@ -88,7 +95,19 @@ def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs
 
 
 def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
-    layout = Layout(list(dict.fromkeys(wanted)), task.header, task.sheet)
+    wanted = list(dict.fromkeys(wanted))
+    codes = [name for name, column in task.columns.items() if not column.range]
+    codes += [] if has_numeric_label(task) else task.label_columns
+    codes += [task.id] if task.id and task.id_matching == "exact" else []
+    codes = sorted(set(codes) & set(wanted))
+    layout = Layout(
+        wanted,
+        task.header,
+        task.sheet,
+        separator=task.separator,
+        has_ids=bool(task.id),
+        codes=codes,
+    )
     if not isinstance(source, str | os.PathLike):
         # A model that was trained on (frame, y) takes a frame as an array, too.
         if not hasattr(source, "iloc") or (task.shape is not None and not task.columns):
@@ -147,11 +166,14 @@ def _array_inputs(data: Arrays, task: TaskPlan, counts: Counter[str]) -> Inputs:
     return inputs
 
 
-def _persons(data: Table | Arrays, task: TaskPlan, rows: np.ndarray) -> np.ndarray | None:
+def _persons(
+    data: Table | Arrays, task: TaskPlan, rows: np.ndarray, counts: Counter[str]
+) -> np.ndarray | None:
     if isinstance(data, Table):
         if (name := task.id) is None:
             return None
-        return person_codes(data.columns[name][rows], lambda at: data.describe(name, rows[at]))
+        ids = data.columns[name][rows]
+        return person_codes(ids, task, data.place, lambda at: data.describe(name, rows[at]), counts)
     if task.id is None and data.ids is None:
         return None
     if task.id is None:
@@ -165,7 +187,9 @@ def _persons(data: Table | Arrays, task: TaskPlan, rows: np.ndarray) -> np.ndarr
             f"array {task.id!r} to an .npz file, or give (x, y, ids) from Python."
         )
     ids = data.ids.reshape(-1)[rows]
-    return person_codes(ids, lambda at: f"{data.place}, id {rows[at]}: {quoted(ids[at])}")
+    return person_codes(
+        ids, task, data.place, lambda at: f"{data.place}, id {rows[at]}: {quoted(ids[at])}", counts
+    )
 
 
 def _report(place: str, counts: Counter[str]) -> None:

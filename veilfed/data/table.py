@@ -3,19 +3,22 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 from numpy.dtypes import StringDType
 
-from veilfed.data.limits import MAX_CELLS, MAX_ROWS, MAX_TITLE_ROWS, check_limit
+from veilfed.data.limits import MAX_BARE_TITLES, MAX_CELLS, MAX_ROWS, MAX_TITLE_ROWS, check_limit
 from veilfed.errors import VeilfedError
 
 Row = tuple[int, list[str]]
 """A line number and that line's cells."""
+Skipped = tuple[int, dict[str, str], str]
+"""A line that has a record's width but was not read as one: its number, its cells, and why."""
 
+NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d\s*")
 # Few enough that rows are freed before the garbage collector starts to walk them.
 _CHUNK_ROWS = 256
 _NAME_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
@@ -30,6 +33,24 @@ class Layout:
     """The names of all columns, for a file that does not give them."""
     sheet: str | None = None
     keep_all: bool = False
+    separator: str | None = None
+    has_ids: bool = False
+    codes: Collection[str] = ()
+    """The columns in which a stored number counts by its digits, not by its size."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """What stands above a table's records."""
+
+    line: int
+    """The last line of it."""
+    width: int
+    positions: dict[str, int]
+    headers: list[list[str]]
+
+    def named(self, cells: Sequence[str]) -> dict[str, str]:
+        return {name: cells[at] for name, at in self.positions.items()}
 
 
 @dataclass(frozen=True)
@@ -40,6 +61,7 @@ class Table:
     lines: np.ndarray
     typed: bool = False
     """From a file with rows and typed cells, not lines of text."""
+    skipped: Sequence[Skipped] = ()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -81,15 +103,90 @@ def _filled_width(cells: Sequence[str]) -> int:
     return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
 
 
+def fits(cells: Sequence[str], width: int) -> bool:
+    return len(cells) >= width and not any(map(str.strip, cells[width:]))
+
+
+def _is_comment(cells: Sequence[str], width: int) -> bool:
+    return cells[0].lstrip().startswith("#") and not fits(cells, width)
+
+
+def top_rows(rows: Iterable[Row], place: str) -> list[Row]:
+    """Where a header may lie, and one row more: a line that is added above must not hide it."""
+    top = []
+    for line, cells in rows:
+        check_limit(line, MAX_ROWS, "rows", place)
+        if any(map(str.strip, cells)):
+            top.append((line, cells))
+        if len(top) > MAX_TITLE_ROWS:
+            break
+    return top
+
+
 def header_fit(cells: Sequence[str], layout: Layout) -> tuple[int, int]:
-    """How well a row would do as a table's first: larger is better, and (0, 0) is not at all."""
-    found = len({_loose(name) for name in layout.wanted} & set(map(_loose, cells)))
-    if layout.header is None or found == len(layout.wanted):
-        return found, _filled_width(cells)
-    # With no header to find, the table starts at the first row of the right width.
-    filled = sum(bool(cell.strip()) for cell in cells)
-    fits = _filled_width(cells) <= len(layout.header) <= len(cells)
-    return 0, int(fits and filled >= min(2, len(layout.header)))
+    """How many wanted columns a row names, and how wide it is."""
+    return len(set(map(_loose, layout.wanted)) & set(map(_loose, cells))), _filled_width(cells)
+
+
+def header_rows(top: list[Row], layout: Layout) -> list[Row]:
+    """The rows that name every wanted column."""
+    wanted = set(map(_loose, layout.wanted))
+    wide = (row for row in top if len(row[1]) >= len(wanted))
+    return [row for row in wide if wanted <= set(map(_loose, row[1]))]
+
+
+def _titles_end(top: list[Row], width: int) -> int:
+    """With no header to end them, only a few rows of one cell that is no number are titles."""
+    rows = [row for row in top if not _is_comment(row[1], width)]
+    for line, cells in rows[: MAX_BARE_TITLES + 1]:
+        filled = [cell for cell in cells if cell.strip()]
+        if len(filled) > 1 or NUMBER.fullmatch(filled[0]):
+            return line - 1
+    return 0
+
+
+def needs_no_header(
+    top: list[Row], headers: Collection[int], width: int, typed: bool = False
+) -> bool:
+    """Whether the rows would be a table of this width without the lines in `headers`."""
+    rows = [row for row in top if row[0] not in headers]
+    start = min(headers) if headers else _titles_end(top, width)
+    below = [cells for line, cells in rows if line > start and not _is_comment(cells, width)]
+    padded = (cells + [""] * width * typed for cells in below)
+    return any(fits(cells, width) for _, cells in rows) and all(fits(c, width) for c in padded)
+
+
+def find_head(top: list[Row], layout: Layout, place: str, typed: bool = False) -> Head:
+    """The columns' names and the start of the records. Rows that disagree on them are refused."""
+    if not top:
+        raise VeilfedError(f"{place} is empty. Give a file with one record a row.")
+    reach, stated = top[:MAX_TITLE_ROWS], layout.header
+    named = header_rows(top, layout)
+    own = [row for row in named if row[0] <= reach[-1][0]]
+    if stated and (not own or needs_no_header(top, dict(named), len(stated), typed)):
+        if not own and not any(fits(cells, len(stated)) for _, cells in reach):
+            raise VeilfedError(
+                f"{place} has no row with the {len(stated)} cells that task.header names. "
+                "List every column of the file there, in order."
+            )
+        start = own[0][0] if own else _titles_end(top, len(stated))
+        names, source = list(stated), "task.header"
+    else:
+        # One name alone may well be a title or a value, and is never a plan that trains.
+        single = len(layout.wanted) == 1
+        rows = own if single else own[:1]
+        start, cells = max(rows or reach, key=lambda row: header_fit(row[1], layout))
+        names, source = cells[: _filled_width(cells)], f"line {start}"
+        named = [] if single else named
+    positions = locate(names, layout, place)
+    for line, cells in named:
+        if locate(cells, layout, place) != positions:
+            raise VeilfedError(
+                f"{place}, line {line} names the columns in another order than {source}. "
+                "Remove one of the two, or give them one order."
+            )
+    headers = [names, *((cells + [""] * len(names))[: len(names)] for _, cells in named)]
+    return Head(start, len(names), positions, list(map(list, set(map(tuple, headers)))))
 
 
 def locate(names: Sequence[str], layout: Layout, place: str) -> dict[str, int]:
@@ -120,55 +217,41 @@ def locate(names: Sequence[str], layout: Layout, place: str) -> dict[str, int]:
     return {name: at for at, name in sorted(kept.items())}
 
 
-def gather(rows: Iterator[Row], layout: Layout, place: str, typed: bool = False) -> Table:
-    """Find the header below any title, and collect the kept columns of the rows under it."""
-    top = list(islice(rows, MAX_TITLE_ROWS))
-    if not top:
-        raise VeilfedError(f"{place} is empty. Give a file with one record a row.")
-    fits = [header_fit(cells, layout) for _, cells in top]
-    start = fits.index(max(fits))
-    names: Sequence[str] = top[start][1][: _filled_width(top[start][1])]
-    if layout.header is None or fits[start][0]:
-        start += 1
-    elif any(fits[start]):
-        names = layout.header
-    else:
-        raise VeilfedError(
-            f"{place} has no row with the {len(layout.header)} cells that task.header names. "
-            "List every column of the file there, in order."
-        )
-    positions = locate(names, layout, place)
-    body = _records(chain(top[start:], rows), names, place, typed)
+def gather(rows: Iterable[Row], head: Head, place: str, typed: bool = False) -> Table:
+    """Collect the kept columns of the rows below the head."""
+    skipped: list[Skipped] = []
+    body = _records(rows, head, place, typed, skipped)
     lines, blocks, count = [], [], 0
     while chunk := list(islice(body, _CHUNK_ROWS)):
         count += len(chunk)
-        check_limit(count * len(names), MAX_CELLS, "cells", place)
+        check_limit(count * head.width, MAX_CELLS, "cells", place)
         numbers, records = zip(*chunk, strict=True)
         lines.append(np.array(numbers))
         by_column = list(zip(*records, strict=True))
-        blocks.append(np.array([by_column[at] for at in positions.values()], dtype=StringDType()))
+        kept = [by_column[at] for at in head.positions.values()]
+        blocks.append(np.array(kept, dtype=StringDType()))
     if not blocks:
         raise VeilfedError(f"{place} has a header but no records. Give one record a row.")
-    columns = dict(zip(positions, np.concatenate(blocks, axis=1), strict=True))
-    return Table(place, columns, np.concatenate(lines), typed)
+    columns = dict(zip(head.positions, np.concatenate(blocks, axis=1), strict=True))
+    return Table(place, columns, np.concatenate(lines), typed, skipped)
 
 
-def filled_rows(rows: Iterable[Row], place: str) -> Iterator[Row]:
+def _records(
+    rows: Iterable[Row], head: Head, place: str, typed: bool, skipped: list[Skipped]
+) -> Iterator[Row]:
+    """The rows that are records. One of another width is refused: its cells may have shifted."""
+    start, width, headers = head.line, head.width, head.headers
     for line, cells in rows:
         if line > MAX_ROWS:
             check_limit(line, MAX_ROWS, "rows", place)
-        if cells and (cells[0].strip() or any(map(str.strip, cells))):
-            yield line, cells
-
-
-def _records(rows: Iterable[Row], names: Sequence[str], place: str, typed: bool) -> Iterator[Row]:
-    """The rows that are records. One of another width is refused: its cells may have shifted."""
-    width, header = len(names), list(names)
-    for line, cells in rows:
+        if not (cells and (cells[0].strip() or any(map(str.strip, cells)))):
+            continue
         if len(cells) != width:
-            if len(cells) == 1 and cells[0].lstrip().startswith("#"):
+            if len(cells) == 1 and _is_comment(cells, width):
                 continue
-            if _filled_width(cells) > width or (len(cells) < width and not typed):
+            if not fits(cells + [""] * width * typed, width):
+                if line <= start:
+                    continue
                 raise VeilfedError(
                     f"{place}, line {line} has {len(cells)} cells where the table has {width}, "
                     f"starting with {quoted(cells[0])}. Remove the line if it is a note, fill in "
@@ -176,5 +259,10 @@ def _records(rows: Iterable[Row], names: Sequence[str], place: str, typed: bool)
                 )
             cells = (cells + [""] * width)[:width]
         # Files that were joined end to end repeat their header.
-        if cells != header:
+        if cells in headers:
+            continue
+        if line > start:
             yield line, cells
+        else:
+            why = "stands among the titles. Move it below the header or another record."
+            skipped.append((line, head.named(cells), why))

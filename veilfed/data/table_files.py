@@ -1,13 +1,9 @@
 """Read delimited text, Parquet files, workbooks and data frames as a `Table`."""
 
-import csv
-import gzip
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +11,23 @@ import numpy as np
 from numpy.dtypes import StringDType
 
 from veilfed.data import limits
-from veilfed.data.cells import EITHER_WAY
+from veilfed.data.cells import EITHER_WAY, as_code
+from veilfed.data.delimited import read_delimited
 from veilfed.data.limits import check_limit
-from veilfed.data.table import Layout, Row, Table, filled_rows, gather, header_fit, listing, locate
+from veilfed.data.table import (
+    Layout,
+    Row,
+    Table,
+    find_head,
+    fits,
+    gather,
+    header_fit,
+    header_rows,
+    listing,
+    locate,
+    top_rows,
+)
 from veilfed.errors import VeilfedError
-
-SEPARATORS = ",;\t| "
 
 
 def refuse_other_formats(path: Path) -> None:
@@ -39,7 +46,7 @@ def read_table(path: Path, layout: Layout) -> Table:
             return _read_parquet(path, layout)
         if suffix in (".xlsx", ".xlsm"):
             return _read_workbook(path, layout)
-        return _read_delimited(path, layout)
+        return read_delimited(path, layout)
     except UnicodeDecodeError:
         raise VeilfedError(
             f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as CSV UTF-8)."
@@ -49,68 +56,18 @@ def read_table(path: Path, layout: Layout) -> Table:
         raise VeilfedError(f"{path} cannot be read: {reason}. Check the file.") from None
 
 
-def _read_delimited(path: Path, layout: Layout) -> Table:
-    # Process-wide, and by default too small for a long document; only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-
-    def fit(separator: str) -> tuple[int, int]:
-        fits = [(0, 0)]
-        # A wrong separator misreads quotes; the right one reports its errors on the full pass.
-        with suppress(VeilfedError), closing(_delimited_rows(path, separator)) as rows:
-            for _, cells in islice(filled_rows(rows, str(path)), limits.MAX_TITLE_ROWS):
-                fits.append(header_fit(cells, layout))
-        return max(fits)
-
-    fits = {separator: fit(separator) for separator in SEPARATORS}
-    separator = max(SEPARATORS.strip(" "), key=fits.__getitem__)
-    # Spaces also occur inside names and text, so they separate only where nothing else does.
-    complete = fits[" "][0] == len(layout.wanted) or (layout.header and any(fits[" "]))
-    if complete and fits[separator] <= (0, 0 if layout.header else 1):
-        separator = " "
-    with closing(_delimited_rows(path, separator)) as rows:
-        return gather(filled_rows(rows, str(path)), layout, str(path))
-
-
-def _delimited_rows(path: Path, separator: str) -> Any:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(
-            _bounded_lines(file, path), delimiter=separator, skipinitialspace=True, strict=True
-        )
-        line = 1
-        try:
-            for cells in reader:
-                yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise VeilfedError(
-                f"{path}, line {line} cannot be read: {error}. Check its quotes: a quoted value "
-                'ends at the separator, and a quote inside one is doubled ("").'
-            ) from None
-
-
-def _bounded_lines(file: Any, path: Path) -> Iterator[str]:
-    total = 0
-    while line := file.readline(limits.MAX_LINE_CHARACTERS + 1):
-        total += len(line)
-        if len(line) > limits.MAX_LINE_CHARACTERS or total > limits.MAX_TABLE_CHARACTERS:
-            check_limit(len(line), limits.MAX_LINE_CHARACTERS, "characters in a line", path)
-            check_limit(total, limits.MAX_TABLE_CHARACTERS, "characters", path)
-        yield line
-
-
 def _read_workbook(path: Path, layout: Layout) -> Table:
     import openpyxl
 
-    def rows(sheet: Any) -> Iterator[Row]:
+    def rows(sheet: Any, codes: dict[int, str]) -> Iterator[Row]:
         # Some writers record a wrong extent, which would cut the table short.
         sheet.reset_dimensions()
-        cells = (list(map(_cell_text, row)) for row in sheet.iter_rows(values_only=True))
-        return filled_rows(enumerate(cells, 1), str(path))
-
-    def fit(sheet: Any) -> tuple[int, int]:
-        top = islice(rows(sheet), limits.MAX_TITLE_ROWS)
-        return max((header_fit(cells, layout) for _, cells in top), default=(0, 0))
+        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+            cells = list(map(_cell_text, values))
+            for at, place in codes.items():
+                if at < len(values) and isinstance(values[at], float):
+                    cells[at] = _cell_text(as_code(values[at], place))
+            yield line, cells
 
     try:
         with zipfile.ZipFile(path) as archive:
@@ -120,30 +77,47 @@ def _read_workbook(path: Path, layout: Layout) -> Table:
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets = {sheet.title: sheet for sheet in book.worksheets}
-            title = layout.sheet
-            if title is None:
-                fits = {name: fit(sheet) for name, sheet in sheets.items()}
-                title = max(fits, key=fits.__getitem__)
-                alike = [name for name in fits if any(fits[name]) and fits[name] == fits[title]]
-                if len(alike) > 1:
-                    raise VeilfedError(
-                        f"{path} has the table on several sheets: {listing(alike)}. "
-                        "Name one with task.sheet."
-                    )
-            if title not in sheets:
+            if layout.sheet is not None and layout.sheet not in sheets:
                 raise VeilfedError(
-                    f"{path} has no sheet {title!r}. Set task.sheet to one of "
+                    f"{path} has no sheet {layout.sheet!r}. Set task.sheet to one of "
                     f"{listing(list(sheets))}."
                 )
-            return gather(rows(sheets[title]), layout, f"{path}, sheet {title!r}", typed=True)
+            titles = list(sheets) if layout.sheet is None else [layout.sheet]
+            tops = {name: top_rows(rows(sheets[name], {}), str(path)) for name in titles}
+            title = _only_sheet(tops, layout, path)
+            place = f"{path}, sheet {title!r}"
+            head = find_head(tops[title], layout, place, typed=True)
+            codes = {head.positions[name]: f"{place}, column {name!r}" for name in layout.codes}
+            return gather(rows(sheets[title], codes), head, place, typed=True)
     except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
         raise VeilfedError(
             f"{path} is not a readable xlsx workbook ({error}). Save it again, with no password."
         ) from None
 
 
+def _only_sheet(tops: dict[str, list[Row]], layout: Layout, path: Path) -> str:
+    """If the best of several were taken, one row could put another sheet in its place."""
+
+    def fit(title: str) -> tuple[int, int]:
+        return max((header_fit(cells, layout) for _, cells in tops[title]), default=(0, 0))
+
+    def has_table(top: list[Row]) -> bool:
+        width = len(layout.header or ())
+        return bool(header_rows(top, layout)) or any(fits(cells, width) for _, cells in top)
+
+    found = [title for title, top in tops.items() if has_table(top)]
+    if len(layout.wanted) == 1 and layout.header is None:
+        # A codebook also holds the one name that a draft looks for.
+        found = [title for title in found if fit(title) == max(map(fit, found))]
+    if len(found) > 1:
+        raise VeilfedError(
+            f"{path} has the table on several sheets: {listing(found)}. Name one with task.sheet."
+        )
+    return max(found or tops, key=fit)
+
+
 def _cell_text(value: object) -> str:
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, (list, tuple, np.ndarray)):
         return "|".join(map(str, value))
     if value is None or isinstance(value, str):
         return value or ""
@@ -169,7 +143,7 @@ def _read_parquet(path: Path, layout: Layout) -> Table:
         raise VeilfedError(
             f"{path} is not a readable Parquet file ({error}). Write it again."
         ) from None
-    return _typed_table(columns, rows, str(path))
+    return _typed_table(columns, rows, layout, str(path))
 
 
 def read_frame(frame: Any, layout: Layout) -> Table:
@@ -178,14 +152,18 @@ def read_frame(frame: Any, layout: Layout) -> Table:
     positions = locate([str(name) for name in frame.columns], layout, place)
     series = {name: frame.iloc[:, at] for name, at in positions.items()}
     columns = {
-        name: cells.astype(object).where(cells.notna(), None) for name, cells in series.items()
+        name: cells.astype(object).where(cells.notna(), None).tolist()
+        for name, cells in series.items()
     }
-    return _typed_table(columns, len(frame), place)
+    return _typed_table(columns, len(frame), layout, place)
 
 
-def _typed_table(columns: dict[str, Any], rows: int, place: str) -> Table:
+def _typed_table(columns: dict[str, Any], rows: int, layout: Layout, place: str) -> Table:
     if not rows:
         raise VeilfedError(f"{place} has no records. Give one record a row.")
+    for name in layout.codes:
+        where = f"{place}, column {name!r}"
+        columns[name] = [as_code(value, where) for value in columns[name]]
     cells = {
         name: np.array(list(map(_cell_text, values)), dtype=StringDType())
         for name, values in columns.items()

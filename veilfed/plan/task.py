@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_serializer, model_validator
 
 from veilfed.plan.section import Section
 
@@ -103,11 +103,19 @@ class TaskPlan(Section):
     range: Interval | None = None
     class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
     id: str | None = None
+    id_matching: Literal["exact", "loose"] = "exact"
     columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
     shape: Shape | dict[str, Shape] | None = None
     header: Annotated[list[str], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
+    separator: Literal[",", ";", "\t", "|", " "] | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: Any) -> Any:
+        """A plan that uses neither key keeps the digest that sites approved under 0.1.0."""
+        unused = (("id_matching", "exact"), ("separator", None))
+        return dict(item for item in dump(self).items() if item not in unused)
 
     @field_validator("classes", mode="before")
     @classmethod

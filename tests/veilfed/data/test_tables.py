@@ -168,7 +168,7 @@ def test_log_scales_and_typical_intervals(tmp_path):
 
 
 def test_an_id_column_joins_a_persons_rows(tmp_path):
-    path = write(tmp_path, "who,x,sick\nann,0,no\nbob,1,yes\nANN ,2,no\n")
+    path = write(tmp_path, "who,x,sick\nann,0,no\nbob,1,yes\nann,2,no\n")
     records = load_records(path, task(id="who", columns={"x": {"range": [-2, 2]}}))
     assert (records.units, records.owners.tolist()) == (2, [0, 0, 1])
     assert records.select_units(np.array([0])).inputs[:, 0].tolist() == [0, 2]

@@ -1,0 +1,224 @@
+"""Split delimited text into cells. A record may have the file refused, but never split anew."""
+
+import csv
+import gzip
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from veilfed.data import limits
+from veilfed.data.limits import check_limit
+from veilfed.data.table import (
+    NUMBER,
+    Head,
+    Layout,
+    Row,
+    Skipped,
+    Table,
+    find_head,
+    fits,
+    gather,
+    header_fit,
+    header_rows,
+    needs_no_header,
+    top_rows,
+)
+from veilfed.errors import VeilfedError
+
+SEPARATORS = ",;\t| "
+
+_INSIDE_QUOTES = '(?:[^"]++|"")*+'
+_FEET_AND_INCHES = re.compile(r"\d' ?\d[\d.]*$")
+_QUOTING = 'Put quotes around a cell that holds a quote, and double that quote: "12"" wide".'
+_OR_CONVERT = "If the cell really spans these lines, save the table as Parquet or xlsx."
+
+
+def read_delimited(path: Path, layout: Layout) -> Table:
+    # Process-wide, and by default too small for a long document; only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
+    tops = {separator: _top(path, separator) for separator in layout.separator or SEPARATORS}
+    named = {separator: header_rows(top, layout) for separator, top in tops.items()}
+    separator = _by_width(tops, named, layout, path) or _by_header(tops, named, layout, path)
+    head = find_head(tops[separator], layout, str(path))
+    quotes = _QuoteCheck(path, separator, head, layout.has_ids)
+    with closing(_rows(path, separator, quotes)) as rows:
+        table = gather(rows, head, str(path))
+    return replace(table, skipped=[*quotes.skipped, *table.skipped])
+
+
+def _top(path: Path, separator: str) -> list[Row]:
+    with closing(_rows(path, separator)) as rows:
+        return top_rows(rows, str(path))
+
+
+def _by_header(
+    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: Layout, path: Path
+) -> str:
+    """The separator at which a line splits into the plan's column names."""
+
+    def fit(separator: str) -> tuple[bool, tuple[int, int]]:
+        rows = named[separator] or tops[separator]
+        best = max((header_fit(cells, layout) for _, cells in rows), default=(0, 0))
+        # Spaces also occur inside names and text, so they separate only where nothing else does.
+        return separator != " " and best > (0, 1), best
+
+    if not any(named.values()) and layout.header:
+        width = len(layout.header)
+        return max(tops, key=lambda each: sum(fits(cells, width) for _, cells in tops[each]))
+    chosen = max([each for each in tops if named[each]] or tops, key=fit)
+    own = {line for line, _ in named[chosen]}
+    for separator, rows in named.items():
+        others = [line for line, _ in rows if line not in own]
+        # One name alone may well be a title or a value, and is never a plan that trains.
+        if others and len(layout.wanted) > 1 and (separator != " " or others[0] < min(own)):
+            raise VeilfedError(
+                f"{path}, lines {min(own)} and {others[0]} could each be the header, with "
+                f"{chosen!r} or {separator!r} between cells. Remove one, or set task.separator."
+            )
+    return chosen
+
+
+def _by_width(
+    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: Layout, path: Path
+) -> str | None:
+    """The only separator that gives the rows as many cells as task.header names, if any does."""
+    if layout.header is None:
+        return None
+    width = len(layout.header)
+    headers = {line for rows in named.values() for line, _ in rows}
+    possible = [each for each, top in tops.items() if needs_no_header(top, headers, width)]
+    if not possible:
+        return None
+    chosen = possible[0]
+    rows = [cells for line, cells in tops[chosen] if line not in headers]
+    for other in [each for each in tops if each != chosen]:
+        # Rows such as "1, 2" fit spaces too, so spaces give way to other separators.
+        if (other != " " and other in possible) or _may_hide(rows, chosen, other, width):
+            raise VeilfedError(
+                f"{path} could have either {chosen!r} or {other!r} between the {width} cells that "
+                "task.header names. Set task.separator to the right one."
+            )
+    return chosen
+
+
+def _may_hide(rows: list[list[str]], chosen: str, other: str, width: int) -> bool:
+    """Whether these could be records with the other separator, and one line that outvoted them."""
+
+    def could_be(cells: list[str]) -> bool:
+        return "".join(cells).count(other) >= width - 1
+
+    records = [row for row in rows if fits(row, width) and sum(map(bool, map(str.strip, row))) > 1]
+    # Titles and quoted line breaks are the two places where other records could lie.
+    covers = [row for row in rows if row not in records or len("".join(row).splitlines()) > 1]
+    covered = could_be([cell for row in covers for cell in row])
+    if chosen == " ":
+        return covered or any(map(could_be, records))
+    return covered and sum(other == " " or not could_be(cells) for cells in records) < 2
+
+
+@dataclass
+class _QuoteCheck:
+    """Refuses the quotes with which one record could take in the lines of others.
+
+    A quote that is left open runs on to a line that can close it, such as `7,12",no`. That line
+    is a record or the end of a cell by its own looks, and is refused in the other role. So of two
+    files that would split their common lines differently, at most one is read.
+    """
+
+    path: Path
+    separator: str
+    head: Head
+    has_ids: bool
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        gap = re.escape(self.separator)
+        cell = rf' *+(?:"{_INSIDE_QUOTES}"|[^"{gap}\r\n]*+)'
+        self.well_quoted = re.compile(rf"{cell}(?:{gap}{cell})*+[\r\n]*").fullmatch
+        self.closes = re.compile(rf'({_INSIDE_QUOTES})"(?![^{gap}\r\n])').match
+
+    def check(self, first: int, lines: list[str]) -> None:
+        """The lines of a row that starts in line `first`, and spans lines or could close a cell."""
+        if len(lines) == 1:
+            if not self.well_quoted(lines[0]) and not self._is_record(lines[0]):
+                raise VeilfedError(
+                    f"{self.path}, line {first} has a quote that ends a cell, but none that "
+                    f"starts it. {_QUOTING}"
+                )
+            return
+        why = f"lies in a quoted cell of line {first}. {_QUOTING} {_OR_CONVERT}"
+        if self._is_record(lines[-1]):
+            last = first + len(lines) - 1
+            raise VeilfedError(f"{self.path}, line {last} reads as a record, but {why}")
+        if not self.well_quoted("".join(lines)):
+            raise VeilfedError(
+                f"{self.path}, line {first} has both a lone quote and a cell that spans lines. "
+                + _QUOTING
+            )
+        # One person's rows can open and close a quote around any lines. Otherwise, a line of
+        # prose that happens to look like a record is no cause to refuse a file.
+        if not self.has_ids and not all(map(self._whole_row, filter(str.strip, lines[1:]))):
+            return
+        for line, text in enumerate(lines[1:-1], first + 1):
+            if cells := self._whole_row(text):
+                self.skipped.append((line, self.head.named(cells), why))
+
+    def _is_record(self, line: str) -> bool:
+        """Prose seldom has a row's width, and a cell with a number or a height before its quote."""
+        closed = self.closes(line)
+        if not closed or not self._whole_row(line):
+            return False
+        cells = closed[1].split(self.separator)
+        # A space after the separator is how prose goes on: "In 2024, we ...".
+        numbers = (NUMBER.fullmatch(cell) for cell, after in pairwise(cells) if after[:1] != " ")
+        return any(numbers) or bool(_FEET_AND_INCHES.search(cells[-1]))
+
+    def _whole_row(self, line: str) -> list[str]:
+        if line.count(self.separator) < self.head.width - 1:
+            return []
+        cells = next(csv.reader([line], delimiter=self.separator, skipinitialspace=True))
+        return cells if fits(cells, self.head.width) else []
+
+
+def _rows(path: Path, separator: str, quotes: _QuoteCheck | None = None) -> Any:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+        held: list[str] = []
+        reader = csv.reader(
+            _lines(file, path, held),
+            delimiter=separator,
+            skipinitialspace=True,
+            strict=quotes is not None,
+        )
+        line = 1
+        try:
+            for cells in reader:
+                if held:
+                    if quotes and (len(held) > 1 or quotes.closes(held[0])):
+                        quotes.check(line, held)
+                    held.clear()
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            # A wrong separator misreads quotes; the right one reports its errors on the full pass.
+            if quotes:
+                raise VeilfedError(
+                    f"{path}, line {line} cannot be read: {error}. Check its quotes. {_QUOTING}"
+                ) from None
+
+
+def _lines(file: Any, path: Path, held: list[str]) -> Iterator[str]:
+    """The file's lines. From one with a quote on, they are also kept in `held`."""
+    total, longest, most = 0, limits.MAX_LINE_CHARACTERS, limits.MAX_TABLE_CHARACTERS
+    while line := file.readline(longest + 1):
+        total += len(line)
+        if len(line) > longest or total > most:
+            check_limit(len(line), longest, "characters in a line", path)
+            check_limit(total, most, "characters", path)
+        if held or '"' in line:
+            held.append(line)
+        yield line
