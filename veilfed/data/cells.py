@@ -175,6 +175,9 @@ def _holding(cells: np.ndarray, character: str) -> np.ndarray:
 
 def _points_may_group(cells: np.ndarray) -> bool:
     """Whether a column looks like 87, 950, 1.787: whole numbers, with points between thousands."""
+    # Most columns of fractions show it at once, which saves a pass over them.
+    if any("." in cell and not EITHER_WAY.fullmatch(_bare(cell)) for cell in cells[:20]):
+        return False
     pointed = _holding(cells, ".")
     if not pointed.any() or pointed.all():
         return False
