@@ -36,7 +36,11 @@ class Batch:
 
     def rows(self, which: slice | Tensor | list[int]) -> "Batch":
         """The inputs and targets of some rows."""
-        return Batch(map_inputs(lambda values: values[which], self.inputs), self.targets[which])
+
+        def select(values: Tensor) -> Tensor:
+            return values.index_select(0, which) if isinstance(which, Tensor) else values[which]
+
+        return Batch(map_inputs(select, self.inputs), select(self.targets))
 
     def to(self, device: torch.device) -> "Batch":
         owners, weights = (
@@ -57,53 +61,36 @@ class Chunk(NamedTuple):
     def rows_per_unit(self) -> int:
         return len(self.records) // self.units
 
-    def unit(self, index: int) -> "Chunk":
-        rows = slice(index * self.rows_per_unit, (index + 1) * self.rows_per_unit)
-        weights = None if self.weights is None else self.weights[index : index + 1]
-        return Chunk(self.records.rows(rows), 1, weights)
+    def part(self, start: int, stop: int, size: int | None = None) -> "Chunk":
+        """Some units, filled up to `size` with copies of the first that have no weight.
 
-    def padded(self, least_rows: int, multiple: int = 1) -> "Chunk":
-        """Filled up with copies of the first unit that have no weight.
-
-        No real row is left beyond the last whole multiple of rows.
+        They are copied, since kernels also round by an input's address.
         """
-        wanted = max(least_rows, math.ceil(len(self.records) / multiple) * multiple)
-        copies = math.ceil(wanted / self.rows_per_unit) - self.units
-        if copies <= 0:
-            return self
-        device = self.records.targets.device
-        rows = torch.arange((self.units + copies) * self.rows_per_unit, device=device)
-        rows[len(self.records) :] %= self.rows_per_unit
-        weights = torch.zeros(self.units + copies, device=device)
-        weights[: self.units] = 1 if self.weights is None else self.weights
-        return Chunk(self.records.rows(rows), len(weights), weights)
+        count, size, each = stop - start, size or stop - start, self.rows_per_unit
+        rows = torch.arange(size * each, device=self.records.targets.device)
+        weights = None if self.weights is None else self.weights[start:stop]
+        if size > count:
+            rows[count * each :] %= each
+            given, weights = weights, torch.zeros(size, device=rows.device)
+            weights[:count] = 1 if given is None else given
+        return Chunk(self.records.rows(rows.add_(start * each)), size, weights)
 
 
-def even_slices(count: int, most: int, multiple: int = 1) -> Iterator[slice]:
-    """The fewest slices of at most `most` items, nearly equal, so that none is a costly stub.
-
-    Each but the last holds a multiple of `multiple`, which must not exceed `most`.
-    """
-    blocks = math.ceil(count / multiple)
-    pieces = math.ceil(blocks / (most // multiple))
+def even_slices(count: int, most: int) -> Iterator[slice]:
+    """The fewest slices of at most `most` items, nearly equal, so that none is a costly stub."""
+    pieces = math.ceil(count / most)
     for piece in range(pieces):
-        start, stop = (blocks * end // pieces * multiple for end in (piece, piece + 1))
-        yield slice(start, min(stop, count))
+        yield slice(count * piece // pieces, count * (piece + 1) // pieces)
 
 
-def chunks(batch: Batch, most_rows: int, multiple: int = 1) -> Iterator[Chunk]:
-    """Chunks of at most `most_rows` rows, except that a larger person gets one alone."""
-    weights = batch.weights
+def by_rows_per_unit(batch: Batch) -> Iterator[Chunk]:
+    """One chunk for the units with each number of rows."""
     if batch.owners is None:
-        for part in even_slices(len(batch), most_rows, multiple):
-            records = batch.rows(part)
-            yield Chunk(records, len(records), None if weights is None else weights[part])
+        yield from [Chunk(batch, len(batch), batch.weights)] if len(batch) else []
         return
     counts = batch.owners.unique_consecutive(return_counts=True)[1]
     starts = counts.cumsum(0) - counts
     for count in counts.unique().tolist():
-        persons = starts[counts == count, None] + torch.arange(count, device=counts.device)
-        for part in even_slices(len(persons), max(1, most_rows // count)):
-            rows = persons[part]
-            means = None if weights is None else weights[rows].mean(1)
-            yield Chunk(batch.rows(rows.flatten()), len(rows), means)
+        rows = starts[counts == count, None] + torch.arange(count, device=counts.device)
+        means = None if batch.weights is None else batch.weights[rows].mean(1)
+        yield Chunk(batch.rows(rows.flatten()), len(rows), means)

@@ -54,6 +54,12 @@ def _ghost_squares(gradients: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return left.mul_(right).sum(2).sum(1), sizes
 
 
+def checksums(values: Tensor) -> Tensor:
+    """For each slice along the first axis, a number that changes with any of its bits."""
+    words = values.contiguous().view(torch.int32 if values.itemsize % 4 == 0 else torch.uint8)
+    return words[..., None].flatten(1).sum(1, dtype=torch.int32)
+
+
 def _zeroed(values: Tensor, keep: Tensor) -> Tensor:
     # Multiplying by zero would leave a NaN in place.
     return torch.where(keep.view(-1, *[1] * (values.dim() - 1)), values, 0)
@@ -73,6 +79,9 @@ class Dense:
 
     def squares(self) -> Tensor:
         return squared_norms(self.values)
+
+    def checksums(self) -> Tensor:
+        return checksums(self.values)
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         _add_flat(total, factors @ self.values, self.channels_last)
@@ -113,6 +122,9 @@ class Outer:
             exact, _ = _ghost_squares(gradients[doubtful].double(), inputs[doubtful].double())
             squares[doubtful], error[doubtful] = exact.float(), sizes[doubtful] * CANCELLATION
         return squares.add_(error)
+
+    def checksums(self) -> Tensor:
+        return checksums(self.gradients) + checksums(self.inputs)
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         gradients, inputs = self.gradients, self.inputs
@@ -164,6 +176,10 @@ class TableRows:
     def squares(self) -> Tensor:
         squares = self.values.new_zeros(self.units)
         return squares.index_add_(0, self.owners, squared_norms(self.values))
+
+    def checksums(self) -> Tensor:
+        sums = self.values.new_zeros(self.units, dtype=torch.int32)
+        return sums.index_add_(0, self.owners, checksums(self.values))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         total.index_add_(0, self.ids, self.values * factors.index_select(0, self.owners)[:, None])

@@ -20,9 +20,12 @@ LEAST_RECORD_MULTIPLICATIONS = 60_000
 LEAST_RECORD_TANH_VALUES = 768
 ALIGNED_VALUES = 4
 
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+# OpenBLAS rounds a row by its place in nearly every size of batch, and oneDNN does not.
+_ALWAYS = not torch.backends.mkl.is_available()
 _AVAILABLE = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and (_CAPABILITY == "AVX512" or (_ALWAYS and _CAPABILITY == "AVX2"))
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 
@@ -57,7 +60,9 @@ def aligned(values: Tensor) -> Tensor:
 
 
 def aligned_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, rounding each row the same way wherever it lies."""
+    """`F.linear`, rounding each row alike wherever it lies. The weights may get no gradient."""
+    if _ALWAYS and weight.dim() == 2 and _fits(input, weight):
+        return _Linear.apply(input, weight, bias)
     if input.shape[-1:] == weight.shape[-1:]:  # padding must not hide a misfit
         input, weight = aligned(input), aligned(weight)
     return F.linear(input, weight, bias)

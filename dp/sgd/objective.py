@@ -1,15 +1,19 @@
 """A model with its loss: the one place where either is called."""
 
+import copy
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dp.errors import DpError
 from dp.randomness import Randomness
 from dp.sgd.batch import Batch
 from dp.sgd.draws import SecretDraws
@@ -17,6 +21,7 @@ from dp.sgd.draws import SecretDraws
 Loss = Callable[[Any, Tensor], Tensor]
 
 _GENERATOR_LOCK = threading.RLock()
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
 
 
 @contextmanager
@@ -57,6 +62,47 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
             setattr(module, name, value)
 
 
+@contextmanager
+def forgetting(model: nn.Module) -> Iterator[None]:
+    """Let the model change copies of its buffers and attributes, and then put its own back."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        for attributes, own in saved:
+            attributes.update({name: _copied(own[name]) for name in own.keys() - _TORCHS_OWN})
+        yield
+    finally:
+        for attributes, own in saved:
+            attributes.clear()
+            attributes.update(own)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is Tensor:
+        return value.clone()
+    return copy.copy(value) if isinstance(value, list | dict | set | deque | np.ndarray) else value
+
+
+def attributes_of(model: nn.Module) -> dict[str, Any]:
+    """All that `forgetting` puts back, by name."""
+    return {
+        f"{prefix}.{name}": _copied(value)
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in _TORCHS_OWN
+    }
+
+
+def stop_if_out_of_memory(error: Exception) -> None:
+    """That is the machine's fault and not a record's, and may have left a sum half done."""
+    # Torch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
+        raise DpError(
+            "Training ran out of memory. Free some, or choose a smaller model or smaller inputs."
+        ) from None
+
+
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -69,18 +115,15 @@ class Objective:
     loss: Loss
     # A bare `squeeze()` drops the batch axis of a single row, so such a row runs twice over.
     least_rows: int = 1
-    # Buffers that count calls would tell how many records were drawn: (module, name, value).
-    held_buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
+    # Whether each call starts from the same state. What one left would tell of its records.
+    forgets: bool = False
     # Set during a step of a model that draws random numbers.
     randomness: Randomness | None = None
 
     def outputs(self, records: Batch) -> Any:
         inputs = records.inputs
-        try:
+        with forgetting(self.model) if self.forgets else nullcontext():
             return self.model(**inputs) if isinstance(inputs, dict) else self.model(inputs)
-        finally:
-            for module, name, value in self.held_buffers:
-                setattr(module, name, value.clone())
 
     def losses(self, records: Batch, mode: TorchFunctionMode | None = None) -> Tensor:
         """One loss for each row. `mode` sees the model's calls before anything else does."""

@@ -3,7 +3,9 @@
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,46 +18,25 @@ from dp.errors import DpError
 from dp.randomness import Randomness
 from dp.sgd.batch import Batch, map_inputs
 from dp.sgd.draws import SecretDraws
-from dp.sgd.objective import Objective, kept_buffers, trainable
+from dp.sgd.gradients import checksums
+from dp.sgd.objective import Objective, attributes_of, kept_buffers, seeded_torch, trainable
 
 PROBE_ROWS = 4
 # Another order of summation moves an output by less than this, relative to the largest.
 OUTPUT_TOLERANCE = 1e-4
 
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
-_CONSTANT_DRAWS = {
-    torch.rand: "uniform",
-    torch.rand_like: "uniform",
-    torch.randn: "normal",
-    torch.randn_like: "normal",
-    torch.bernoulli: "bernoulli",
-    Tensor.bernoulli: "bernoulli",
-    Tensor.bernoulli_: "bernoulli",
-    Tensor.uniform_: "uniform",
-    Tensor.normal_: "normal",
+_FIXED_DRAWS = {
+    **dict.fromkeys((torch.rand, torch.rand_like, Tensor.uniform_), 0.75),
+    **dict.fromkeys((torch.randn, torch.randn_like, Tensor.normal_), 0.25),
+    **dict.fromkeys((torch.bernoulli, Tensor.bernoulli, Tensor.bernoulli_), 1.0),
 }
-
-
-class Luck(NamedTuple):
-    """What every draw of each kind comes out as."""
-
-    uniform: float
-    normal: float
-    bernoulli: float
-
-
-USUAL_LUCK = Luck(0.75, 0.25, 1.0)
-EXTREME_LUCK = (Luck(1e-4, -4.0, 0.0), Luck(1 - 1e-4, 4.0, 1.0))
 
 
 class WithoutChance(TorchFunctionMode):
     """Turns dropout off and fixes other draws, so that two ways of running a record can agree."""
 
-    def __init__(self, luck: Luck = USUAL_LUCK) -> None:
-        super().__init__()
-        self._luck = luck
-        self.fixed_a_draw = False
-        self.packs_sequences = False
+    fixed_a_draw = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -68,17 +49,15 @@ class WithoutChance(TorchFunctionMode):
                 args = (*args[:4], 0.0, *args[5:])
             else:
                 kwargs = {**kwargs, "dropout_p": 0.0}
-        elif func in _CONSTANT_DRAWS:
+        elif func in _FIXED_DRAWS:
             self.fixed_a_draw = True
-            return func(*args, **kwargs).fill_(getattr(self._luck, _CONSTANT_DRAWS[func]))
-        elif func is torch._pack_padded_sequence:
-            self.packs_sequences = True
+            return func(*args, **kwargs).fill_(_FIXED_DRAWS[func])
         return func(*args, **kwargs)
 
 
-def _made_up(example: Tensor) -> Tensor:
+def _made_up(rows: int, example: Tensor) -> Tensor:
     """Rows that all differ, with values that are valid wherever the example's are."""
-    shape = (PROBE_ROWS, *example.shape[1:])
+    shape = (rows, *example.shape[1:])
     shares = torch.rand(shape, device=example.device)
     if example.is_floating_point():
         low, high = example.min(), example.max()
@@ -86,39 +65,46 @@ def _made_up(example: Tensor) -> Tensor:
     values = (shares * example.amax(0)).ceil().to(example.dtype)
     if values.dim() == 2:
         # Sequences of several lengths, padded with zeros.
-        for row in range(1, PROBE_ROWS):
-            values[row, 1 + values.shape[1] * row // (PROBE_ROWS + 1) :] = 0
+        for row in range(1, rows):
+            values[row, 1 + values.shape[1] * row // (rows + 1) :] = 0
     return values
 
 
-def make_probe(example: Batch) -> Batch:
+def make_probe(example: Batch, rows: int = PROBE_ROWS) -> Batch:
     """Records shaped like the example. Targets are the example's own: only the task knows them."""
-    targets = example.targets[[row % len(example) for row in range(PROBE_ROWS)]]
-    return Batch(map_inputs(_made_up, example.inputs), targets)
+    targets = example.targets[[row % len(example) for row in range(rows)]]
+    return Batch(map_inputs(partial(_made_up, rows), example.inputs), targets)
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[Any]:
+def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """cuDNN convolves with a short mantissa by default, which would look like records mixing."""
     if device.type != "cuda":
         return nullcontext()
     return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
 
 
-@contextmanager
-def shaken(model: nn.Module) -> Iterator[None]:
-    """Try the model on nearby weights, then put back its own weights and buffers.
+def shaken(model: nn.Module) -> list[Tensor]:
+    """Trainable weights near the model's own.
 
     A layer that starts at zero, as in LoRA, would hide whatever is wrong before it.
     """
-    weights = [(parameter, parameter.data) for parameter in trainable(model)]
+    return [
+        values + torch.randn_like(values) * (0.1 * (values.square().mean().sqrt().item() or 0.1))
+        for values in (parameter.data for parameter in trainable(model))
+    ]
+
+
+@contextmanager
+def trying(model: nn.Module, weights: list[Tensor], device: torch.device) -> Iterator[None]:
+    """Try the model on other weights, with repeatable draws, then put its own state back."""
+    own = [(parameter, parameter.data) for parameter in trainable(model)]
     try:
-        for parameter, values in weights:
-            size = values.square().mean().sqrt().item() or 0.1
-            parameter.data = values + torch.randn_like(values) * (0.1 * size)
-        with kept_buffers(model):
+        for (parameter, _), values in zip(own, weights, strict=True):
+            parameter.data = values
+        with seeded_torch(0, device), _full_precision(device), kept_buffers(model):
             yield
     finally:
-        for parameter, values in weights:
+        for parameter, values in own:
             parameter.data = values
 
 
@@ -171,7 +157,7 @@ def check_loss(objective: Objective, probe: Batch) -> None:
         )
 
 
-def least_rows(objective: Objective, probe: Batch) -> int:
+def _least_rows(objective: Objective, probe: Batch) -> int:
     try:
         objective.losses(probe.rows([0]))
     except Exception:  # whatever the user's code makes of a lost batch axis
@@ -179,8 +165,18 @@ def least_rows(objective: Objective, probe: Batch) -> int:
     return 1
 
 
-def check_state(objective: Objective, probe: Batch) -> list[str]:
-    """Refuse a model that keeps anything of its records; hold buffers that change regardless."""
+def check_model(objective: Objective, probe: Batch) -> list[str]:
+    """Refuse a model that remembers records, and fit the objective to any other. Returns notes."""
+    notes = _check_state(objective, probe)
+    objective.forgets = bool(notes)
+    _check_memory(objective, probe)
+    objective.forgets = objective.forgets or _changes_itself(objective, probe)
+    objective.least_rows = _least_rows(objective, probe)
+    return notes
+
+
+def _check_state(objective: Objective, probe: Batch) -> list[str]:
+    """Refuse a model that keeps anything of its records; hold whatever changes regardless."""
     model = objective.model
     versions = {name: value._version for name, value in model.named_parameters()}
     before = {name: value.clone() for name, value in model.named_buffers()}
@@ -189,7 +185,7 @@ def check_state(objective: Objective, probe: Batch) -> list[str]:
         weights = [(parameter, parameter.data.clone()) for parameter in trainable(model)]
         objective.outputs(records)
         # A write through `.data` passes the version counter. Frozen weights are too large to copy.
-        after = {name: _checksum(value) for name, value in model.named_parameters()}
+        after = {name: checksums(value.detach()[None]) for name, value in model.named_parameters()}
         after |= dict(model.named_buffers())
         for parameter, values in weights:
             parameter.data = values
@@ -208,18 +204,28 @@ def check_state(objective: Objective, probe: Batch) -> list[str]:
             "the site without noise. Make it a constant or a trainable parameter."
         )
     held = [name for name, value in before.items() if not torch.equal(value, one[name])]
-    for name in held:
-        owner, _, leaf = name.rpartition(".")
-        objective.held_buffers.append((model.get_submodule(owner), leaf, before[name]))
     return [f"{name} changes on every call, and is held at its starting value." for name in held]
 
 
-def _checksum(values: Tensor) -> Tensor:
-    words = values.detach().flatten().view(torch.uint8 if values.itemsize % 4 else torch.int32)
-    return words.sum(dtype=torch.int32)
+def _changes_itself(objective: Objective, probe: Batch) -> bool:
+    """Whether a call leaves anything on the model, such as a count or its last inputs."""
+    before = attributes_of(objective.model)
+    objective.outputs(probe.rows([3, 0, 2]))
+    after = attributes_of(objective.model)
+    try:
+        pairs = zip(tree_leaves(before), tree_leaves(after), strict=True)
+        return before.keys() != after.keys() or not all(starmap(_identical, pairs))
+    except ValueError:
+        return True
 
 
-def check_memory(objective: Objective, probe: Batch) -> None:
+def _identical(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.equal(first, second)
+    return first is second or bool(np.all(first == second))
+
+
+def _check_memory(objective: Objective, probe: Batch) -> None:
     """Refuse a model that carries something from one call to the next outside its buffers.
 
     What it keeps in training may show only in evaluation, as with a hand-written batch norm.
@@ -272,38 +278,10 @@ def _layer_outputs(objective: Objective, records: Batch) -> list[tuple[str, Any]
     return seen
 
 
-def mixes_records(objective: Objective, probe: Batch) -> bool:
-    """Whether a record's loss depends on its company, be that ordinary, huge or NaN."""
-    together = objective.losses(probe)
+def depends_on_company(objective: Objective, probe: Batch) -> bool:
+    """Whether a record's loss changes in a batch. A trace cannot see a use of the batch's size."""
     alone = torch.cat([objective.losses(probe.rows([row])) for row in range(PROBE_ROWS)])
-    if not _same(together, alone):
-        return True
-    for extreme in (1e6, float("nan")):
-
-        def spoiled(values: Tensor, extreme: float = extreme) -> Tensor:
-            if not values.is_floating_point():
-                return values
-            return torch.cat([values[:1] * extreme, values[1:]])
-
-        try:
-            losses = objective.losses(Batch(map_inputs(spoiled, probe.inputs), probe.targets))
-        except Exception:  # a chunk that raises is run again one unit at a time
-            continue
-        if not _same(together[1:], losses[1:]):
-            return True
-    return False
-
-
-def mixes_by_chance(objective: Objective, probe: Batch) -> bool:
-    """Whether a rare draw switches on something that mixes records, such as mixup."""
-    for luck in EXTREME_LUCK:
-        with WithoutChance(luck):
-            try:
-                if mixes_records(objective, probe):
-                    return True
-            except Exception:  # what cannot be checked is not trusted with a batch
-                return True
-    return False
+    return not _same(objective.losses(probe), alone)
 
 
 def generator_states(device: torch.device) -> tuple[Any, ...]:

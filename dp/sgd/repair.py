@@ -85,6 +85,8 @@ def _repaired(layer: nn.Module, axes: int) -> tuple[nn.Module, str]:
         if layer.max_norm is not None or layer.scale_grad_by_freq:
             layer.max_norm, layer.scale_grad_by_freq = None, False
             return layer, "no longer rescales the rows that a batch uses"
+    if getattr(layer, "_supports_sdpa", False) and hasattr(layer, "set_attn_implementation"):
+        _always_mask(layer)
     if (
         type(layer) in (nn.RNN, nn.GRU, nn.LSTM)
         and not layer.proj_size
@@ -111,6 +113,21 @@ def _without_batch_statistics(layer: _BatchNorm, axes: int) -> tuple[nn.Module, 
     replacement = nn.GroupNorm(groups, channels, layer.eps, layer.affine)
     replacement.weight, replacement.bias = layer.weight, layer.bias
     return replacement, f"became GroupNorm({groups}, {channels})"
+
+
+def _always_mask(model: Any) -> None:
+    """Hugging Face's models look at the whole batch's mask, to drop it if no row is padded."""
+    if not model._can_set_attn_implementation():
+        return
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    def mask(**options: Any) -> Tensor:
+        never = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return AttentionMaskInterface()["sdpa"](**options | never)
+
+    AttentionInterface.register("always_masked", AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register("always_masked", mask)
+    model.set_attn_implementation("always_masked")
 
 
 def _stay_fixed(layer: nn.Module, inputs: Any) -> None:

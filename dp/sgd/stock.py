@@ -1,26 +1,28 @@
-"""Opacus's per-sample gradients: for one layer inside the tuned path, or for a whole model."""
+"""Opacus's per-sample gradients and clipping, and its rule for one layer in the tuned path."""
 
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from opacus.grad_sample import GradSampleModule
 from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
+from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from dp.sgd.attention import AttentionOfLayers
-from dp.sgd.batch import Chunk
+from dp.sgd.batch import Batch, Chunk, even_slices
 from dp.sgd.calls import Call, Found, Unsupported
-from dp.sgd.gradients import Dense, add_clipped
+from dp.sgd.gradients import LONGEST_SUM, Dense, checksums
 from dp.sgd.kernels import AlignedLinear
-from dp.sgd.objective import FlatGradient, Objective, trainable
+from dp.sgd.objective import FlatGradient, Objective, forgetting, trainable
 
-# Opacus writes out every row's whole gradient.
+# A chunk holds every row's whole gradient, beside all that the forward pass computes.
 CHUNK_VALUES = 16_000_000
-MOST_CHUNK_ROWS = 64
+MOST_CHUNK_ROWS = 512
 
 
 def layer_rule(
@@ -65,13 +67,11 @@ class _OutOfPlace(AlignedLinear):
 class OpacusPath:
     """Opacus's hooks sit on a twin that shares the model's storage, never on the model."""
 
-    name = "Opacus's per-sample gradients"
+    kind, name = "opacus", "Opacus's per-sample gradients"
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, values_per_row: int) -> None:
         # Opacus's hook on the first layer always causes this warning, and is right.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
-        if objective.held_buffers:
-            raise Unsupported("the model changes its own buffers")
         model = objective.model
         self.objective, self.parameters = objective, trainable(model)
         self._own: list[Any] = [nn.Parameter(value.data) for value in self.parameters]
@@ -84,23 +84,71 @@ class OpacusPath:
             if AttentionOfLayers.fits(layer):
                 self._twin.set_submodule(name, AttentionOfLayers(layer))
         self._hooks = GradSampleModule(self._twin, loss_reduction="sum", strict=False)
-        weights = sum(parameter.numel() for parameter in self.parameters)
-        self.most_rows = min(max(CHUNK_VALUES // weights, 2), MOST_CHUNK_ROWS)
+        values = values_per_row + sum(parameter.numel() for parameter in self.parameters)
+        self.most_rows = min(max(CHUNK_VALUES // values, 2), MOST_CHUNK_ROWS)
+        self._optimizer = DPOptimizer(
+            torch.optim.SGD(self._own),
+            noise_multiplier=0,
+            max_grad_norm=1,
+            expected_batch_size=None,
+            loss_reduction="sum",
+        )
 
     def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
+        """Opacus has no weights, so the units of each weight are clipped and summed apart."""
+        found = self._gradients(chunk)
+        # Its norms lose precision over a longer stretch, and would then clip too little.
+        samples = [piece for part in found.values() for piece in part.split(LONGEST_SUM, 1)]
+        totals = [piece for at in found for piece in total.views[at].view(-1).split(LONGEST_SUM)]
+        weights = total.vector.new_ones(chunk.units) if chunk.weights is None else chunk.weights
+        # One NaN would make its whole sum NaN.
+        finite = torch.stack([part.sum(1) for part in found.values()]).isfinite().all(0)
+        counted = finite & (weights > 0)
+        for weight in weights[counted].unique().tolist():
+            units = (counted & (weights == weight)).nonzero().view(-1)
+            which = slice(len(units)) if units[-1] == len(units) - 1 else units
+            sums = self._clipped_sums([piece[which] for piece in samples], clip)
+            for piece, clipped in zip(totals, sums, strict=True):
+                piece.add_(clipped, alpha=weight)
+        return int((~finite & (weights > 0)).sum())
+
+    def checksums(self, chunk: Chunk) -> Tensor:
+        return torch.stack([checksums(part) for part in self._gradients(chunk).values()], 1)
+
+    def _clipped_sums(self, samples: list[Tensor], clip: float) -> list[Tensor]:
+        holders: list[Any] = [part.new_empty(0).requires_grad_() for part in samples]
+        for holder, part in zip(holders, samples, strict=True):
+            holder.grad_sample, holder.summed_grad = part, None
+        self._optimizer.param_groups, self._optimizer.max_grad_norm = [{"params": holders}], clip
+        try:
+            self._optimizer.clip_and_accumulate()
+        finally:
+            self._optimizer.param_groups = []
+        return [holder.summed_grad for holder in holders]
+
+    def _gradients(self, chunk: Chunk) -> dict[int, Tensor]:
+        """By parameter, as (units, size). A person too large for one pass takes several."""
+        found: dict[int, Tensor] = {}
+        most = self.most_rows if chunk.units == 1 else len(chunk.records)
+        for rows in even_slices(len(chunk.records), most):
+            for at, part in self._one_pass(chunk.records.rows(rows), chunk).items():
+                found[at] = found[at] + part if at in found else part
+        return found
+
+    def _one_pass(self, records: Batch, chunk: Chunk) -> dict[int, Tensor]:
         for own, parameter in zip(self._own, self.parameters, strict=True):
             own.data = parameter.data
+        objective = replace(self.objective, model=self._twin, forgets=False)
         try:
-            losses = replace(self.objective, model=self._twin).losses(chunk.records, _OutOfPlace())
-            (losses.sum() / chunk.rows_per_unit).backward()
-            rows = max(len(chunk.records), self.objective.least_rows)
-            parts = [
-                (_by_unit(own.grad_sample, rows, chunk.units), view)
-                for own, view in zip(self._own, total.views, strict=True)
+            # Around both passes, as Opacus keeps a layer's inputs on the layer.
+            with forgetting(self._twin) if self.objective.forgets else nullcontext():
+                (objective.losses(records, _OutOfPlace()).sum() / chunk.rows_per_unit).backward()
+            rows = max(len(records), objective.least_rows)
+            return {
+                at: _by_unit(own.grad_sample, rows, chunk.units)
+                for at, own in enumerate(self._own)
                 if own.grad_sample is not None
-            ]
-            with torch.no_grad():
-                return add_clipped(parts, clip, chunk.weights)
+            }
         finally:
             self._forget()
 
@@ -115,8 +163,8 @@ class OpacusPath:
                 vars(layer).pop(name, None)
 
 
-def _by_unit(samples: Tensor, rows: int, units: int) -> Dense:
+def _by_unit(samples: Tensor, rows: int, units: int) -> Tensor:
     if len(samples) != rows:
         raise Unsupported("a layer's first axis is not the batch")
-    values = samples.reshape(units, rows // units, -1)
-    return Dense(values[:, 0] if rows == units else values.sum(1))
+    values = samples.detach().reshape(units, rows // units, -1)
+    return values[:, 0] if rows == units else values.sum(1)

@@ -194,7 +194,7 @@ class _Tape(_Interceptor):
 class TunedPath:
     """With `rearranges`, images go channels-last and some functions get faster stand-ins."""
 
-    name = "the tuned path"
+    kind, name = "tuned", "the tuned path"
 
     def __init__(self, objective: Objective, probe: Batch, rearranges: bool) -> None:
         self.objective, self.rearranges = objective, rearranges
@@ -227,6 +227,14 @@ class TunedPath:
         return layer_rule(self.objective.model, self.parameters[index], function)
 
     def add(self, chunk: Chunk, clip: float, total: FlatGradient) -> int:
+        parts = [(part, total.views[index]) for index, part in self._gradients(chunk)]
+        with torch.no_grad():
+            return add_clipped(parts, clip, chunk.weights)
+
+    def checksums(self, chunk: Chunk) -> Tensor:
+        return torch.stack([part.checksums() for _, part in self._gradients(chunk)], 1)
+
+    def _gradients(self, chunk: Chunk) -> list[tuple[int, UnitGradients]]:
         tape = _Tape(self, chunk)
         try:
             losses = self.objective.losses(chunk.records, tape)
@@ -236,10 +244,7 @@ class TunedPath:
                 allow_unused=True,
             )
             with torch.no_grad():
-                parts = self._by_parameter(tape, gradients)
-                return add_clipped(
-                    [(part, total.views[i]) for i, part in parts], clip, chunk.weights
-                )
+                return self._by_parameter(tape, gradients)
         finally:
             # The rules refer back to the tape: a cycle would keep the chunk's tensors alive.
             tape.watched.clear()

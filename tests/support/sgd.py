@@ -47,9 +47,9 @@ def reference_sum(model, loss, batch, clip):
     return total.float()
 
 
-def assert_same_sum(found, expected):
+def assert_same_sum(found, expected, tolerance=2e-4):
     assert expected.norm() > 0
-    assert (found - expected).norm() <= 2e-4 * expected.norm()
+    assert (found - expected).norm() <= tolerance * expected.norm()
 
 
 class Net(nn.Module):
@@ -123,8 +123,8 @@ def partly_frozen():
 
 
 def flat_bag(net, ids):
-    lengths = (ids != 0).sum(1)
-    return net.head(net.bag(ids[ids != 0], lengths.cumsum(0) - lengths))
+    offsets, weights = torch.arange(0, ids.numel(), ids.shape[1]), (ids != 0).float()
+    return net.head(net.bag(ids.flatten(), offsets, weights.flatten()))
 
 
 # name: (how to build it, the shape of a record)
@@ -217,8 +217,9 @@ ORDINARY_MODELS = {
     "lstm": (lambda: recurrent(nn.LSTM, bidirectional=True), (5, 4)),
     "embedding": (lambda: then_head(nn.Embedding(WORDS, 4, padding_idx=0, max_norm=1.0)), 6),
     "mean of a bag": (lambda: then_head(nn.EmbeddingBag(WORDS, 4, padding_idx=0)), 9),
+    "sum of a bag": (lambda: then_head(nn.EmbeddingBag(WORDS, 4, mode="sum", sparse=True)), 9),
     "bag with offsets": (
-        lambda: Net(flat_bag, bag=nn.EmbeddingBag(WORDS, 4, mode="sum", sparse=True), head=head(4)),
+        lambda: Net(flat_bag, bag=nn.EmbeddingBag(WORDS, 4, mode="sum"), head=head(4)),
         9,
     ),
     "tied decoder": (
@@ -266,4 +267,84 @@ ORDINARY_MODELS = {
         ),
         (5, 8),
     ),
+}
+
+
+def through(*steps):
+    """A model that passes its six inputs through these functions."""
+    return nn.Sequential(*(Net(lambda _, x, step=step: step(x)) for step in steps), head(6))
+
+
+def _written_through_a_view(x, source):
+    x = x.clone()
+    x.view(-1, 2, 3)[:, 0].copy_(source(x))
+    return x
+
+
+def _zeroed_under_a_mask(x):
+    x = x.clone()
+    x[x > 0.9] = 0
+    return x
+
+
+def _swallowing(x):
+    try:
+        return -x if float(x[0, 0]) > 100 else x
+    except Exception:
+        return x
+
+
+def _as_image(layer):
+    return lambda x: layer(x.reshape(-1, 1, 2, 3)).flatten(1)[:, :6]
+
+
+_SQUARE = torch.linspace(-1, 1, 36).view(6, 6).cos()
+_FROZEN_LSTM = nn.LSTM(3, 3, batch_first=True).requires_grad_(False)
+
+# Functions from rows of six values to rows of six values.
+APART = {
+    "pointwise": lambda x: torch.where(x > 0.5, F.gelu(x), x.clamp(-1, 1).square_()),
+    "row's norm": lambda x: F.normalize(x) + x.amax(1, keepdim=True) - x.std(-1)[:, None],
+    "row's order": lambda x: x.sort(1).values.cumsum(1).softmax(1) + x.topk(1).values,
+    "row's own index": lambda x: x.gather(1, x.argsort(1)) + _SQUARE[x.argmax(1)],
+    "constant index": lambda x: x[:, [5, 4, 3, 2, 1, 0]].roll(1, 1).flip(1),
+    "rows last": lambda x: (_SQUARE @ x.T).softmax(0).T,
+    "folded": lambda x: F.layer_norm(x.reshape(-1, 3), (3,)).view(-1, 6),
+    "stacked": lambda x: torch.stack([x, -x]).transpose(0, 1).reshape(-1, 12)[:, ::2],
+    "einsum": lambda x: torch.einsum("bi,bj,jk->bk", x, x, _SQUARE),
+    "attention": _as_image(lambda x: F.scaled_dot_product_attention(x, x, x)),
+    "pooling": _as_image(lambda x: F.interpolate(F.max_pool2d(F.pad(x, [1] * 4), 2), (2, 3))),
+    "instance norm": _as_image(F.instance_norm),
+    "frozen lstm": lambda x: _FROZEN_LSTM(x.reshape(-1, 2, 3))[0].flatten(1),
+    "written through a view": lambda x: _written_through_a_view(x, lambda y: y[:, 3:] * 2),
+    "masked write": _zeroed_under_a_mask,
+    "one hot": lambda x: x + F.one_hot(x.argmax(1), 6),
+    "constant branch": lambda x: x if _SQUARE.sum() > 0 else -x,
+}
+MEETING = {
+    "sign check": lambda x: 2 * x - 1 if x.min() >= 0 else x,
+    "byte check": lambda x: x / 255 if (x > 1).any() else x,
+    "where on the batch": lambda x: torch.where(x.max() > 100, -x, x),
+    "rare clamp": lambda x: x / x.abs().amax(0).clamp(min=100),
+    "first row": lambda x: x * (x[:1] < 100),
+    "first value": lambda x: -x if x[0, 0] > 100 else x,
+    "tolist": lambda x: -x if max(x.flatten().tolist()) > 100 else x,
+    "numpy": lambda x: -x if x.detach().numpy().max() > 100 else x,
+    "data": lambda x: x * torch.from_numpy(x.data.numpy() < 100).all(),
+    "a list of values": lambda x: x * (torch.tensor([row[0] for row in x.detach()]).max() < 100),
+    "text": lambda x: -x if "nan" in f"{x}" else x,
+    "equal": lambda x: x if torch.equal(x, x.nan_to_num()) else -x.nan_to_num(),
+    "count under a mask": lambda x: x * (1 + len(x[x > 100])),
+    "nonzero": lambda x: x + len((x > 100).nonzero()),
+    "caught": _swallowing,
+    "written through a view": lambda x: _written_through_a_view(
+        x, lambda y: y[:, :3] + (y[:1, :3] > 100)
+    ),
+    "product over rows": lambda x: x + ((x > 100).float() @ (x > 100).float().T) @ x,
+    "row chosen by value": lambda x: x[torch.arange(len(x)) * (x[:, 0] < 100)],
+    "cumulative over rows": lambda x: x + (x > 100).cumsum(0),
+    "misread view": lambda x: x + (x > 100).T.reshape(-1, 6),
+    "pooled over rows": lambda x: x + F.max_pool1d((x.T > 100).float(), 3, 1, 1).T,
+    "bits": lambda x: x * (x.detach().contiguous().view(torch.uint8).flip(0)[:, :6] < 256),
+    "unknown operator": lambda x: x * (torch.cdist(x, x).diagonal() < 1e9)[:, None],
 }

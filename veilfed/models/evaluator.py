@@ -1,7 +1,7 @@
 """A model's outputs on records, such that no record can affect another's."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 from dp.errors import DpError
 from dp.sgd import preflight
-from dp.sgd.batch import Batch
+from dp.sgd.batch import Batch, Chunk
+from dp.sgd.chunk_sizes import MADE_UP_ROWS, ChunkSizes
+from dp.sgd.gradients import checksums
 from dp.sgd.kernels import AlignedLinear
-from dp.sgd.objective import Loss, Objective, seeded_torch
+from dp.sgd.objective import Loss, Objective, seeded_torch, stop_if_out_of_memory
+from dp.sgd.tracing import trace
 from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import Task
 from veilfed.errors import VeilfedError
 from veilfed.models.forward import (
+    LEAST_ROWS,
     as_tensor,
     as_tensors,
     chunk_rows,
-    padded,
     row_count,
     rows_of,
     scores,
@@ -31,42 +34,70 @@ class Evaluator:
     """A released score has its sensitivity only if each record is scored by itself.
 
     So the model passes the training preflight's checks in evaluation mode too, and runs one
-    record at a time if it lets records meet. Random draws are turned off, since they would follow
-    a row's position. A record on which the model raises gets NaN, since the error would tell of
-    that record.
+    record at a time unless they show that records stay apart. Random draws are turned off, since
+    they would follow a row's position. A record on which the model raises gets NaN, since the
+    error would tell of that record.
     """
 
     def __init__(self, model: nn.Module, loss: Loss, example: Batch, task: Task) -> None:
-        self._objective = Objective(model.eval(), loss)
+        self._objective = objective = Objective(model.eval(), loss)
         self._example, self._task = example, task
         self._device = next(model.parameters()).device
-        with seeded_torch(0, self._device), torch.no_grad(), preflight.shaken(model):
-            probe = preflight.make_probe(example.to(self._device))
-            try:
+        with seeded_torch(0, self._device):
+            self._trial_weights = preflight.shaken(model)
+            made_up = preflight.make_probe(example.to(self._device), MADE_UP_ROWS)
+        probe = made_up.rows(slice(preflight.PROBE_ROWS))
+        try:
+            with preflight.trying(model, self._trial_weights, self._device), torch.no_grad():
                 with preflight.WithoutChance():
-                    preflight.check_state(self._objective, probe)
-                    preflight.check_memory(self._objective, probe)
-                    self._objective.least_rows = preflight.least_rows(self._objective, probe)
-                    mixes = preflight.mixes_records(self._objective, probe)
-                    self._alone = mixes or self._draws(probe, training=False)
+                    preflight.check_model(objective, probe)
+                    alone = preflight.depends_on_company(objective, probe)
+                    alone = alone or self._draws(probe, training=False)
                 self._has_chance = self._draws(probe, training=False)
                 self.draws = self._has_chance or self._draws(probe, training=True)
-            except DpError:
-                raise
-            except Exception as error:
-                raise VeilfedError(
-                    f"The model fails on made-up records in evaluation mode: "
-                    f"{describe_failure(error)}."
-                ) from error
+                model.eval()
+                alone = alone or self._checksums(Chunk(probe, len(probe), None), True) is None
+                objective.forgets |= alone
+                rows = 1 if alone else chunk_rows(example.inputs)
+                self.sizes = ChunkSizes(self._checksums, made_up, rows, rows, LEAST_ROWS)
+                # What fails for every record would otherwise pass for a fault of each.
+                usual = Chunk(made_up, len(made_up), None).part(0, 1, self.sizes.usual())
+                if not np.isfinite(self._run(usual.records).numpy(force=True)).all():
+                    raise ValueError("its outputs or its loss are not finite")
+        except DpError:
+            raise
+        except Exception as error:
+            raise VeilfedError(
+                f"The model fails on made-up records in evaluation mode: {describe_failure(error)}."
+            ) from error
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
-        def run(batch: Batch) -> Tensor:
-            return scores(self._objective.outputs(batch), len(batch), self._task)
-
-        return self._apply(run, inputs, np.zeros(row_count(inputs)), (self._task.outputs,))
+        return self._apply(inputs, None)[:, :-1]
 
     def losses(self, inputs: Inputs, targets: np.ndarray) -> np.ndarray:
-        return self._apply(self._objective.losses, inputs, targets, ())
+        return self._apply(inputs, targets)[:, -1]
+
+    def _run(self, batch: Batch) -> Tensor:
+        """Each row's outputs, then its loss. Neither rounding nor chance follows its position."""
+        objective, rows = self._objective, len(batch)
+        if rows < objective.least_rows:
+            return self._run(batch.rows([0] * objective.least_rows))[:rows]
+        with ExitStack() as stack:
+            stack.enter_context(AlignedLinear())
+            if self._has_chance:
+                # Draws that cannot be turned off are the same for every record, as each runs alone.
+                stack.enter_context(seeded_torch(0, self._device))
+                stack.enter_context(preflight.WithoutChance())
+            outputs = objective.outputs(batch)
+            found = scores(outputs, rows, self._task).clone()
+            return torch.cat([found, objective.loss(outputs, batch.targets).float().view(-1, 1)], 1)
+
+    def _checksums(self, chunk: Chunk, traced: bool) -> Tensor | None:
+        model = self._objective.model
+        with preflight.trying(model, self._trial_weights, self._device), torch.no_grad():
+            if traced and trace(model, self._run, chunk.records).objection:
+                return None
+            return checksums(self._run(chunk.records))
 
     def _draws(self, probe: Batch, training: bool) -> bool:
         """Whether the model uses torch's generator."""
@@ -76,54 +107,37 @@ class Evaluator:
         self._objective.outputs(probe)
         return not torch.equal(before, state())
 
-    def _apply(
-        self, run: Callable[[Batch], Tensor], inputs: Inputs, targets: np.ndarray, shape: tuple
-    ) -> np.ndarray:
+    def _apply(self, inputs: Inputs, targets: np.ndarray | None) -> np.ndarray:
         self._check_shape(inputs)
-        result = np.full((len(targets), *shape), np.nan, np.float32)
-        size = self._objective.least_rows if self._alone else chunk_rows(inputs)
+        count, like = row_count(inputs), self._example.targets
+        if targets is None:
+            targets = np.broadcast_to(like[0].numpy(force=True), (count, *like.shape[1:]))
+        result = np.full((count, self._task.outputs + 1), np.nan, np.float32)
 
-        def fill(start: int, stop: int) -> None:
-            rows = padded(start, stop, size)
+        def fill(start: int, stop: int, size: int) -> None:
             batch = Batch(
-                as_tensors(rows_of(inputs, rows), self._example.inputs),
-                as_tensor(targets[rows], self._example.targets.dtype),
+                as_tensors(rows_of(inputs, slice(start, stop)), self._example.inputs),
+                as_tensor(targets[start:stop], like.dtype),
             )
+            chunk = Chunk(batch.to(self._device), len(batch), None).part(0, len(batch), size)
             try:
-                with self._steadied():
-                    result[start:stop] = run(batch.to(self._device))[: stop - start].cpu().numpy()
-            except (MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception:
+                result[start:stop] = self._run(chunk.records)[: len(batch)].numpy(force=True)
+            except Exception as error:
+                stop_if_out_of_memory(error)
                 if stop - start > 1:
-                    fill(start, (start + stop) // 2)
-                    fill((start + stop) // 2, stop)
+                    fill(start, (start + stop) // 2, size)
+                    fill((start + stop) // 2, stop, size)
 
         self._objective.model.eval()
-        step = 1 if self._alone else size
         with torch.no_grad():
-            for start in range(0, len(targets), step):
-                fill(start, min(start + step, len(targets)))
+            for chunk in self.sizes.split(count):
+                fill(*chunk)
         return result
 
-    def _steadied(self) -> ExitStack:
-        """Neither rounding nor chance may follow a row's position.
-
-        Draws that cannot be turned off are the same for every record, as each runs alone.
-        """
-        stack = ExitStack()
-        stack.enter_context(AlignedLinear())
-        if self._has_chance:
-            stack.enter_context(seeded_torch(0, self._device))
-            stack.enter_context(preflight.WithoutChance())
-        return stack
-
     def _check_shape(self, inputs: Inputs) -> None:
-        """Inputs of another shape would fail record by record, and give nothing but NaN."""
-        like = self._example.inputs
-        if isinstance(like, Tensor) and like.is_floating_point():
-            expected = tuple(like.shape[1:])
-            if shape_of(inputs) != expected:
-                raise VeilfedError(
-                    f"The records have shape {shape_of(inputs)}, but the model takes {expected}."
-                )
+        """The checks hold for one shape, and another would fail record by record, unseen."""
+        expected = shape_of(cast(Inputs, self._example.inputs))
+        if shape_of(inputs) != expected:
+            raise VeilfedError(
+                f"The records have shape {shape_of(inputs)}, but the model takes {expected}."
+            )

@@ -10,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dp.sgd.batch import Batch, Chunk
 from dp.sgd.batch import Inputs as Tensors
-from dp.sgd.batch import map_inputs as map_tensors
+from dp.sgd.chunk_sizes import MADE_UP_ROWS, ChunkSizes
+from dp.sgd.gradients import checksums
+from dp.sgd.objective import seeded_torch
+from dp.sgd.preflight import make_probe
 from veilfed.data.records import Inputs, map_inputs
 from veilfed.data.tasks import Task
 
@@ -33,6 +37,7 @@ def scores(outputs: Any, rows: int, task: Task) -> Tensor:
         outputs = outputs[0]
     if not isinstance(outputs, Tensor):
         raise ValueError(f"a {type(outputs).__name__}")
+    outputs = outputs.float()
     if outputs.shape == (rows, task.outputs):
         return outputs
     # Rows must stay first, but a bare `squeeze()` takes that axis from a single row.
@@ -66,46 +71,49 @@ def row_count(inputs: Inputs) -> int:
     return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
 
 
-def chunk_rows(inputs: Inputs) -> int:
+def chunk_rows(inputs: Inputs | Tensors) -> int:
     """How many rows to run at once, so that a model's activations stay small: a power of two."""
     arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
     values = sum(math.prod(array.shape[1:]) for array in arrays)
     return 1 << (min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS).bit_length() - 1)
 
 
-def padded(start: int, stop: int, size: int) -> np.ndarray:
-    """These rows, with the last one repeated up to `size`.
-
-    Kernels are chosen by shape and round differently, which crafted weights can amplify. With
-    one shape throughout, a row's result does not depend on how many others there are.
-    """
-    return np.minimum(np.arange(start, start + size), stop - 1)
-
-
-def rows_of(inputs: Inputs, rows: np.ndarray) -> Inputs:
+def rows_of(inputs: Inputs, rows: slice) -> Inputs:
     return map_inputs(lambda array: array[rows], inputs)
 
 
-def apply_features(
-    features: nn.Module, inputs: Inputs, like: Tensors, device: torch.device, threads: int = 1
-) -> Inputs:
-    """A built-in model's fixed features of every row. `like` is an example of its inputs."""
-    count, step = row_count(inputs), chunk_rows(inputs)
+class FixedFeatures:
+    """Applies a built-in model's features. Crafted weights after them could magnify one bit."""
+
+    def __init__(self, features: nn.Module, example: Batch) -> None:
+        self._features, self._like, self._device = features, example.inputs, example.targets.device
+        with seeded_torch(0, self._device):
+            made_up = make_probe(example, MADE_UP_ROWS)
+        rows = chunk_rows(example.inputs)
+        self._sizes = ChunkSizes(self._checksums, made_up, rows, rows, LEAST_ROWS, usual_only=True)
+
+    def apply(self, inputs: Inputs, threads: int = 1) -> Inputs:
+        count = row_count(inputs)
+        result = {
+            name: np.empty((count, *values.shape[1:]), _DTYPES[values.dtype])
+            for name, values in self._run(self._like).items()
+        }
+
+        def fill(start: int, stop: int, size: int) -> None:
+            tensors = as_tensors(rows_of(inputs, slice(start, stop)), self._like)
+            batch = Batch(tensors, torch.zeros(stop - start)).to(self._device)
+            chunk = Chunk(batch, len(batch), None).part(0, len(batch), size)
+            for name, values in self._run(chunk.records.inputs).items():
+                result[name][start:stop] = values[: len(batch)].numpy(force=True)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(lambda chunk: fill(*chunk), self._sizes.split(count)))
+        return result.get("", result)
 
     @torch.no_grad()
-    def run(tensors: Tensors) -> dict[str, np.ndarray]:
-        found = call(features, map_tensors(lambda values: values.to(device), tensors))
-        named = found if isinstance(found, dict) else {"": found}
-        return {name: values.cpu().numpy() for name, values in named.items()}
+    def _run(self, inputs: Tensors) -> dict[str, Tensor]:
+        found = call(self._features, inputs)
+        return found if isinstance(found, dict) else {"": found}
 
-    result = {name: np.empty((count, *a.shape[1:]), a.dtype) for name, a in run(like).items()}
-
-    def fill(start: int) -> None:
-        stop = min(start + step, count)
-        chunk = as_tensors(rows_of(inputs, padded(start, stop, step)), like)
-        for name, array in run(chunk).items():
-            result[name][start:stop] = array[: stop - start]
-
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(fill, range(0, count, step)))
-    return result.get("", result)
+    def _checksums(self, chunk: Chunk, traced: bool) -> Tensor:
+        return torch.stack(list(map(checksums, self._run(chunk.records.inputs).values())), 1)

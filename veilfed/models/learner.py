@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -12,10 +13,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from dp.randomness import Randomness
 from dp.sgd.batch import Batch, even_slices
 from dp.sgd.engine import Engine, plain_sum
 from dp.sgd.objective import FlatGradient, Loss, seeded_torch, trainable
-from veilfed.data.records import Records
+from veilfed.data.records import Records, map_inputs
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models import forward, lora
@@ -29,6 +31,7 @@ from veilfed.plan.user_code import load_reference
 
 log = logging.getLogger(__name__)
 
+SKETCH_SIZE = 31
 _NORM = re.compile(r"Norm(\dd)?$")
 
 
@@ -36,13 +39,19 @@ class TorchLearner:
     """One learner serves any number of sites, since every call says where it is: `at`.
 
     It serves one thread at a time; see `copy`. `model` and `loss` take the place of the plan's.
-    Neither the caller's module nor torch's global generator is ever changed.
+    Neither the caller's module nor torch's global generator is ever changed. Only a deployed site
+    gives its expected `rows_a_round`: it then prefers Opacus, and keeps to one size of chunk.
     """
 
     def __init__(
-        self, plan: Plan, seed: int, model: nn.Module | None = None, loss: Loss | None = None
+        self,
+        plan: Plan,
+        seed: int,
+        model: nn.Module | None = None,
+        loss: Loss | None = None,
+        rows_a_round: float | None = None,
     ) -> None:
-        self._plan, self._task = plan, task_for(plan.task)
+        self._plan, self._task, self._rows_a_round = plan, task_for(plan.task), rows_a_round
         self._device = choose_device(plan.training.device)
         self._cores = torch.get_num_threads()
         self._loss = loss or _plans_loss(plan) or partial(forward.task_loss, self._task)
@@ -66,14 +75,40 @@ class TorchLearner:
     def start(self) -> np.ndarray:
         return self._start.copy()
 
+    def example(self) -> Records:
+        inputs = self._raw_example.inputs
+        arrays = (
+            {name: values.numpy() for name, values in inputs.items()}
+            if isinstance(inputs, dict)
+            else inputs.numpy()
+        )
+        return Records(arrays, self._raw_example.targets.numpy())
+
+    def sketch(self) -> list[float]:
+        """Of a gradient on made-up records and weights, which owe nothing to torch's generator."""
+        stream, example = Randomness.seeded(0), self.example()
+
+        def values(like: np.ndarray) -> np.ndarray:
+            shares = stream.uniform(like.size).reshape(like.shape)
+            return shares if like.dtype.kind == "f" else np.ceil(shares * like.max()).astype(int)
+
+        at = stream.normal(len(self._start)).astype(np.float32)
+        for slot in self.layout:
+            part, inputs = at[slot.start : slot.stop], math.prod(slot.shape[1:])
+            part[:] = part / math.sqrt(inputs) if inputs > 1 else 0.5 + 0.1 * part
+        records = self.prepare(Records(map_inputs(values, example.inputs), example.targets))
+        pulls = stream.normal(len(records) * self._task.outputs).reshape(len(records), -1)
+        gradient = np.nan_to_num(self.backpropagate(at, records, pulls), posinf=0, neginf=0)
+        signed = gradient * np.where(np.frombuffer(stream.bytes(at.size), np.int8) < 0, -1, 1)
+        return [float(signed[start::SKETCH_SIZE].sum()) for start in range(SKETCH_SIZE)]
+
     def prepare(self, records: Records) -> Records:
         """Apply the model's fixed features, if it has any. Other methods take the result."""
-        if not isinstance(self._model, WithFeatures):
+        if self._features is None:
             return records
         # A simulation holds torch to one thread, and chunks can still use the other cores.
         threads = max(1, self._cores // torch.get_num_threads())
-        features, like = self._model.features, self._raw_example.inputs
-        inputs = forward.apply_features(features, records.inputs, like, self._device, threads)
+        inputs = self._features.apply(records.inputs, threads)
         return Records(inputs, records.targets, records.persons)
 
     def gradient_sum(
@@ -134,14 +169,29 @@ class TorchLearner:
     def _adopt(self, model: nn.Module) -> None:
         self._model = model
         self._trained, self._example = model, self._raw_example
+        self._features = None
         if isinstance(model, WithFeatures):
+            self._features = forward.FixedFeatures(model.features, self._example.to(self._device))
             with torch.no_grad():
                 inputs = forward.call(model.features, self._example.to(self._device).inputs)
             self._trained, self._example = model.head, Batch(inputs, self._example.targets)
         self._parameters = trainable(self._trained)
         self._sizes = [parameter.numel() for parameter in self._parameters]
-        self._engine = Engine(self._trained, self._loss, self._example, self._plan.training.engine)
+        training, deployed = self._plan.training, self._rows_a_round is not None
+        clips_units = self._plan.privacy.enabled and self._plan.unit != "site"
+        self._engine = Engine(
+            self._trained,
+            self._loss,
+            self._example,
+            training.engine if training.engine != "auto" or (deployed and clips_units) else "tuned",
+            # Large enough that a deployed site's one size seldom needs a chunk more.
+            usual_rows=training.batch_size + deployed * 3 * math.isqrt(training.batch_size),
+            rows_a_round=self._rows_a_round or 0,
+        )
         self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
+        self._engine.sizes.usual_only = self._evaluator.sizes.usual_only = deployed
+        self.engine = self._engine.kind if clips_units else None
+        self.has_features = self._features is not None
         # Such a model borrows torch's one generator, so its copies take turns.
         self.is_random = self._evaluator.draws
 

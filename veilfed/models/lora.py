@@ -45,6 +45,8 @@ def build_lora(plan: Plan) -> nn.Module:
                 num_labels=task.outputs,
                 ignore_mismatched_sizes=True,
                 use_safetensors=True,
+                # In older releases, only this one does not look at the whole batch's mask.
+                attn_implementation="eager",
                 trust_remote_code=False,
                 output_loading_info=True,
             )

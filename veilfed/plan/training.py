@@ -21,7 +21,7 @@ class TrainingPlan(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     averaging: float = Field(default=0.0, ge=0, lt=1)
     evaluate_every: int = Field(default=1, ge=1)
-    engine: Literal["tuned", "opacus"] = "tuned"
+    engine: Literal["auto", "opacus", "tuned"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
 
     @model_validator(mode="after")

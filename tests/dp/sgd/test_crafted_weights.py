@@ -9,7 +9,7 @@ from torch import nn
 from dp.sgd.batch import Batch
 from dp.sgd.engine import Engine
 from dp.sgd.gradients import Outer
-from tests.support.sgd import WORDS, cross_entropy, head, records
+from tests.support.sgd import WORDS, Net, cross_entropy, head, records
 
 
 def test_lookups_that_cancel_within_a_person_leave_the_others_alone():
@@ -91,3 +91,45 @@ def test_a_units_gradient_has_the_same_bits_as_the_last_of_any_number(name, rows
 
     for stop in range(12, 21):
         assert len(torch.stack([last_alone(first, stop) for first in range(12)]).unique(dim=0)) == 1
+
+
+def cancelling(width, engine_for):
+    """Equal inputs with opposite weights: the output is all rounding error."""
+    model, inputs = nn.Sequential(nn.Linear(width, 5), nn.Tanh(), head(5)), torch.rand(300, width)
+    half = width // 2
+    inputs[:, -half:] = inputs[:, :half].flip(1)
+    engine = engine_for(model, Batch(inputs[:4], torch.zeros(4, dtype=torch.long)))
+    terms = torch.randn(5, half) * 1e7
+    model[0].weight.data[:, :half], model[0].weight.data[:, -half:] = terms, -terms.flip(1)
+    return engine, Batch(inputs, torch.zeros(300, dtype=torch.long))
+
+
+@pytest.mark.parametrize("kind", ["tuned", "opacus"])
+@pytest.mark.parametrize("width", [13, 64, 300])
+def test_no_size_of_batch_lets_rounding_move_the_sum(width, kind):
+    torch.manual_seed(0)
+    engine, batch = cancelling(width, lambda m, example: Engine(m, cross_entropy, example, kind))
+    sums = [engine.clipped_sum(batch.rows(slice(first, 300)), 1.0) for first in range(301)]
+    assert torch.stack(sums).diff(dim=0).norm(dim=1).max() <= 1.001
+
+
+@pytest.mark.parametrize(
+    ("rounds_otherwise", "path"),
+    [
+        (lambda rows: torch.full((rows,), rows > 64), "the tuned path"),
+        (lambda rows: torch.arange(rows) >= rows - rows % 24, "the tuned path"),
+        (lambda rows: torch.arange(rows) % 2 == 1, "one record at a time"),
+    ],
+    ids=["in large batches", "in a last block", "in every second row"],
+)
+def test_a_kernel_that_rounds_by_place_is_found_on_this_machine(rounds_otherwise, path):
+    def kernel(net, inputs):
+        return net.f(torch.where(rounds_otherwise(len(inputs))[:, None], inputs / 3 * 3, inputs))
+
+    torch.manual_seed(0)
+    engine, batch = cancelling(
+        64, lambda model, example: Engine(Net(kernel, f=model), cross_entropy, example)
+    )
+    assert engine.path == path
+    sums = [engine.clipped_sum(batch.rows(slice(first, 100)), 1.0) for first in range(101)]
+    assert torch.stack(sums).diff(dim=0).norm(dim=1).max() <= 1.001

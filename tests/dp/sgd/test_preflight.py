@@ -44,9 +44,8 @@ def assert_exact(engine, model, shape=(5,)):
 def test_a_model_that_mixes_records_trains_one_at_a_time(mix):
     model = Net(lambda n, x: n.f(mix(x)), f=head(5))
     engine = Engine(model, cross_entropy, EXAMPLE)
-    assert engine.notes == [
-        "Training one record at a time, because the model lets records meet in a batch."
-    ]
+    (note,) = engine.notes
+    assert note.startswith("Training one record at a time, because the model lets records meet")
     assert_exact(engine, model)
 
 
@@ -66,7 +65,7 @@ def test_packed_sequences_train_one_at_a_time():
     model = Net(forward, words=nn.Embedding(WORDS, 4), gru=nn.GRU(4, 5), head=head(5))
     model, _ = make_trainable(model, records(6, 4))
     engine = Engine(model, cross_entropy, records(6, 4))
-    assert "packs sequences" in engine.notes[0]
+    assert engine.path == "one record at a time"
     assert_exact(engine, model, 6)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from dp.sgd.batch import Batch
 from dp.sgd.engine import Engine
-from dp.sgd.gradients import Outer, squared_norms
+from dp.sgd.gradients import MOST_ERROR, Outer, squared_norms
 from dp.sgd.repair import make_trainable
 from tests.support.sgd import (
     ORDINARY_MODELS,
@@ -101,11 +101,13 @@ def test_random_models(model, frozen, rows, clip, extreme, whole_row, seed):
         nn.init.normal_(parameter, std=0.4).requires_grad_(index not in frozen)
     model, _ = make_trainable(model, records(shape, 4))
     engine = Engine(model, cross_entropy, records(shape, 4))
-    assert engine.path == "the tuned path"
+    # Other builds of torch may round by a row's place, and must then take another path.
+    assert engine.path == "the tuned path" or not torch.backends.mkl.is_available()
     owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(rows))
     batch = replace(records(shape, sum(rows), seed), owners=owners)
     expected = reference_sum(model, cross_entropy, batch, clip)
-    assert_same_sum(engine.clipped_sum(batch, clip), expected)
+    # A ghost norm's square is raised by its worst rounding error, and the unit clipped that much.
+    assert_same_sum(engine.clipped_sum(batch, clip), expected, MOST_ERROR / 2 + SLACK)
 
     row = seed % len(batch)
     assert_bounded(engine, batch, owners[row], clip)

@@ -9,6 +9,7 @@ from torch import nn
 
 from dp.errors import DpError
 from tests.support.models import learner_for, nearby, plan_for, random_records, write_code
+from tests.support.sgd import MEETING, Net
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.models.learner import TorchLearner
@@ -286,3 +287,48 @@ def test_the_saved_file_loads_in_plain_torch_and_repeats_bit_for_bit(tmp_path):
     plain.load_state_dict(load_file(tmp_path / "model.safetensors"))
     expected = plain(torch.tensor(records.inputs)).detach()
     np.testing.assert_allclose(learner.outputs(at, records), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_outputs_of_another_precision_are_scored(dtype):
+    net, records = Calling(lambda self, x: self.layer(x).to(dtype)), random_records()
+    learner, expected = learner_for(net), net.layer(torch.tensor(records.inputs)).detach()
+    np.testing.assert_allclose(learner.outputs(learner.start(), records), expected, atol=0.02)
+    assert np.isfinite(learner.losses(learner.start(), records)).all()
+
+
+def test_scoring_that_fails_for_every_record_is_an_error_before_any_is_seen():
+    net = Calling(lambda self, x: self.layer(x) / self.training)
+    with pytest.raises(VeilfedError, match="made-up records in evaluation mode"):
+        learner_for(net)
+
+
+@pytest.mark.parametrize("name", MEETING)
+def test_a_look_at_the_whole_batch_in_evaluation_changes_no_other_score(name):
+    net = Net(lambda n, x: n.f(x if n.training else MEETING[name](x)), f=nn.Linear(6, 3))
+    learner, records = learner_for(net, (6,)), random_records((6,), 40)
+    records.inputs[:] = np.abs(records.inputs) / 10
+    records.inputs[0, :2] = 200, -1
+    others = learner.outputs(learner.start(), records.select_rows(slice(1, None)))
+    np.testing.assert_array_equal(learner.outputs(learner.start(), records)[1:], others)
+
+
+@pytest.mark.parametrize(
+    ("engine", "rows_a_round", "module", "expected", "note"),
+    [
+        ("auto", None, small_net(), "tuned", None),
+        ("auto", 5000, small_net(), "opacus", None),
+        ("auto", 10**8, small_net(), "tuned", "Its sum on made-up records is Opacus's"),
+        ("auto", 5000, small_net(nn.BatchNorm1d(4)), "tuned", "Opacus does not fit"),
+        ("opacus", 10**8, small_net(), "opacus", None),
+        ("opacus", None, small_net(nn.BatchNorm1d(4)), "tuned", "Opacus does not fit"),
+        ("tuned", 5000, small_net(), "tuned", None),
+    ],
+)
+def test_which_engine_trains_and_that_a_detour_is_announced(
+    engine, rows_a_round, module, expected, note
+):
+    plan = plan_for().with_values("training", engine=engine)
+    learner = TorchLearner(plan, 0, module, rows_a_round=rows_a_round)
+    assert learner.engine == expected
+    assert note in learner.notes[-1] if note else learner.notes == []
