@@ -4,28 +4,26 @@
     python benchmarks/round_latency.py --rounds 30 --delay 100
 
 Four sites train a tiny model with the default privacy and masks. A round's time runs from one
-finished round in the coordinator's events to the next, so it holds every sync and the checkpoint.
+finished round at the coordinator to the next, so it holds every sync and the checkpoint.
 """
 
 import argparse
 import asyncio
-import json
 import socket
 import statistics
 import tempfile
 import threading
 import time
-from datetime import datetime
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from dp.ledger import read_lines
+import veilfed
 from veilfed.deployment import demo
-from veilfed.deployment.logs import EVENTS_FILE
-from veilfed.deployment.loopback import COORDINATOR, Loopback
-from veilfed.deployment.status import STATUS_FILE
+from veilfed.deployment.loopback import COORDINATOR, VEILFED, Loopback
 
 
 async def delay_line(listener: socket.socket, port: int, seconds: float) -> None:
@@ -60,18 +58,44 @@ def addresses(delay_ms: float) -> tuple[str, str]:
     return f"127.0.0.1:{port}", f"127.0.0.1:{dialled}"
 
 
-def watch_memory(parties: Loopback, processes: dict, rounds: int) -> list[tuple[int, dict]]:
-    """Each party's resident MiB once a second, from a tenth of the run until its last round."""
-    samples, path = [], parties.run(COORDINATOR).path / STATUS_FILE
-    while all(process.poll() is None for process in processes.values()):
-        sizes = {
-            name: psutil.Process(p.pid).memory_info().rss / 2**20 for name, p in processes.items()
-        }
-        time.sleep(1)
-        done = json.loads(path.read_bytes())["round"] if path.exists() else 0
-        if rounds / 10 <= done < rounds:
-            samples.append((done, sizes))
-    return samples
+def timed_run(
+    parties: Loopback, delay_ms: float = 0, program: Sequence[str] = VEILFED, **options: Any
+) -> tuple[dict, list[float], list[dict]]:
+    """Coordinate from this process. Gives the summary, the seconds from the sites' start to the end
+    of each round, and each party's resident MiB after every hundredth."""
+    listen, dial = addresses(delay_ms)
+    sites, ends, sizes = {}, [], []
+
+    def start_sites(_: object) -> None:
+        sites.update({site: parties.start(site, dial, program=program) for site in parties.sizes})
+        ends.append(time.perf_counter())
+
+    def attempted(entry: dict) -> None:
+        ends.append(time.perf_counter())
+        if entry["round"] % 100 == 0:
+            pids = {COORDINATOR: None} | {site: process.pid for site, process in sites.items()}
+            memory = {
+                name: psutil.Process(pid).memory_info().rss / 2**20 for name, pid in pids.items()
+            }
+            sizes.append({"round": entry["round"], **memory})
+
+    parties.approve_all()
+    summary = veilfed.run_coordinator(
+        parties.plan,
+        parties.roster,
+        out=parties.run(COORDINATOR).path,
+        listen=listen,
+        home=parties.home(COORDINATOR).path,
+        on_listening=start_sites,
+        on_attempt=attempted,
+        gather=120,
+        wait=120,
+        **options,
+    )
+    for site, process in sites.items():
+        if process.wait():
+            raise SystemExit(f"{site} failed: {parties.output(site)[-1000:]}")
+    return summary, [end - ends[0] for end in ends[1:]], sizes
 
 
 def main() -> None:
@@ -87,29 +111,20 @@ def main() -> None:
         "training": {"local_steps": 1},
         "aggregation": {"protection": arguments.protection},
     }
-    listen, dial = addresses(arguments.delay)
     with (
         tempfile.TemporaryDirectory() as scratch,
         Loopback(Path(scratch), demo.SIZES, plan) as parties,
     ):
         demo.write_data(parties)
-        parties.approve_all()
-        processes = {COORDINATOR: parties.start(COORDINATOR, listen)}
-        processes |= {site: parties.start(site, dial) for site in demo.SIZES}
-        samples = watch_memory(parties, processes, arguments.rounds)
-        for party in sorted(processes, key=lambda party: not processes[party].poll()):
-            if processes[party].wait():
-                raise SystemExit(f"{party} failed: {parties.output(party)[-1000:]}")
-        log = map(json.loads, read_lines(parties.run(COORDINATOR).path / EVENTS_FILE))
-        ends = [datetime.fromisoformat(e["time"]) for e in log if e["event"] == "round done"]
-    times = [1000 * (later - earlier).total_seconds() for earlier, later in pairwise(ends)]
+        _, ends, sizes = timed_run(parties, arguments.delay)
+    times = [1000 * (later - earlier) for earlier, later in pairwise(ends)]
     print(
         f"{len(ends)} rounds, {arguments.protection}, {arguments.delay:g} ms added round trip: "
         f"median {statistics.median(times):.0f} ms, mean {statistics.fmean(times):.1f} ms, "
         f"95th percentile {statistics.quantiles(times, n=20)[-1]:.0f} ms"
     )
-    for done, sizes in samples[:1] + samples[-1:]:
-        print(f"MiB near round {done}: " + ", ".join(f"{n} {s:.1f}" for n, s in sizes.items()))
+    for sample in sizes[1:2] + sizes[-1:]:
+        print("MiB: " + ", ".join(f"{name} {value:.0f}" for name, value in sample.items()))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ class Reservation:
     group: str | None
     released: bool = False
     closed: bool = False
+    id_column: str | None = None  # what names a person, where that is the unit
 
     @property
     def counts(self) -> bool:
@@ -157,7 +158,7 @@ class Balance:
             case "approval":
                 cost = Budget(**entry["cost"]) if entry["cost"] else None
                 self.runs[entry["nonce"]] = Reservation(
-                    entry["run"], cost, entry["unit"], entry["group"]
+                    entry["run"], cost, entry["unit"], entry["group"], id_column=entry.get("id")
                 )
             case "release":
                 self.runs[entry["nonce"]] = replace(self.runs[entry["nonce"]], released=True)
@@ -226,6 +227,7 @@ class Account:
         who: str,
         purpose: str,
         group: str | None = None,
+        id_column: str | None = None,
     ) -> Entry:
         """Approve a run and set its cost aside, or record the refusal and raise."""
         with self._open() as (ledger, balance):
@@ -241,6 +243,7 @@ class Account:
                 nonce=nonce,
                 cost=asdict(cost) if cost else None,
                 unit=unit,
+                id=id_column,
                 group=group,
                 purpose=purpose,
             )

@@ -5,10 +5,12 @@ that member, byte for byte, so checking one never depends on how JSON is written
 """
 
 import codecs
+import errno
 import hashlib
 import json
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
@@ -176,7 +178,7 @@ class _LedgerFile:
                     while rest:
                         rest = rest[file.write(rest) :]
                     if self._sync:
-                        os.fsync(file.fileno())
+                        sync_file(file.fileno())
                         if not self.length:
                             sync_folder(self.path.parent)
                 except OSError:
@@ -266,11 +268,24 @@ class LedgerCopy(_LedgerFile):
         return entries
 
 
+def sync_file(descriptor: int) -> None:
+    """On macOS `fsync` stops at the drive's cache. Only network shares lack the full sync."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+
+
 def sync_folder(folder: Path) -> None:
     """Make a new file's name durable. Windows cannot open a folder, and journals names itself."""
     if os.name != "nt":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync_file(descriptor)
         finally:
             os.close(descriptor)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from secure_agg import messages_pb2 as secure__agg_dot_messages__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15protocol/rounds.proto\x12\x0eveilfed.rounds\x1a\x19secure_agg/messages.proto\"\xc6\x03\n\x07Request\x12\x13\n\x0bledger_line\x18\x01 \x01(\x0c\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12,\n\x08\x61nnounce\x18\x04 \x01(\x0b\x32\x18.veilfed.rounds.AnnounceH\x00\x12\'\n\x08key_list\x18\x05 \x01(\x0b\x32\x13.secure_agg.KeyListH\x00\x12\"\n\x05inbox\x18\x06 \x01(\x0b\x32\x11.secure_agg.InboxH\x00\x12*\n\tsurvivors\x18\x07 \x01(\x0b\x32\x15.secure_agg.SurvivorsH\x00\x12\x32\n\rconfirmations\x18\x08 \x01(\x0b\x32\x19.secure_agg.ConfirmationsH\x00\x12(\n\x06\x66inish\x18\t \x01(\x0b\x32\x16.veilfed.rounds.FinishH\x00\x12&\n\x05notes\x18\n \x01(\x0b\x32\x15.veilfed.rounds.NotesH\x00\x12)\n\x08make_key\x18\x0b \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12&\n\x05\x61pply\x18\x0c \x01(\x0b\x32\x15.veilfed.rounds.ApplyH\x00\x42\x06\n\x04step\"\x9a\x03\n\x05Reply\x12\x14\n\x0cledger_lines\x18\x01 \x03(\x0c\x12 \n\x04keys\x18\x02 \x01(\x0b\x32\x10.secure_agg.KeysH\x00\x12$\n\x06shares\x18\x03 \x01(\x0b\x32\x12.secure_agg.SharesH\x00\x12\'\n\x06upload\x18\x04 \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12\x30\n\x0c\x63onfirmation\x18\x05 \x01(\x0b\x32\x18.secure_agg.ConfirmationH\x00\x12$\n\x06reveal\x18\x06 \x01(\x0b\x32\x12.secure_agg.RevealH\x00\x12\'\n\x06\x63losed\x18\x07 \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12\x11\n\x07refusal\x18\x08 \x01(\tH\x00\x12\x0e\n\x04note\x18\t \x01(\x0cH\x00\x12/\n\nshared_key\x18\n \x01(\x0b\x32\x19.veilfed.rounds.SharedKeyH\x00\x12-\n\x08snapshot\x18\x0b \x01(\x0b\x32\x19.veilfed.rounds.SignatureH\x00\x42\x06\n\x04step\"\x07\n\x05\x45mpty\"F\n\x08\x41nnounce\x12\x0e\n\x06\x63ohort\x18\x01 \x03(\t\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x18.veilfed.rounds.Briefing\"D\n\x06\x46inish\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x18.veilfed.rounds.Briefing\"\x8f\x01\n\x08\x42riefing\x12\x15\n\rcounted_round\x18\x01 \x01(\r\x12\x17\n\x0f\x63ounted_attempt\x18\x02 \x01(\r\x12&\n\x03key\x18\x03 \x01(\x0b\x32\x19.veilfed.rounds.SealedKey\x12+\n\x08snapshot\x18\x04 \x01(\x0b\x32\x19.veilfed.rounds.Signature\"f\n\x05Notes\x12/\n\x05notes\x18\x01 \x03(\x0b\x32 .veilfed.rounds.Notes.NotesEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"v\n\x05\x41pply\x12:\n\x0bspend_lines\x18\x01 \x03(\x0b\x32%.veilfed.rounds.Apply.SpendLinesEntry\x1a\x31\n\x0fSpendLinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xb9\x01\n\tSharedKey\x12\x35\n\x06sealed\x18\x01 \x03(\x0b\x32%.veilfed.rounds.SharedKey.SealedEntry\x12+\n\x08snapshot\x18\x02 \x01(\x0b\x32\x19.veilfed.rounds.Signature\x1aH\n\x0bSealedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.veilfed.rounds.SealedKey:\x02\x38\x01\"+\n\tSealedKey\x12\x0b\n\x03\x62ox\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\",\n\tSignature\x12\x0c\n\x04site\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15protocol/rounds.proto\x12\x0eveilfed.rounds\x1a\x19secure_agg/messages.proto\"\xc6\x03\n\x07Request\x12\x13\n\x0bledger_line\x18\x01 \x01(\x0c\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12,\n\x08\x61nnounce\x18\x04 \x01(\x0b\x32\x18.veilfed.rounds.AnnounceH\x00\x12\'\n\x08key_list\x18\x05 \x01(\x0b\x32\x13.secure_agg.KeyListH\x00\x12\"\n\x05inbox\x18\x06 \x01(\x0b\x32\x11.secure_agg.InboxH\x00\x12*\n\tsurvivors\x18\x07 \x01(\x0b\x32\x15.secure_agg.SurvivorsH\x00\x12\x32\n\rconfirmations\x18\x08 \x01(\x0b\x32\x19.secure_agg.ConfirmationsH\x00\x12(\n\x06\x66inish\x18\t \x01(\x0b\x32\x16.veilfed.rounds.FinishH\x00\x12&\n\x05notes\x18\n \x01(\x0b\x32\x15.veilfed.rounds.NotesH\x00\x12)\n\x08make_key\x18\x0b \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12&\n\x05\x61pply\x18\x0c \x01(\x0b\x32\x15.veilfed.rounds.ApplyH\x00\x42\x06\n\x04step\"\x9a\x03\n\x05Reply\x12\x14\n\x0cledger_lines\x18\x01 \x03(\x0c\x12 \n\x04keys\x18\x02 \x01(\x0b\x32\x10.secure_agg.KeysH\x00\x12$\n\x06shares\x18\x03 \x01(\x0b\x32\x12.secure_agg.SharesH\x00\x12\'\n\x06upload\x18\x04 \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12\x30\n\x0c\x63onfirmation\x18\x05 \x01(\x0b\x32\x18.secure_agg.ConfirmationH\x00\x12$\n\x06reveal\x18\x06 \x01(\x0b\x32\x12.secure_agg.RevealH\x00\x12\'\n\x06\x63losed\x18\x07 \x01(\x0b\x32\x15.veilfed.rounds.EmptyH\x00\x12\x11\n\x07refusal\x18\x08 \x01(\tH\x00\x12\x0e\n\x04note\x18\t \x01(\x0cH\x00\x12/\n\nshared_key\x18\n \x01(\x0b\x32\x19.veilfed.rounds.SharedKeyH\x00\x12-\n\x08snapshot\x18\x0b \x01(\x0b\x32\x19.veilfed.rounds.SignatureH\x00\x42\x06\n\x04step\"\x07\n\x05\x45mpty\"F\n\x08\x41nnounce\x12\x0e\n\x06\x63ohort\x18\x01 \x03(\t\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x18.veilfed.rounds.Briefing\"D\n\x06\x46inish\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12*\n\x08\x62riefing\x18\x02 \x01(\x0b\x32\x18.veilfed.rounds.Briefing\"\x9f\x01\n\x08\x42riefing\x12\x15\n\rcounted_round\x18\x01 \x01(\r\x12\x17\n\x0f\x63ounted_attempt\x18\x02 \x01(\r\x12&\n\x03key\x18\x03 \x01(\x0b\x32\x19.veilfed.rounds.SealedKey\x12+\n\x08snapshot\x18\x04 \x01(\x0b\x32\x19.veilfed.rounds.Signature\x12\x0e\n\x06sketch\x18\x05 \x03(\x01\"f\n\x05Notes\x12/\n\x05notes\x18\x01 \x03(\x0b\x32 .veilfed.rounds.Notes.NotesEntry\x1a,\n\nNotesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"v\n\x05\x41pply\x12:\n\x0bspend_lines\x18\x01 \x03(\x0b\x32%.veilfed.rounds.Apply.SpendLinesEntry\x1a\x31\n\x0fSpendLinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xb9\x01\n\tSharedKey\x12\x35\n\x06sealed\x18\x01 \x03(\x0b\x32%.veilfed.rounds.SharedKey.SealedEntry\x12+\n\x08snapshot\x18\x02 \x01(\x0b\x32\x19.veilfed.rounds.Signature\x1aH\n\x0bSealedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.veilfed.rounds.SealedKey:\x02\x38\x01\"+\n\tSealedKey\x12\x0b\n\x03\x62ox\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\",\n\tSignature\x12\x0c\n\x04site\x18\x01 \x01(\t\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,21 +49,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINISH']._serialized_start=1019
   _globals['_FINISH']._serialized_end=1087
   _globals['_BRIEFING']._serialized_start=1090
-  _globals['_BRIEFING']._serialized_end=1233
-  _globals['_NOTES']._serialized_start=1235
-  _globals['_NOTES']._serialized_end=1337
-  _globals['_NOTES_NOTESENTRY']._serialized_start=1293
-  _globals['_NOTES_NOTESENTRY']._serialized_end=1337
-  _globals['_APPLY']._serialized_start=1339
-  _globals['_APPLY']._serialized_end=1457
-  _globals['_APPLY_SPENDLINESENTRY']._serialized_start=1408
-  _globals['_APPLY_SPENDLINESENTRY']._serialized_end=1457
-  _globals['_SHAREDKEY']._serialized_start=1460
-  _globals['_SHAREDKEY']._serialized_end=1645
-  _globals['_SHAREDKEY_SEALEDENTRY']._serialized_start=1573
-  _globals['_SHAREDKEY_SEALEDENTRY']._serialized_end=1645
-  _globals['_SEALEDKEY']._serialized_start=1647
-  _globals['_SEALEDKEY']._serialized_end=1690
-  _globals['_SIGNATURE']._serialized_start=1692
-  _globals['_SIGNATURE']._serialized_end=1736
+  _globals['_BRIEFING']._serialized_end=1249
+  _globals['_NOTES']._serialized_start=1251
+  _globals['_NOTES']._serialized_end=1353
+  _globals['_NOTES_NOTESENTRY']._serialized_start=1309
+  _globals['_NOTES_NOTESENTRY']._serialized_end=1353
+  _globals['_APPLY']._serialized_start=1355
+  _globals['_APPLY']._serialized_end=1473
+  _globals['_APPLY_SPENDLINESENTRY']._serialized_start=1424
+  _globals['_APPLY_SPENDLINESENTRY']._serialized_end=1473
+  _globals['_SHAREDKEY']._serialized_start=1476
+  _globals['_SHAREDKEY']._serialized_end=1661
+  _globals['_SHAREDKEY_SEALEDENTRY']._serialized_start=1589
+  _globals['_SHAREDKEY_SEALEDENTRY']._serialized_end=1661
+  _globals['_SEALEDKEY']._serialized_start=1663
+  _globals['_SEALEDKEY']._serialized_end=1706
+  _globals['_SIGNATURE']._serialized_start=1708
+  _globals['_SIGNATURE']._serialized_end=1752
 # @@protoc_insertion_point(module_scope)

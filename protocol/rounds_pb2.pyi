@@ -82,16 +82,18 @@ class Finish(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., briefing: _Optional[_Union[Briefing, _Mapping]] = ...) -> None: ...
 
 class Briefing(_message.Message):
-    __slots__ = ("counted_round", "counted_attempt", "key", "snapshot")
+    __slots__ = ("counted_round", "counted_attempt", "key", "snapshot", "sketch")
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     counted_round: int
     counted_attempt: int
     key: SealedKey
     snapshot: Signature
-    def __init__(self, counted_round: _Optional[int] = ..., counted_attempt: _Optional[int] = ..., key: _Optional[_Union[SealedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ...) -> None: ...
+    sketch: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, counted_round: _Optional[int] = ..., counted_attempt: _Optional[int] = ..., key: _Optional[_Union[SealedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Notes(_message.Message):
     __slots__ = ("notes",)

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from veilfed.strategies.work import Contribution as Contribution
     from veilfed.strategies.work import Work as Work
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 SOFTWARE = f"veilfed {__version__}"
 
 _HOMES = {

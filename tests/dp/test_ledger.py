@@ -85,6 +85,16 @@ def test_the_whole_line_is_in_the_file_when_it_is_synced(path, monkeypatch):
     assert synced == [path.read_bytes()]
 
 
+def test_on_macos_a_line_is_flushed_from_the_drives_cache(path, monkeypatch):
+    fcntl, asked = pytest.importorskip("fcntl"), []
+    filled(path)
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, call: asked.append((call, path.read_bytes())))
+    open_ledger(path).append("close")
+    assert asked == [(51, path.read_bytes())]
+
+
 def test_a_full_disk_leaves_the_ledger_as_it_was(path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -12,6 +12,7 @@ from veilfed.analytics.columns import ColumnTally, category_reader
 from veilfed.analytics.performance import ClassifierTally, RegressorTally
 from veilfed.analytics.tally import Tally
 from veilfed.data.records import Inputs, Records
+from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models.layout import TensorSlot
 from veilfed.plan.counting import model_task
@@ -32,9 +33,9 @@ def tally_for(plan: Plan) -> Tally:
 class CountingLearner:
     """Its "model" is the tables in units of their sensitivity, then the number of sites summed."""
 
-    is_random = False
+    is_random, engine = False, None
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, deployed: bool = False) -> None:
         self._plan, self._tally = plan, tally_for(plan)
         size = self._tally.size
         self.layout = (
@@ -42,12 +43,15 @@ class CountingLearner:
             TensorSlot("sites", (1,), size, size + 1),
         )
         self.notes: list[str] = []
+        self.has_features = plan.evaluation is not None
         if plan.evaluation:
             from veilfed.models.learner import TorchLearner
 
             # No gradient is taken, so the checks that private training needs can be left out.
             evaluated = plan.with_values("privacy", enabled=False)
-            self._model = TorchLearner(evaluated.model_copy(update={"task": model_task(plan)}), 0)
+            evaluated = evaluated.with_values("training", engine="tuned")
+            evaluated = evaluated.model_copy(update={"task": model_task(plan)})
+            self._model = TorchLearner(evaluated, 0, rows_a_round=0 if deployed else None)
             self.notes = self._model.notes
 
     def copy(self) -> Self:
@@ -55,6 +59,16 @@ class CountingLearner:
 
     def start(self) -> np.ndarray:
         return np.zeros(self._tally.size + 1, np.float32)
+
+    def example(self) -> Records:
+        task, shape = self._plan.task, task_for(self._plan.task).input_shape
+        shapes = shape if isinstance(shape, dict) else {"": shape}
+        inputs = {name: np.ones((1, *each), np.float32) for name, each in shapes.items()}
+        targets = np.zeros((1, len(task.classes or [])) if task.kind == "multilabel" else 1, int)
+        return Records(inputs.get("", inputs), targets)
+
+    def sketch(self) -> list[float]:
+        return []
 
     def prepare(self, records: Records) -> Records:
         """For an evaluation, replace each row's inputs by the model's outputs and its subgroup."""

@@ -72,7 +72,7 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     axes, series = _axes(audit, name), []
     if tested:
         axes.plot(*zip(*spread(tested, MOST_POINTS), strict=True), ".-", color=ACCENT, label="test")
-        series.append("on the test records")
+        series.append("on the test records, as the coordinator reports it")
     if validated and not error_scale:
         label = "validation" + " (noised)" * audit.private
         points = zip(*spread(validated, MOST_POINTS), strict=True)

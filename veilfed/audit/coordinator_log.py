@@ -1,8 +1,16 @@
 """The coordinator's log, and holding each site's ledger to what the coordinator saw of it."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 from veilfed.audit.entries import LOG_ENTRY, Attempt, Begin, End, Head, LogClose, Start
 from veilfed.audit.reading import SignedFile
-from veilfed.audit.site_ledger import SiteLedger
+from veilfed.audit.site_ledger import SiteLedger, same_figure
+from veilfed.audit.words import listed
+from veilfed.data.tasks import task_for
+from veilfed.federation.quorum import quorum_for
+from veilfed.federation.results import round_results
+from veilfed.plan.plan import Plan
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
 
@@ -14,6 +22,8 @@ class CoordinatorLog(SignedFile):
         super().__init__(
             "coordinator", folder.log, agreement.roster.coordinator.verify, agreement.digest
         )
+        self._agreement = agreement
+        self.notes: list[str] = []
         self.attempts: list[Attempt] = []
         self.close: LogClose | None = None
         self.summaries: set[str] = set()
@@ -51,6 +61,57 @@ class CoordinatorLog(SignedFile):
         elif ledger.result.closed is not None and not self._ended:
             self.fall_short(f"{ledger.party} was told that the run had ended")
 
+    def check_figures(self, ledgers: Sequence[SiteLedger]) -> None:
+        """Hold what the log says of each round, and of the end, to what the sites signed."""
+        sound = {ledger.party: ledger for ledger in ledgers if not ledger.problems}
+        for attempt in self.attempts:
+            if fault := self._misstatement(attempt, sound):
+                self.report(attempt.index + 1, f"in round {attempt.round}, {fault}")
+                break
+        if not self.close:
+            return
+        closes = {site: ledger.close for site, ledger in sound.items() if ledger.close}
+        results = Counter(close.result for close in closes.values() if close.result)
+        usual = self.close.result or next((digest for digest, _ in results.most_common(1)), None)
+        others = [
+            site
+            for site, close in closes.items()
+            if close.rounds != self.close.rounds or close.result not in (usual, None)
+        ]
+        files = {self.close.model, *(close.model for close in closes.values())} - {None}
+        if others:
+            self.report(self.close.index + 1, f"{listed(others)} got another final model")
+        elif len(files) > 1 and not _has_fixed_tensors(self._agreement.plan):
+            self.report(self.close.index + 1, "the parties signed different final models")
+        elif len(files) > 1:
+            self.notes.append(
+                "The parties' model files differ. Each makes the tensors that are not trained by "
+                "itself, and other hardware rounds those differently."
+            )
+
+    def _misstatement(self, attempt: Attempt, sound: dict[str, SiteLedger]) -> str | None:
+        plan, sizes = self._agreement.plan, self._agreement.roster.sizes
+        if not attempt.weights.keys() <= attempt.chances.keys() <= sizes.keys():
+            return "it names a site outside the cohort or the roster"
+        if attempt.outcome == "failed":
+            return "it gives weights to an attempt that failed" if attempt.weights else None
+        if len(attempt.weights) < quorum_for(plan, sizes).min_sites:
+            return "it counts fewer sites than a sum needs"
+        signed = {s: sound[s].signed.get(attempt.when) for s in attempt.weights if s in sound}
+        spends = {site: spend.model_dump() for site, spend in signed.items() if spend}
+        if len(spends) < len(attempt.weights):
+            return None  # a ledger is at fault, and has been reported
+        if any(spend["weight"] is None for spend in spends.values()):
+            return "it counts a site that sent no update"
+        due = round_results(task_for(plan.task), spends)
+        if not all(same_figure(attempt.weights[s], due["weights"][s]) for s in spends):
+            return "its weights are not those that the sites signed"
+        if not same_figure(attempt.validation_accuracy, due["validation_accuracy"]):
+            return "its validation accuracy does not follow from the sites' signed counts"
+        if any(attempt.epsilons.get(site) != spend["epsilon"] for site, spend in spends.items()):
+            return "its epsilons are not those that the sites signed"
+        return None
+
     def _check_heads(self, ledger: SiteLedger) -> None:
         heads = self._heads.get(ledger.party, [])
         for line, (length, head) in heads:
@@ -80,3 +141,7 @@ class CoordinatorLog(SignedFile):
                     spend.outcome = "failed"
                 else:
                     spend.outcome = "dropped" if spend.weight is None else "counted"
+
+
+def _has_fixed_tensors(plan: Plan) -> bool:
+    return bool(plan.model.freeze) or plan.model.name not in ("linear", "mlp", "cnn", "text")

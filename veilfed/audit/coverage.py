@@ -18,6 +18,7 @@ from dp.ledger import MAX_LINE_BYTES, read_lines, signed_entry
 from protocol.keys import Card, verify_signature
 from veilfed.audit.words import rounded_up
 from veilfed.errors import VeilfedError
+from veilfed.plan.task import comparable
 from veilfed.runs.home import HomeFolder
 
 
@@ -114,6 +115,37 @@ def least_spent(traces: dict[str, Trace], accounts: Iterable[Path]) -> Budget:
         )
         floors.append(total([account.spent(), *cut_off]))
     return largest(floors)
+
+
+def unit_name(unit: str, id_column: str | None) -> str:
+    return f"person by {id_column!r}" if unit == "person" and id_column else unit
+
+
+def charged_units(home: HomeFolder, account: Balance, group: str | None = None) -> dict[str, str]:
+    """By run that a person in the group pays for: its unit, unless that is the whole site."""
+    units = {}
+    for run in account.runs.values():
+        same_people = group is None or run.group in (None, group)
+        if run.cost and run.counts and run.unit != "site" and same_people:
+            column, folder = run.id_column, home.run(run.run)
+            if run.unit == "person" and column is None:  # 0.1.0 kept it in the plan alone
+                with suppress(VeilfedError):
+                    column = folder.read_agreement().plan.task.id
+            units[run.run] = unit_name(run.unit, column)
+    return units
+
+
+def mixed_units(home: HomeFolder, account: Balance) -> str | None:
+    """A sentence, if the account adds up costs for different units."""
+    groups: list[str | None] = [*account.groups] or [None]
+    for group in groups:
+        units = {comparable(unit): unit for unit in charged_units(home, account, group).values()}
+        if len(units) > 1:
+            return (
+                f"The account adds up runs per {' and per '.join(units.values())}. Its totals "
+                "are a guarantee only if those are the same here."
+            )
+    return None
 
 
 def in_words(least: Budget) -> str:

@@ -48,6 +48,7 @@ class Signals(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     scored: str | None = None
+    counts: list[tuple[float, float]] | None = None
     accuracy: float | None = None
     deviation: float | None = None
     cosine: float | None = None
@@ -70,7 +71,9 @@ class Spend(_InAttempt):
     delta: float
     releases: list[Release]
     signals: Signals = Signals()
+    engine: str | None = None
     quality: float | None = None
+    weight: float | None = None
     lowered_by: str | None = None
     left: list[str] = []
 
@@ -78,7 +81,10 @@ class Spend(_InAttempt):
 class SiteClose(_Entry):
     kind: Literal["close"]
     reason: str
+    rounds: int
     model: str | None = None
+    result: str | None = None
+    keyed: bool = False
 
 
 class Start(_Entry):
@@ -97,6 +103,7 @@ class Attempt(_InAttempt):
     chances: dict[str, float]
     weights: dict[str, float] = {}
     dropped: dict[str, str]
+    epsilons: dict[str, float | None] = {}
     heads: dict[str, Head]
     test: dict[str, float | None] | None = None
     validation_accuracy: float | None = None
@@ -112,6 +119,7 @@ class LogClose(_Entry):
     reason: str
     rounds: int
     model: str | None
+    result: str | None = None
     site_models: str | None
     summary: str
     heads: dict[str, Head]

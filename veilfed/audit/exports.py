@@ -77,6 +77,7 @@ def _site(audit: Audit, site: SiteAudit) -> dict[str, Any]:
         "opacus_epsilon": site.opacus_epsilon,
         "delta": _delta(audit),
         "failed_attempts": site.failed_attempts,
+        "engines": site.engines,
         "approver": site.approval and site.approval.approver,
         "purpose": site.approval and site.approval.purpose,
         "closed": site.closed,

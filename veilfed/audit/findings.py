@@ -45,6 +45,7 @@ class Spent:
     outcome: Outcome = "unknown"
     chance: float | None = None
     weight: float | None = None
+    engine: str | None = None
 
 
 @dataclass
@@ -62,6 +63,10 @@ class SiteAudit:
     closed: str | None = None
     lines: int = 0
     head: str = ""
+
+    @property
+    def engines(self) -> list[str]:
+        return list(dict.fromkeys(spend.engine for spend in self.spends if spend.engine))
 
     @property
     def failed_attempts(self) -> int:
@@ -99,6 +104,14 @@ class Audit:
         """The most that any audited site has spent."""
         spent = (site.epsilon or 0.0 for site in self.sites.values())
         return max(spent, default=0.0) if self.private else None
+
+    @property
+    def guarantee(self) -> float | None:
+        """The weakest of the audited sites' guarantees: the figure to quote."""
+        if not self.private:
+            return None
+        budget = self.agreement.plan.privacy.epsilon
+        return max(site.guarantee or budget for site in self.sites.values())
 
     @property
     def faulty(self) -> set[str]:
@@ -139,11 +152,14 @@ class Audit:
             )
         if not self.private:
             return f"{opening} The run has NO differential privacy."
-        privacy, who = self.agreement.plan.privacy, "It" if self.own_site else "Each site"
-        return (
-            f"{opening} {who} spent at most epsilon {rounded_up(self.epsilon)} of the plan's "
-            f"{privacy.epsilon:g}, with delta {privacy.delta:g}, per {self.agreement.plan.unit}."
+        plan, whose = self.agreement.plan, "Its" if self.own_site else "Each site's"
+        figures = (
+            f"epsilon {rounded_up(self.guarantee)} of the plan's {plan.privacy.epsilon:g}, with "
+            f"delta {plan.privacy.delta:g}, per {plan.unit}"
         )
+        if self.agreement.simulated:
+            return f"{opening} A simulation protects nobody. Deployed, it would give {figures}."
+        return f"{opening} {whose} guarantee is {figures}."
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dp.account import Balance, Budget, Reservation
 from dp.errors import DpError
 from dp.ledger import line_hash, signed_entry
-from veilfed.audit.coverage import read_last_spend, read_traces, shortfalls
+from veilfed.audit.coverage import mixed_units, read_last_spend, read_traces, shortfalls
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger
 from veilfed.runs.home import HomeFolder
@@ -31,6 +31,7 @@ def check_account(result: Audit, home: HomeFolder, ledger: SiteLedger) -> None:
     _check_last_spend(result, home, ledger)
     if (account := result.account) is None:
         return
+    result.notes += filter(None, [mixed_units(home, account)])
     site, roster = ledger.result, result.agreement.roster
     reservation = account.runs.get(roster.nonce)
     if roster.sites[site.name].signing_key not in account.keys:
@@ -62,7 +63,8 @@ def _mismatch(result: Audit, reservation: Reservation | None) -> str | None:
         return "it has no approval of this run, so it was cut or started again."
     plan = result.agreement.plan
     cost = Budget(plan.privacy.epsilon, plan.privacy.delta) if result.private else None
-    if (reservation.cost, reservation.unit) != (cost, plan.unit):
+    same_id = reservation.id_column in (None, plan.task.id)
+    if (reservation.cost, reservation.unit) != (cost, plan.unit) or not same_id:
         return "its reservation for this run does not have the plan's epsilon, delta and unit."
     return None
 

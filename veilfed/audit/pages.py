@@ -1,10 +1,8 @@
 """The two printable pages: the report on a run, and the statement to sign before one."""
 
-import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from veilfed.audit import participation, tables
 from veilfed.audit.findings import Audit
 from veilfed.audit.forecast import Forecast
 from veilfed.audit.glossary import glossary
-from veilfed.audit.membership import best_accuracy, guarantees, most_found
+from veilfed.audit.membership import at_most, best_accuracy, most_found, site_guarantees
 from veilfed.audit.tables import Table
 from veilfed.audit.verification import audit_run
 from veilfed.audit.words import UNITS, plan_digest, rounded_up
@@ -101,9 +99,10 @@ def _key_figures(audit: Audit) -> dict[str, str]:
     plan = audit.agreement.plan
     done = [attempt for attempt in audit.attempts if attempt.outcome == "done"]
     reached = max((s.round for site in audit.sites.values() for s in site.spends), default=0)
-    highest = rounded_up(audit.epsilon) + " or more" * bool(audit.faulty)
+    guarantee = "unknown" if audit.faulty else rounded_up(audit.guarantee)
+    name = "Epsilon, if deployed" if audit.agreement.simulated else "Guaranteed epsilon"
     figures = {
-        "Highest epsilon": highest if audit.private else "no limit",
+        name: guarantee if audit.private else "no limit",
         "The plan allows": f"{plan.privacy.epsilon:g}" if audit.private else "no limit",
         "Sites": f"{len(audit.agreement.roster.sites):,}",
         "Rounds": f"{len(done) if audit.attempts else reached:,} of {plan.rounds:,}",
@@ -119,18 +118,15 @@ def _key_figures(audit: Audit) -> dict[str, str]:
 def _membership_table(plan: Plan, terms: set[Terms]) -> Table | None:
     if not plan.privacy.enabled or not terms:
         return None
-    privacy, unit = plan.privacy, plan.unit
-    # For each column, the pairs of epsilon and delta that hold at each site.
-    columns = {
-        f"Epsilon {privacy.epsilon:g} alone": [[(privacy.epsilon, privacy.delta)]],
-        "This plan's noise": [guarantees(each) for each in terms],
-    }
+    unit = plan.unit
+    columns = {"At most": site_guarantees(terms)}
     if fallback := max(each.fallback_guarantee or 0 for each in terms):
-        columns[f"Fallback ({rounded_up(fallback)})"] = [[(fallback, privacy.delta)]]
+        columns[f"At the fallback epsilon of {rounded_up(fallback)}"] = [
+            [(fallback, plan.privacy.delta)]
+        ]
 
     def row(label: str, chance: float, bound: Callable[[float, float], float]) -> list[str]:
-        weakest = (max(min(starmap(bound, site)) for site in sites) for sites in columns.values())
-        return [label, f"{chance:.1%}", *map(_at_most, weakest)]
+        return [label, f"{chance:.1%}", *(at_most(bound, sites) for sites in columns.values())]
 
     rows = [
         row(
@@ -143,14 +139,10 @@ def _membership_table(plan: Plan, terms: set[Terms]) -> Table | None:
     rows.append(row("Right guesses, when in and out are equally likely", 0.5, best_accuracy))
     caption = (
         f"Upper bounds for an attacker who knows every other {unit} and sees all that the "
-        "guarantee covers, with each site at its cap. Gaussian noise hides more than its epsilon "
-        "alone promises, so the bound from this plan's noise is the lower one."
+        "guarantee covers, with each site at its cap. They follow from this plan's Gaussian noise, "
+        "which hides more than its epsilon alone promises."
     )
     return Table("The best that any attacker can do", ["", "By chance", *columns], rows, caption)
-
-
-def _at_most(share: float) -> str:
-    return f"{math.ceil(share * 1000) / 10:.1f}%"
 
 
 def _render(template: str, agreement: Agreement, **values: Any) -> str:

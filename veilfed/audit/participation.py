@@ -23,9 +23,9 @@ _RULES = {
         "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
         "first-layer cosine and free resources, and weighted by their accuracy."
     ),
-    None: "Chances and weights followed the rule that the plan's own strategy names.",
 }
 
+_ENGINES = {"opacus": "Opacus", "tuned": "veilfed's tuned path", "autograd": "plain autograd"}
 _CAUSES = {
     "learnable": "no model predicted its labels",
     "agreeing": "the shared model did not come to fit its labels",
@@ -67,13 +67,14 @@ def weights_table(audit: Audit) -> Table:
         )
     caption = (
         "Means over the rounds that a site joined. Weight is the share of the round's average, "
-        "from the coordinator's log. A cosine of 1 means that the first layer did not turn."
+        "checked against the weights that the sites signed. "
+        "A cosine of 1 means that the first layer did not turn."
     )
     if quorum_for(audit.agreement.plan, sizes).cohort == len(sizes):
         # With no draw, a chance of 25% would read as one round in four.
         records = [{name: r[name] for name in r if name != "Chance"} for r in records]
     else:
-        caption += " Chance is that of being drawn first."
+        caption += " Chance is that of being drawn first, on the coordinator's word alone."
     return Table.from_records("Why each site was chosen and weighted", records, caption, 1)
 
 
@@ -112,11 +113,13 @@ def departures_table(audit: Audit) -> Table:
             {
                 "Site": site.name,
                 "What left (times)": ", ".join(items) or "nothing on record",
+                "Engine": ", ".join(_ENGINES.get(name, name) for name in site.engines) or "-",
                 "Approved": f"{approval.time[:10]} by {approval.approver}" if approval else "",
                 "Purpose": approval.purpose if approval else "",
             }
         )
-    return Table.from_records("Everything that left each site", records, text_columns=3)
+    caption = "The engine is the code that computed and clipped each gradient."
+    return Table.from_records("Everything that left each site", records, caption, 4)
 
 
 def releases_table(site: SiteAudit, most: int) -> Table:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding
-from veilfed.audit.site_ledger import SiteLedger, same_epsilon
+from veilfed.audit.site_ledger import SiteLedger, same_figure
 from veilfed.errors import VeilfedError
 from veilfed.runs.folder import RunFolder
 from veilfed.runs.results import site_models_digest, summary_digest
@@ -24,8 +24,18 @@ def check_results(
     _compare(result, log.party, folder.path / "sites", found, log.close.site_models)
 
 
-def check_model(result: Audit, party: str, folder: RunFolder, signed: str | None) -> None:
-    _compare(result, party, folder.model, folder.model_digest(), signed)
+def check_model(
+    result: Audit, party: str, folder: RunFolder, signed: str | None, keyed: bool = False
+) -> None:
+    key = None
+    if keyed and folder.model.is_file():
+        if not folder.model_key.is_file():
+            reason = "it is missing, and the model cannot be checked without it."
+            result.problems.append(Finding(party, str(folder.model_key), reason))
+            return
+        with folder.model_key.open("rb") as file:
+            key = file.read(1024)
+    _compare(result, party, folder.model, folder.model_digest(key), signed)
 
 
 def _compare(result: Audit, party: str, path: Path, found: str | None, signed: str | None) -> None:
@@ -48,9 +58,13 @@ def _check_summary(
         delta = result.agreement.plan.privacy.delta if result.private else None
         for ledger in sound:
             claim, epsilon = summary["sites"][ledger.party], ledger.result.epsilon
-            if not same_epsilon(claim["epsilon"], epsilon) or claim["delta"] != delta:
+            if not same_figure(claim["epsilon"], epsilon) or claim["delta"] != delta:
                 reason = f"it gives {claim}, but the ledger's epsilon is {epsilon}."
                 faults.append((ledger.party, reason))
+        if result.private and "guarantee" in summary and len(sound) == len(result.sites):
+            due = max((s.guarantee or 0 for s in result.sites.values() if s.spends), default=0)
+            if not same_figure(summary["guarantee"], due):
+                faults.append((log.party, f"it gives another guarantee than the ledgers' {due}."))
         if summary["rounds"] != log.close.rounds:
             reason = f"it gives {summary['rounds']} rounds, and the log {log.close.rounds}."
             faults.append((log.party, reason))

@@ -8,19 +8,25 @@ from dp.terms import Terms
 from veilfed.audit.entries import SITE_ENTRY, Approval, Enter, SiteClose, Spend
 from veilfed.audit.findings import SiteAudit, Spent
 from veilfed.audit.reading import SignedFile
-from veilfed.federation.quorum import quorum_for
+from veilfed.federation.terms import site_terms
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.folder import RunFolder
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
 TOLERANCE = 1e-4
+_MECHANISM_FIELDS = {
+    "records": "records",
+    "sensitivity": "sensitivity",
+    "sampling_rate": "sampling rate",
+    "noise_shares": "number of noise shares",
+}
 
 
 class _Breach(Exception):
     """A signed entry that the plan or the entries before it do not allow."""
 
 
-def same_epsilon(recorded: object, recomputed: float | None) -> bool:
+def same_figure(recorded: object, recomputed: float | None) -> bool:
     if not isinstance(recorded, int | float) or recomputed is None:
         return recorded is recomputed
     return math.isclose(recorded, recomputed, rel_tol=TOLERANCE, abs_tol=1e-9)
@@ -38,6 +44,7 @@ class SiteLedger(SignedFile):
         self.entered = (0, 0)
         self.close: SiteClose | None = None
         self._retried: set[tuple[int, int]] = set()
+        self.signed: dict[tuple[int, int], Spend] = {}
         self._may_spend = False
         for entry in self.entries(SITE_ENTRY):
             try:
@@ -72,26 +79,26 @@ class SiteLedger(SignedFile):
         plan, privacy = agreement.plan, agreement.plan.privacy
         if (entry.run, entry.roster) != (agreement.digest, agreement.roster.digest):
             raise _Breach("this is the ledger of another run: it approves another plan or roster")
-        honest = quorum_for(plan, agreement.roster.sites).honest if plan.shares_noise else 1
-        sensitivity = privacy.clip * (2 if plan.unit == "site" else 1)
-        compared = {
+        planned = site_terms(plan, agreement.roster.sizes, self.party)
+        compared: dict[str, tuple[object, object]] = {
             "site": (entry.site, self.party),
             "unit": (entry.unit, plan.unit),
             "simulated": (entry.simulated, agreement.simulated),
             "privacy": (terms.private, privacy.enabled),
             "delta": (terms.delta, privacy.delta),
-            "the sensitivity": (terms.train.sensitivity, sensitivity),
-            "the number of noise shares": (terms.train.noise_shares, honest),
-            "the records trained on": (terms.train.records, "train"),
+            "the steps a round": (terms.steps, planned.steps),
+            "a validation release": (bool(terms.validation), bool(planned.validation)),
         }
-        if terms.validation:
-            validation = terms.validation.records, terms.validation.noise_shares
-            compared["the validation mechanism"] = validation, ("validation", 1)
-        if plan.unit == "site":
-            compared["the sampling rate"] = terms.train.sampling_rate, 1
-        for name, (approved, planned) in compared.items():
-            if approved != planned:
-                raise _Breach(f"the approval gives {name} as {approved!r}, not {planned!r}")
+        # The noise and the cap may differ, as long as they keep the plan's epsilon.
+        for own, due in ((terms.train, planned.train), (terms.validation, planned.validation)):
+            if own and due:
+                compared |= {
+                    f"the {name} of {due.records} releases": (getattr(own, key), getattr(due, key))
+                    for key, name in _MECHANISM_FIELDS.items()
+                }
+        for name, (approved, expected) in compared.items():
+            if approved != expected:
+                raise _Breach(f"the approval gives {name} as {approved!r}, not {expected!r}")
         if not all(1 <= n <= MAX_STEPS for n in (terms.cap, terms.steps, terms.validate_every)):
             raise _Breach("the approval's cap, steps or validation interval is out of range")
         guarantee = terms.guarantee
@@ -133,13 +140,13 @@ class SiteLedger(SignedFile):
             "fallback_epsilon": (entry.fallback_epsilon, result.fallback),
         }
         for name, (recorded, recomputed) in figures.items():
-            if not same_epsilon(recorded, recomputed):
+            if not same_figure(recorded, recomputed):
                 raise _Breach(
                     f"round {entry.round} records {name} {recorded}, but it comes to {recomputed}"
                 )
         if entry.delta != terms.delta:
             raise _Breach(f"it records delta {entry.delta:g}, and {terms.delta:g} was approved")
-        result.steps, result.epsilon = steps, epsilon
+        result.steps, result.epsilon, self.signed[entry.when] = steps, epsilon, entry
         result.spends.append(
             Spent(
                 entry.round,
@@ -155,6 +162,7 @@ class SiteLedger(SignedFile):
                 entry.signals.cosine,
                 entry.quality,
                 entry.lowered_by,
+                engine=entry.engine,
             )
         )
 
@@ -168,5 +176,5 @@ def _check_releases(
         raise _Breach("it goes past the approved number of releases or steps")
     if entry.left and not taken["train"]:
         raise _Breach("an update left the site, but no training step is recorded")
-    if entry.signals.accuracy is not None and not taken["validation"]:
+    if (entry.signals.accuracy, entry.signals.counts) != (None, None) and not taken["validation"]:
         raise _Breach("an accuracy left the site, but no validation release is recorded")

@@ -107,9 +107,9 @@ def sites_table(audit: Audit) -> Table:
     caption = "Failed counts the releases that entered no model."
     if audit.private:
         caption = (
-            "Epsilon is the larger of training and validation, which use different records. The "
-            "guarantee is the epsilon of all the releases that the site approved, and is the "
-            f"figure to quote. {caption}"
+            "The guarantee is the epsilon of all the releases that the site approved. Epsilon is "
+            "that of the releases so far: the larger of training and validation, which use "
+            f"different records. {caption}"
         )
     if "Fallback" in records[0]:
         caption += " Fallback is the guarantee if more sites collude than the plan allows for."
@@ -180,6 +180,7 @@ def history_table(account: Balance) -> Table:
             entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
             "key" in entry and f"key {entry['key'][:16]}",
             "unit" in entry and f"per {entry['unit']}",
+            entry.get("id") and f"by {entry['id']!r}",
             ", ".join(f"{key}={least}" for key, least in entry.get("policy", {}).items()),
             *(entry.get(name) for name in ("group", "purpose", "reason")),
         ]

@@ -139,6 +139,14 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
     log = CoordinatorLog(result.agreement, folder)
     for ledger in ledgers:
         log.cross_check(ledger)
+    # With a site's own folder, the other sites' figures come from the coordinator's copies.
+    rest = result.agreement.roster.sites.keys() - result.sites.keys()
+    copies = [SiteLedger(result.agreement, folder, site) for site in sorted(rest)]
+    for copy in copies:
+        log.cross_check(copy)
+        result.problems += copy.problems
+    log.check_figures([*ledgers, *copies])
+    result.notes += log.notes
     if not log.length:
         log.fall_short("this is no site's own folder, and a coordinator starts its log at once")
     if folder.summary.exists() and not log.close:
@@ -160,7 +168,7 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
 def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> None:
     result.ending = ledger.result.closed
     if ledger.close:
-        check_model(result, ledger.party, folder, ledger.close.model)
+        check_model(result, ledger.party, folder, ledger.close.model, ledger.close.keyed)
     if ledger.close or ledger.problems:
         return
     if folder.model.exists():

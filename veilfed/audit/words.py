@@ -8,13 +8,15 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from dp.terms import Terms
-from veilfed.audit.membership import most_found
+from veilfed.audit.membership import at_most, most_found, site_guarantees
 from veilfed.federation.quorum import Quorum, quorum_for
 from veilfed.federation.terms import site_terms
 from veilfed.plan.plan import Plan
 from veilfed.runs.agreement import Agreement
+from veilfed.strategies.registry import WEIGHTINGS, weighting_class
 
 UNITS = {
     "record": "one record",
@@ -63,7 +65,7 @@ def describe(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> De
     quorum = quorum_for(plan, sizes)
     fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
     return Description(
-        _warnings(plan, sizes, quorum, fallback),
+        plan_warnings(plan, sizes, terms),
         _work(plan),
         _guarantee(plan, terms),
         _leaves(plan),
@@ -77,19 +79,24 @@ def simulated(plan: Plan) -> str:
         return "This is a simulation. One machine held all the data."
     return (
         "This is a simulation. One machine held all the data, and the noise follows from a known "
-        "seed, so nobody was protected. Test metrics, and settings chosen by comparing runs, lie "
+        "seed, so nobody was protected: the seed in run.json undoes the noise. "
+        "Test metrics, and settings chosen by comparing runs, lie "
         "outside the guarantee."
     )
 
 
-def weighting_rule(plan: Plan) -> str | None:
-    """The name of the rule, or None where only the user's own strategy knows it."""
-    strategy = plan.aggregation.strategy
-    if plan.unit == "site":
-        return "size"
-    if plan.aggregation.weights or plan.aggregation.own_strategy:
-        return plan.aggregation.weights
-    return strategy if strategy.startswith("feddaaw") else "size"
+def privacy_line(simulated: bool, guarantee: float, delta: float) -> str:
+    figures = f"epsilon {rounded_up(guarantee)} a site, delta {delta:g}"
+    if simulated:
+        return (
+            "Privacy: none. This is a simulation, and the seed in its folder undoes the noise. "
+            f"Deployed, the same noise gives {figures}."
+        )
+    return f"Privacy: {figures}."
+
+
+def weighting_rule(plan: Plan) -> str:
+    return next(name for name, rule in WEIGHTINGS.items() if rule is weighting_class(plan))
 
 
 def count(number: int, noun: str) -> str:
@@ -112,8 +119,9 @@ def rounded_up(epsilon: float | None) -> str:
     return "none" if epsilon is None else f"{math.ceil(round(epsilon * 1000, 6)) / 1000:.3f}"
 
 
-def _warnings(plan: Plan, sizes: Mapping[str, int], quorum: Quorum, fallback: float) -> list[str]:
-    privacy, warnings = plan.privacy, []
+def plan_warnings(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> list[str]:
+    privacy, quorum, warnings = plan.privacy, quorum_for(plan, sizes), []
+    fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
     update = "noised update" if privacy.enabled else "update"
     if not privacy.enabled:
         warnings.append(NO_PRIVACY)
@@ -126,9 +134,9 @@ def _warnings(plan: Plan, sizes: Mapping[str, int], quorum: Quorum, fallback: fl
         )
     if fallback:
         warnings.append(
-            f"The noise is shared. If the coordinator colludes with more than "
-            f"{count(quorum.colluders, 'site')}, epsilon is up to {rounded_up(fallback)} "
-            f"rather than {privacy.epsilon:g}."
+            f"The noise is shared. If {quorum.colluders + 1} or more sites collude, with or "
+            f"without the coordinator, epsilon is up to {rounded_up(fallback)} rather than "
+            f"{privacy.epsilon:g}."
         )
     units = len(sizes) if plan.unit == "site" else max(sizes.values())
     if privacy.enabled and privacy.delta * units >= 1:
@@ -170,15 +178,16 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
         "Epsilon limits how much that can change what others see: the smaller, the more private. "
         f"Delta{odds} is a small allowance beyond that limit.",
     ]
-    found = math.ceil(100 * most_found(privacy.epsilon, privacy.delta, 0.01))
-    if found < 100:
+    sites = site_guarantees(terms) or [[(privacy.epsilon, privacy.delta)]]
+    found = at_most(partial(most_found, false_alarms=0.01), sites)
+    if found != "100.0%":
         sentences.append(
-            f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1 in 100 of "
-            f"those that were not, finds at most {found} in 100 of those that were."
+            f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1.0% of "
+            f"those that were not, finds at most {found} of those that were."
         )
     else:
         sentences.append(
-            f"By itself, so large an epsilon hardly limits a test for one {plan.unit}'s presence."
+            f"So large an epsilon hardly limits a test for one {plan.unit}'s presence."
         )
     if terms:
         sentences.append(
@@ -189,6 +198,8 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
         "The guarantee is per site: someone with records at two sites pays twice, so for that "
         "person the two epsilons add up."
     )
+    if plan.unit == "person":
+        sentences.append(f"Each computation reads at most {plan.most_rows} of a person's rows.")
     if plan.unit == "record":
         sentences.append("Someone with several records at one site is protected less than this.")
     return sentences
@@ -219,15 +230,14 @@ def _leaves(plan: Plan) -> list[str]:
             f"{plan.privacy.validation_share:.0%} of its {plan.unit}s that it keeps for "
             "validation, and the accuracy and the weight that follow from them."
         )
-    if rule != "size" and not plan.shares_noise:
+    if rule != "size" and not plan.one_step_rounds:
         leaves.append(
-            f"{'If the strategy asks for it, one' if rule is None else 'One'} number for how far "
-            f"{'private ' if private else ''}training turned the model's first layer (a cosine)."
+            f"One number for how far {'private ' if private else ''}training turned the model's "
+            "first layer (a cosine)."
         )
-    if rule in ("feddaaw-paper", None):
+    if rule == "feddaaw-paper":
         leaves.append(
-            f"{'If the strategy asks for it, the' if rule is None else 'The'} load on its "
-            "processor and memory, with no noise and outside any guarantee."
+            "The load on its processor and memory, with no noise and outside any guarantee."
         )
     leaves.append("Its signed ledger, with the approver's name and the purpose, and masking keys.")
     return leaves
@@ -243,10 +253,10 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         )
     elif plan.privacy.enabled:
         trust.append(
-            f"For epsilon, that at most {count(quorum.colluders, 'site')} will side with the "
-            f"coordinator. Each site adds 1/{quorum.honest} of the noise's variance and counts on "
-            "the others for the rest."
-            + (f" If more do, the fallback epsilon is {rounded_up(fallback)}." if fallback else "")
+            f"For epsilon, that no {quorum.colluders + 1} sites collude, with or without the "
+            f"coordinator. Each site sees the result, adds 1/{quorum.honest} of the noise's "
+            "variance and counts on the others for the rest."
+            + (f" If they do, the fallback epsilon is {rounded_up(fallback)}." if fallback else "")
         )
     if plan.aggregation.protection != "none":
         trust.append(
@@ -286,8 +296,13 @@ def _unprotected(plan: Plan) -> list[str]:
         "The coordinator sees who took part in each round and when, and each site's ledger with "
         "its signals and weight. The other sites see a summary of those signals.",
         f"{holders} {result}, and with it whatever holds for the population as a whole.",
-        "Anyone on the network sees the sizes and timing of messages. How long a site takes to "
-        "answer depends on its records, and nothing hides that.",
+        "Anyone on the network sees the sizes and timing of messages. "
+        + (
+            "A site waits, so that the time of its answer follows from its declared size. An "
+            "answer that is late all the same can tell of its records; the site counts those."
+            if plan.privacy.enabled
+            else "How long a site takes to answer depends on its records."
+        ),
         "Nothing here stops a site from sending a false update to spoil the result, or the "
         "coordinator from ending the run.",
     ]

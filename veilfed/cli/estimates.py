@@ -41,7 +41,7 @@ def require_out(plan: Path, out: Path | None) -> Path:
 
 
 def show(results: Mapping[str, Any], as_json: bool) -> None:
-    from veilfed.audit.words import rounded_up
+    from veilfed.audit.words import privacy_line
 
     if as_json:
         print(json.dumps(results, indent=2))
@@ -54,11 +54,8 @@ def show(results: Mapping[str, Any], as_json: bool) -> None:
     if results["epsilon"] is None:
         lines.append("Privacy: none. This run added no noise.")
     else:
-        lines.append(
-            f"Privacy: epsilon {rounded_up(results['epsilon'])} a site, "
-            f"delta {results['delta']:g}. Brackets hold {results['confidence']:.0%} intervals "
-            "for the noise."
-        )
+        lines.append(privacy_line(results["simulated"], results["epsilon"], results["delta"]))
+        lines.append(f"Brackets hold {results['confidence']:.0%} intervals for the noise.")
     console.print(text("\n".join(lines)))
 
 

@@ -23,7 +23,7 @@ def evaluate(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """A finished model's accuracy, AUC and calibration at the sites, measured privately."""
+    """Read a run's private accuracy, AUC and calibration, or simulate one from a plan."""
     if source.is_dir():
         return show(read_finished(source, out, model, by, seed, settings), as_json)
     out = require_out(source, out)

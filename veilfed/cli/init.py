@@ -23,10 +23,14 @@ def init(
         typer.Option(help="The decimal mark (task.decimal), where the file leaves it unclear."),
     ] = None,
     sheet: Annotated[str | None, typer.Option(help="A workbook's sheet (task.sheet).")] = None,
+    separator: Annotated[
+        str | None, typer.Option(help="What stands between cells (task.separator), if in doubt.")
+    ] = None,
 ) -> None:
     """Draft a plan on standard output from a public sample."""
     from veilfed.data.draft import draft_plan
 
     names = [name.strip() for name in header.split(",")] if header else None
     # As bytes: a plan is UTF-8, whatever the terminal's encoding.
-    sys.stdout.buffer.write(draft_plan(sample, label, kind, names, decimal, sheet).encode())
+    draft = draft_plan(sample, label, kind, names, decimal, sheet, separator)
+    sys.stdout.buffer.write(draft.encode())

@@ -33,7 +33,7 @@ class Progress:
 
 
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
-    from veilfed.audit.words import rounded_up
+    from veilfed.audit.words import privacy_line
 
     finished = summary["status"] == "finished"
     lines = [
@@ -49,8 +49,7 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             lines.append(f"{title} on each site's own data: {across['metric']} {figures}")
     spent = [site for site in summary["sites"].values() if site["epsilon"] is not None]
     if spent:
-        most = rounded_up(max(site["epsilon"] for site in spent))
-        lines.append(f"Privacy: epsilon at most {most} a site, delta {spent[0]['delta']:g}")
+        lines.append(privacy_line(summary["simulated"], summary["guarantee"], spent[0]["delta"]))
     else:
         lines.append("Privacy: none. This run added no noise.")
     if summary["overflowed"]:

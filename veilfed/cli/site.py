@@ -1,6 +1,5 @@
 """`veilfed site`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -41,8 +40,6 @@ def site(
                 on_pass=lambda line: console.print(text("ok ", "green"), text(line)),
             )
             return
-        # Counts of missing or clamped values belong to --check, not to a service's journal.
-        logging.getLogger("veilfed.data").setLevel(logging.ERROR)
         end = run_site(plan, roster, data=data, connect=connect, proxy=proxy, wait=wait, home=home)
     console.print(text(f"The run {end['state']}, after {end['round']} of {end['rounds']} rounds."))
     console.print(text(f"The model and this site's ledger are in {end['folder']}"))

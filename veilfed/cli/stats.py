@@ -11,7 +11,7 @@ def stats(
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
-    """Private counts, means, histograms and quantiles of the sites' columns."""
+    """Read a run's private counts, means and quantiles, or simulate one from a plan."""
     if source.is_dir():
         return show(read_finished(source, out, seed, settings), as_json)
     out = require_out(source, out)

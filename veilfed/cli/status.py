@@ -53,11 +53,15 @@ def _home_lines(home: dict[str, Any]) -> Iterator[str]:
         yield f"  Left for {group}: {_amount(left)}"
     if home["released_without_privacy"]:
         yield "A run without privacy has released results, which no budget describes."
+    if home["mixed_units"]:
+        yield home["mixed_units"]
     yield "Least accepted: " + ", ".join(f"{key} {least}" for key, least in home["policy"].items())
     for run in home["runs"]:
         yield ""
         yield from _run_lines(run)
         yield f"  Charged: {_amount(run['charged']) if run['charged'] else 'nothing'}"
+        if run["overruns"]:
+            yield f"  Answers that came late, and so can tell of records: {run['overruns']:,}"
 
 
 def _run_lines(run: dict[str, Any]) -> Iterator[str]:

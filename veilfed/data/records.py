@@ -4,8 +4,11 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from veilfed.errors import VeilfedError
 
 Inputs = np.ndarray | dict[str, np.ndarray]
 InputShape = tuple[int, ...] | dict[str, tuple[int, ...]]
@@ -27,8 +30,16 @@ def shape_of(inputs: Inputs) -> InputShape:
 def join_inputs(parts: Sequence[Inputs]) -> Inputs:
     first = parts[0]
     if isinstance(first, dict):
-        return {name: np.concatenate([part[name] for part in parts]) for name in first}
-    return np.concatenate(parts)  # type: ignore[arg-type]
+        return {name: _joined([part[name] for part in parts]) for name in first}
+    return _joined(parts)
+
+
+def _joined(arrays: Sequence[Any]) -> np.ndarray:
+    if len({array.dtype == np.uint8 for array in arrays}) > 1:
+        raise VeilfedError(
+            "Some of the data is uint8, which is divided by 255, and some is not. Give one type."
+        )
+    return np.concatenate(arrays)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +66,12 @@ class Records:
     @cached_property
     def unit_starts(self) -> np.ndarray:
         """The first row of each unit."""
-        if self.persons is None:
-            return np.arange(len(self))
-        return np.unique(self.persons, return_index=True)[1]
+        return np.arange(len(self)) if self.persons is None else self._unit_edges[:-1]
+
+    @cached_property
+    def _unit_edges(self) -> np.ndarray:
+        assert self.persons is not None
+        return np.append(np.unique(self.persons, return_index=True)[1], len(self))
 
     @cached_property
     def owners(self) -> np.ndarray | None:
@@ -77,13 +91,27 @@ class Records:
             None if self.persons is None else self.persons[rows],
         )
 
-    def select_units(self, units: np.ndarray) -> "Records":
-        """The rows of these units, given as distinct indices or as one flag a unit."""
-        if self.owners is None:
+    def select_units(
+        self, units: np.ndarray, most_rows: int | None = None, uniforms: np.ndarray | None = None
+    ) -> "Records":
+        """The rows of these units, given as distinct indices or as one flag a unit.
+
+        Of a person with more than `most_rows`, that many are taken, evenly spaced from a start that
+        the person's number in `uniforms` picks. Each row has the same chance, and the time does not
+        depend on how many there are.
+        """
+        if self.persons is None:
             return self.select_rows(units)
-        chosen = np.zeros(self.units, dtype=bool)
-        chosen[units] = True
-        return self.select_rows(chosen[self.owners])
+        units = np.flatnonzero(units) if units.dtype == bool else np.sort(units)
+        starts, stops = self._unit_edges[units], self._unit_edges[units + 1]
+        counts = stops - starts
+        kept = np.minimum(counts, most_rows or counts)
+        offsets = np.zeros_like(counts) if uniforms is None else (uniforms * counts).astype(int)
+        each = np.arange(len(units)).repeat(kept)
+        places = np.arange(len(each)) - (kept.cumsum() - kept)[each]
+        return self.select_rows(
+            starts[each] + (places * counts[each] + offsets[each]) // kept[each]
+        )
 
     def digest(self) -> str:
         """Changes with any value, so that a site can refuse to resume on other data."""

@@ -3,6 +3,7 @@
 from dp.account import Balance, Budget, Reservation
 from dp.errors import AccountError, BudgetError
 from protocol.certificates import check_dates
+from veilfed.audit.coverage import charged_units, unit_name
 from veilfed.deployment.home import Home, Place, checked_note, person
 from veilfed.deployment.policy import Policy
 from veilfed.deployment.rosters import SPOKEN_DIGITS, agree, spoken
@@ -10,6 +11,8 @@ from veilfed.errors import VeilfedError
 from veilfed.federation.site_ledger import Approval, open_ledger
 from veilfed.federation.terms import site_terms
 from veilfed.plan.loading import PlanSource
+from veilfed.plan.plan import Plan
+from veilfed.plan.task import comparable
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.owner import open_own_folder
 
@@ -67,7 +70,7 @@ class Review:
             policy = Policy.from_fields(balance.policy)
             policy.check(self.agreement)
             if self._cost and policy.units == "same":
-                _check_unit(balance, self.agreement.plan.unit, self._group)
+                _check_unit(self._home, balance, self.agreement.plan, self._group)
             balance.check(self.agreement.roster.nonce, self._cost, self._group)
         except (VeilfedError, AccountError, BudgetError) as error:
             self.refuse(str(error))
@@ -88,24 +91,25 @@ class Review:
             )
         self.check()
         nonce, run = self.agreement.roster.nonce, self.agreement.digest
-        account, unit = self._home.open_account(), self.agreement.plan.unit
-        account.reserve(nonce, run, self._cost, unit, self._who, purpose, self._group)
+        account, plan = self._home.open_account(), self.agreement.plan
+        account.reserve(
+            nonce, run, self._cost, plan.unit, self._who, purpose, self._group, plan.task.id
+        )
         folder = self._home.run(run)
         open_own_folder(folder, self.agreement, self._home.identity)
         approval = Approval(self._who, purpose)
         open_ledger(self.agreement, self._home.identity, folder, self._terms, approval)
 
 
-def _check_unit(balance: Balance, unit: str, group: str | None) -> None:
-    """A cost per record and one per person add up to neither. One per site holds for both."""
-    for run in balance.runs.values():
-        same_people = group is None or run.group in (None, group)
-        if run.cost and run.counts and same_people and {run.unit, unit} == {"record", "person"}:
+def _check_unit(home: Home, balance: Balance, plan: Plan, group: str | None) -> None:
+    """Costs for different units add up to a guarantee for neither. One per site holds for all."""
+    unit = unit_name(plan.unit, plan.task.id)
+    for run, other in charged_units(home, balance, group).items():
+        if plan.unit != "site" and comparable(other) != comparable(unit):
             raise VeilfedError(
-                f"The plan protects one {unit}, and run {run.run[:16]} protects one {run.unit}, so "
-                f"their costs do not add up to a guarantee for either. Ask for a plan per "
-                f"{run.unit}. If each person has one record here, the two are the same: allow it "
-                "with `veilfed account --policy units=mixed`."
+                f"The plan protects one {unit}, and run {run[:16]} protects one {other}, so their "
+                f"costs do not add up to a guarantee for either. Ask for a plan per {other}. If "
+                "the two are the same here, allow it with `veilfed account --policy units=mixed`."
             )
 
 

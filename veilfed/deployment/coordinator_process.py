@@ -28,7 +28,7 @@ from veilfed.runs.folder import RunFolder
 
 # One round's noised accuracy swings widely at small sites, so the status shows a mean.
 AVERAGED_ACCURACIES = 10
-LOGGED_FIELDS = ("round", "attempt", "reason", "validation_accuracy", "test", "seconds")
+LOGGED_FIELDS = ("round", "attempt", "reason", "validation_accuracy", "test")
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def run_coordinator(
     check_seconds(deadline=deadline, gather=gather, wait=wait)
     identity, agreement, address = (
         Home.at(home).identity,
-        agree(plan, roster),
+        agree(plan, roster, RunFolder(Path(out))),
         Address.parse(listen),
     )
     check_coordinator(identity, agreement.roster)

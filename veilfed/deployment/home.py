@@ -3,7 +3,7 @@
 import getpass
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from dp.account import Account, Balance
 from protocol.keys import Identity, verify_signature
+from protocol.roster import Roster
 from veilfed import SOFTWARE
 from veilfed.audit.coverage import covering_balance
 from veilfed.errors import VeilfedError
@@ -49,6 +50,20 @@ class Home(HomeFolder):
         folder = self.path / "private" / self.run(digest).path.name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
+
+    def count_overrun(self, digest: str) -> None:
+        """The count depends on records, so it is kept among the secrets: one byte for each."""
+        with suppress(OSError), (self.private_folder(digest) / "overruns").open("ab") as file:
+            file.write(b".")
+
+    def overruns(self, digest: str) -> int:
+        path = self.path / "private" / self.run(digest).path.name / "overruns"
+        return path.stat().st_size if path.exists() else 0
+
+    def begun_run(self, roster: Roster) -> RunFolder | None:
+        """The folder of the run that this site approved with this roster."""
+        runs = self.open_account().balance().runs if self.account.exists() else {}
+        return self.run(runs[roster.nonce].run) if roster.nonce in runs else None
 
     def account_as(self, identity: Identity) -> Account:
         key = identity.card.signing_key

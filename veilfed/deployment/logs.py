@@ -48,7 +48,7 @@ class EventFile(RotatingFileHandler):
     def format(self, record: logging.LogRecord) -> str:
         event = {
             "version": 1,
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="seconds"),
             "level": record.levelname.lower(),
             "event": record.getMessage(),
         }

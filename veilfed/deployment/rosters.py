@@ -1,8 +1,9 @@
 """The organiser's roster, and the agreement that each party works out from it and the plan."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from protocol.certificates import check_dates
 from protocol.errors import ProtocolError
@@ -16,6 +17,7 @@ from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.files import read_text, write_atomically
+from veilfed.runs.folder import RunFolder
 
 # 128 bits: an organiser who searches for two agreements that read alike needs 2^64 tries.
 SPOKEN_DIGITS = 32
@@ -42,8 +44,22 @@ def make_roster(
     return agreement.digest
 
 
-def agree(plan: PlanSource, roster: Place) -> Agreement:
-    return _agreement(load_plan(plan), read_roster(roster))
+def agree(plan: PlanSource, roster: Place, begun: RunFolder | None = None) -> Agreement:
+    """A run that another release began in the folder `begun` keeps that release's defaults."""
+    stated = load_plan(plan)
+    agreement = _agreement(stated, read_roster(roster))
+    if begun is None or not begun.holds_run or begun.begun_by_this_release():
+        return agreement
+    stored = replace(begun.read_agreement(), folder=stated.folder)
+    same = (stored.roster.digest, stored.files) == (agreement.roster.digest, agreement.files)
+    values = stated.model_dump(mode="json", exclude_unset=True)
+    return stored if same and _within(values, stored.plan.model_dump(mode="json")) else agreement
+
+
+def _within(stated: Any, stored: Any) -> bool:
+    if not (isinstance(stated, dict) and isinstance(stored, dict)):
+        return stated == stored
+    return all(key in stored and _within(value, stored[key]) for key, value in stated.items())
 
 
 def read_roster(path: Place) -> Roster:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,18 @@ from protocol.dialing import Dialer
 from protocol.errors import ProtocolError
 from protocol.link import Packet
 from veilfed.data.loading import load_records
+from veilfed.data.records import Records
 from veilfed.deployment.approval import approval_for, is_withdrawn, member_name, reservation_for
 from veilfed.deployment.connection import check_seconds, dialer_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.jobs import job_for, own_learner
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.policy import Policy
-from veilfed.deployment.rosters import agree
+from veilfed.deployment.rosters import agree, read_roster
 from veilfed.deployment.status import ENDED_EARLY, FINISHED, Status, reporting, spending
 from veilfed.errors import VeilfedError
 from veilfed.federation.outcome import save_outcome
+from veilfed.federation.pacing import Pacer, Unpaced, loading_allowance
 from veilfed.federation.site import Site
 from veilfed.plan.loading import PlanSource
 from veilfed.runs.agreement import Agreement
@@ -64,7 +67,8 @@ def run_site(
     place of the plan's. The site gives up after `wait` seconds without a coordinator.
     """
     check_seconds(wait=wait)
-    place, agreement = Home.at(home), agree(plan, roster)
+    place = Home.at(home)
+    agreement = agree(plan, roster, place.begun_run(read_roster(roster)))
     dialer = dialer_for(place.identity, agreement, connect, proxy)
     folder = _approved_folder(place, agreement)
     with running_in(folder), events_to(EventFile(folder)):
@@ -84,16 +88,19 @@ def check_site(
     on_pass: Callable[[str], None] = lambda line: None,
 ) -> None:
     """Try all that `run_site` needs, in turn, and raise at the first fault. Spends nothing."""
-    place, agreement = Home.at(home), agree(plan, roster)
+    place = Home.at(home)
+    agreement = agree(plan, roster, place.begun_run(read_roster(roster)))
     dialer = dialer_for(place.identity, agreement, connect, proxy)
     name = member_name(place, agreement)
     on_pass(f"Keys: the roster holds the card of {name}, and the certificates are in date.")
-    records = load_records(data, agreement.plan.task, agreement.plan.folder)
+    pacer = _pacer_for(agreement, lambda: None)
+    records = _load(data, agreement, name, pacer)
     unit = "people" if agreement.plan.task.id else "records"
     declared = agreement.roster.sizes[name]
     on_pass(f"Data: {records.units:,} {unit} fit the plan. The roster declares {declared:,}.")
-    learner = own_learner(job_for(agreement, model, loss), name)
-    sample = learner.prepare(records.select_units(np.arange(min(records.units, CHECKED_UNITS))))
+    learner = own_learner(job_for(agreement, model, loss, name), name)
+    sample = records.select_units(np.arange(min(records.units, CHECKED_UNITS)), 1)
+    sample = learner.prepare(sample)
     learner.gradient_sum(learner.start(), sample, agreement.plan.privacy.clip, 0)
     if sample.units and getattr(learner, "left_out", 0) == sample.units:
         raise VeilfedError(
@@ -103,8 +110,20 @@ def check_site(
     on_pass(f"Model: a trial step over {learner.start().size:,} parameters ran, and was discarded.")
     _approved_folder(place, agreement)
     on_pass("Approval: this run is approved.")
+    pacer.wait()
     dialer.check()
     on_pass(f"Connection: the coordinator at {dialer.address} accepts this site.")
+
+
+def _pacer_for(agreement: Agreement, on_overrun: Callable[[], None]) -> Unpaced:
+    return Pacer(on_overrun) if agreement.plan.privacy.enabled else Unpaced()
+
+
+def _load(data: Any, agreement: Agreement, site: str, pacer: Unpaced) -> Records:
+    plan = agreement.plan
+    rows = agreement.roster.sizes[site] * (plan.most_rows or 1)
+    with pacer.working(loading_allowance(plan.task, rows)):
+        return load_records(data, plan.task, plan.folder)
 
 
 def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
@@ -128,9 +147,10 @@ class _SiteProcess:
         self._folder = folder = home.run(agreement.digest)
         self._last_spend = home.last_spend_file(agreement.digest)
         self._last_spend.parent.mkdir(exist_ok=True)
-        records = load_records(data, agreement.plan.task, agreement.plan.folder)
-        self._job = job_for(agreement, model, loss)
-        learner = own_learner(self._job, home.identity.name)
+        pacer = _pacer_for(agreement, partial(home.count_overrun, agreement.digest))
+        records = _load(data, agreement, home.identity.name, pacer)
+        self._job = job_for(agreement, model, loss, home.identity.name)
+        self._learner = learner = own_learner(self._job, home.identity.name)
         balance, private = home.open_account().balance(), home.private_folder(agreement.digest)
         self._site = site = Site(
             self._job,
@@ -142,6 +162,7 @@ class _SiteProcess:
             on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner, private),
             private=private,
             learner=None if learner is self._job.learner else learner,
+            pacer=pacer,
         )
         if self._last_spend.exists():
             site.ledger.check_shown(self._last_spend.read_bytes())
@@ -159,12 +180,13 @@ class _SiteProcess:
 
         def look() -> Status:
             with suppress(OSError, DpError):  # the next request meets the same fault, and stops
-                if self._withdrawn():
+                if self._site.misfit or self._withdrawn():
                     client.stop()
             connected = [self._agreement.roster.coordinator.name] if client.connected else []
             return self._status() | {"connected": connected}
 
-        log.info("started", extra={"run": self._agreement.digest, "releases": gate.releases})
+        started = {"run": self._agreement.digest, "releases": gate.releases}
+        log.info("started", extra=started | {"engine": self._learner.engine})
         with reporting(self._folder, look):
             try:
                 goodbye = client.serve(self._handle)
@@ -173,8 +195,8 @@ class _SiteProcess:
                     raise
             if not gate.closed:
                 raise VeilfedError(
-                    WITHDRAWN
-                    if goodbye is None
+                    self._site.misfit or WITHDRAWN
+                    if goodbye is None or self._site.misfit
                     else f"The run ended ({goodbye!r}) before this site had the final model. Ask "
                     "the organiser to start the coordinator once more, then run this again."
                 )
@@ -184,7 +206,8 @@ class _SiteProcess:
         private = RunFolder(self._home.private_folder(self._agreement.digest))
         if (personal := private.personal_model(private=False)).exists():
             status["unshareable_model"] = str(personal)
-        return status | {"folder": str(self._folder.path)}
+        overruns = self._home.overruns(self._agreement.digest)
+        return status | {"folder": str(self._folder.path), "overruns": overruns}
 
     def _handle(self, request: Packet) -> Packet:
         self._stop_if_withdrawn()

@@ -10,7 +10,7 @@ from typing import Any
 from dp.account import Reservation
 from dp.ledger import Entry
 from protocol.certificates import expiry
-from veilfed.audit.coverage import covering_balance
+from veilfed.audit.coverage import covering_balance, mixed_units
 from veilfed.deployment.home import Home, Place, is_running
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
@@ -115,6 +115,7 @@ def _home_status(home: Home) -> Status:
         "left": asdict(balance.left()),
         "groups": {group: asdict(balance.left(group)) for group in balance.groups},
         "released_without_privacy": balance.unbounded,
+        "mixed_units": mixed_units(home, balance),
         "policy": balance.policy,
         "runs": [_reserved_run(home, reservation) for reservation in balance.runs.values()],
     }
@@ -128,4 +129,5 @@ def _reserved_run(home: Home, reservation: Reservation) -> Status:
     if reservation.closed and found["state"] not in (FINISHED, ENDED_EARLY, "missing"):
         found["state"] = "withdrawn"
     charged = reservation.cost if reservation.counts else None
-    return found | {"charged": asdict(charged) if charged else None}
+    overruns = home.overruns(reservation.run)
+    return found | {"charged": asdict(charged) if charged else None, "overruns": overruns}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from veilfed.audit.words import describe
+from veilfed.audit.words import plan_warnings
 from veilfed.data.tasks import task_for
 from veilfed.federation.terms import release_cap, site_terms
 from veilfed.plan.model import LEAST_IMAGE_SIDE, MOST_IMAGE_CHANNELS
@@ -31,7 +31,7 @@ def before_training(agreement: Agreement) -> Iterator[str]:
     if plan.privacy.enabled:
         one_a_size = {size: site for site, size in sizes.items()}.values()
         terms = [site_terms(plan, sizes, site) for site in one_a_size]
-        yield from describe(plan, sizes, terms).warnings
+        yield from plan_warnings(plan, sizes, terms)
     if plan.counts:
         return
     if plan.simulation.test is not None and plan.simulation.test == plan.simulation.data:

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 from dp.randomness import Randomness
-from veilfed import SOFTWARE
 from veilfed.deployment.home import running_in
 from veilfed.errors import VeilfedError
 from veilfed.experiments import advice, sweep_files
@@ -102,7 +101,7 @@ def _inspect(
     base: Plan, rows: list[Row], candidates: list[Settings]
 ) -> tuple[dict[str, str], list[int]]:
     """Find bad input before any run. Returns digests of the inputs, and each row's site count."""
-    inputs = {"plan": _digest(plan_json(base)), "software": SOFTWARE}
+    inputs = {"plan": _digest(plan_json(base))}
     names: dict[str, list[str]] = {}
     counts, idle = [], []
     for row in rows:

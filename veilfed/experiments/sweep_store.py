@@ -1,6 +1,7 @@
 """A sweep's folder, and doing the runs that it lacks."""
 
 import io
+import logging
 import shutil
 import zipfile
 from collections import Counter, deque
@@ -10,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from veilfed import SOFTWARE
 from veilfed.errors import VeilfedError
 from veilfed.experiments.sweep_grid import Run
 from veilfed.experiments.workers import (
@@ -22,6 +24,8 @@ from veilfed.experiments.workers import (
 )
 from veilfed.runs.files import read_json, write_json
 from veilfed.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # A run that takes its worker down this often is the cause, and counts as failed.
@@ -48,6 +52,8 @@ class SweepStore:
         """`inputs` are digests of what the runs depend on. None may differ from an earlier one."""
         marker = self.path / "sweep.json"
         known = read_json(marker, FORMAT_VERSION).get("inputs", {}) if marker.is_file() else {}
+        if known.get("software", SOFTWARE) != SOFTWARE:
+            log.warning("The runs in %s are from %s, and are kept.", self.path, known["software"])
         if changed := [
             name for name, digest in inputs.items() if known.get(name, digest) != digest
         ]:
@@ -56,7 +62,9 @@ class SweepStore:
                 f"{changed[0].partition(':')[0]} differed. Choose a new folder."
             )
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(marker, {"version": FORMAT_VERSION, "inputs": known | inputs})
+        write_json(
+            marker, {"version": FORMAT_VERSION, "inputs": {"software": SOFTWARE} | known | inputs}
+        )
         (self.path / "runs").mkdir(exist_ok=True)
 
     def figures(self, run: Run) -> dict[str, Any] | None:

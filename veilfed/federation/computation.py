@@ -52,6 +52,8 @@ class Computation:
     def run(self, spend: Spend, turn: Turn) -> np.ndarray:
         """The site's vector, encoded but not yet masked. Its signals go on the spend."""
         spend.declare(binding=turn.attempt.binding.hex(), left=[])
+        if engine := self._holding.learner.engine:
+            spend.declare(engine=engine)
         if self._plan.shares_noise:
             return self._with_shared_noise(spend, turn)
         try:

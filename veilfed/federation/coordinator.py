@@ -23,7 +23,7 @@ from veilfed.federation.job import Job
 from veilfed.federation.members import Conversation, Member, Receiver
 from veilfed.federation.results import round_results
 from veilfed.runs.folder import RunFolder
-from veilfed.runs.results import site_models_digest, summary_digest
+from veilfed.runs.results import result_digest, site_models_digest, summary_digest
 
 MAX_FAILURES_IN_A_ROW = 50
 FINISHED = "finished"
@@ -115,7 +115,7 @@ class Coordinator:
         number = self._begun[1] + 1 if self._begun[0] == round_number else 1
         # Logged first: sites never enter an attempt twice, so a restart must know to skip it.
         self._log.append("begin", round=round_number, attempt=number)
-        self._begun, start = (round_number, number), time.perf_counter()
+        self._begun = round_number, number
         chances = self._draw_cohort(available, round_number, number)
         payload = custody.payload()
         attempt = job.attempt(round_number, number, list(chances), payload)
@@ -138,14 +138,14 @@ class Coordinator:
             self._progress.rounds_done = round_number
             self._progress.counted |= {site: list(self._begun) for site in summed.survivors}
             record |= {"outcome": "done", "overflowed": overflowed, "test": self._test_if_due()}
-            record |= round_results(job, [self.members[site] for site in summed.survivors])
+            spends = {site: self.members[site].spend for site in summed.survivors}
+            record |= round_results(job.task, spends)
         record |= {
             "dropped": talk.dropped,
             "epsilons": {site: self.members[site].epsilon for site in attempt.cohort},
             "heads": {site: self.members[site].head for site in attempt.cohort},
             "bytes_up": talk.bytes_up,
             "bytes_down": talk.bytes_down,
-            "seconds": round(time.perf_counter() - start, 4),
         }
         if record["outcome"] == "done":
             self._progress.record = record
@@ -216,6 +216,7 @@ class Coordinator:
             job.learner.save(model, self._folder.model)
         self._hand_out(link)
         delta = job.plan.privacy.delta if job.plan.privacy.enabled else None
+        guarantees = [m.spend["epsilon_guarantee"] for m in self.members.values() if m.spend]
         summary = {
             "status": FINISHED if self._ending == FINISHED else "ended early",
             "reason": self._ending,
@@ -224,6 +225,7 @@ class Coordinator:
             "failed_attempts": self._failed,
             "overflowed": self._progress.record.get("overflowed"),
             "test": self._progress.record.get("test") or self._test(),
+            "guarantee": max(guarantees, default=0.0) if job.plan.privacy.enabled else None,
             "sites": {s: {"epsilon": m.epsilon, "delta": delta} for s, m in self.members.items()},
             "without_model": self._unclosed(),
         }
@@ -233,6 +235,7 @@ class Coordinator:
             reason=self._ending,
             rounds=rounds,
             model=self._folder.model_digest(),
+            result=None if model is None else result_digest(model),
             site_models=site_models_digest(self._folder),
             summary=summary_digest(summary),
             heads={site: member.head for site, member in self.members.items()},
@@ -266,6 +269,7 @@ class Coordinator:
     def _briefing(self, site: str) -> wire.Briefing:
         briefing = self._custody.briefing(site)
         briefing.counted_round, briefing.counted_attempt = self._progress.counted.get(site, (0, 0))
+        briefing.sketch[:] = self._job.sketch
         return briefing
 
     def _test_if_due(self) -> Metrics | None:

@@ -29,6 +29,7 @@ class Keyring:
         self.digest = hashlib.sha256(secret).digest()
         run = job.agreement.digest.encode()
         self._cipher = algorithms.AES(derive_key(secret, run, b"snapshot"))
+        self.digest_key = derive_key(secret, run, b"model digest")
 
     @classmethod
     def generate(cls, job: Job, identity: Identity) -> Self:

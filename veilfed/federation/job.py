@@ -23,6 +23,7 @@ from veilfed.runs.agreement import Agreement
 from veilfed.strategies.base import Strategy
 from veilfed.strategies.learner import Learner
 from veilfed.strategies.registry import COMPRESSORS, strategy_class, weighting_class
+from veilfed.strategies.rehearsal import rehearse
 
 # Room for the weight and other counts after a vector, and for a snapshot's framing.
 PAYLOAD_MARGIN = 4096
@@ -69,6 +70,9 @@ class Job:
         first = self.first_state()
         self.whole_state = StateFormat(first)
         self.site_state = StateFormat(for_sites(first))
+        self.sketch = learner.sketch()
+        if plan.aggregation.own_strategy:
+            rehearse(self.strategy_for(learner), first, local_steps(plan, min(self.sizes.values())))
 
     def strategy_for(self, learner: Learner) -> Strategy:
         return self._strategy_class(self.plan, learner, self._public_records)

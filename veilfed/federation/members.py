@@ -109,7 +109,10 @@ class Member:
         if (entry["round"], entry["attempt"]) != self._entered:
             raise _OutOfPlace
         if self._job.plan.privacy.enabled:
-            check_number("epsilon", entry["epsilon"], 0)
+            for key in ("epsilon", "epsilon_guarantee"):
+                check_number(key, entry[key], 0)
+        for release in entry["releases"]:
+            check_number(release["records"], release["noise_multiplier"], 0)
         if "signals" in entry:
             self.standing = update(self.standing, read_signal(entry["signals"]))
         self.releases, self.spend = self.releases + 1, entry

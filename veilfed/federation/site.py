@@ -1,8 +1,8 @@
 """A site: answers the coordinator's requests, one packet in and one packet out."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from dp.errors import BudgetError
-from dp.gate import Gate
+from dp.gate import Gate, Spend
 from dp.ledger import Entry, signed_entry
 from dp.randomness import Randomness
 from feddaaw.standing import Standing, update
@@ -28,6 +28,7 @@ from veilfed.federation.holding import Holding
 from veilfed.federation.job import Attempt, Job
 from veilfed.federation.memory import Memory, validation_coins
 from veilfed.federation.outcome import Outcome
+from veilfed.federation.pacing import Unpaced
 from veilfed.federation.peer_text import one_line
 from veilfed.federation.signals import read_signal, to_note
 from veilfed.federation.site_ledger import Approval, approved_terms, open_ledger
@@ -35,10 +36,14 @@ from veilfed.federation.state import State, final_model, for_sites
 from veilfed.federation.terms import site_terms
 from veilfed.federation.vectors import VectorFormat
 from veilfed.federation.weights import Weights
+from veilfed.runs.files import write_atomically
 from veilfed.runs.folder import RunFolder
+from veilfed.runs.results import result_digest
 from veilfed.strategies.learner import Learner
 
 MAX_ATTEMPTS_A_ROUND = 10_000
+# Other hardware moves a model's sketch by far less than this share, and other tensors by far more.
+SKETCH_TOLERANCE = 0.1
 
 Payload = bytes | memoryview
 Answer = tuple[wire.Reply, Payload]
@@ -79,6 +84,7 @@ class Site:
         private: Path | None = None,
         learner: Learner | None = None,
         pace: Callable[[int, int], float] = lambda round_number, attempt: 1.0,
+        pacer: Unpaced | None = None,
     ) -> None:
         self.name = identity.name
         self._job, self._identity, self._folder = job, identity, folder
@@ -87,16 +93,21 @@ class Site:
         self.ledger = open_ledger(job.agreement, identity, folder, terms, approval)
         self.gate = Gate(approved_terms(self.ledger), self.ledger)
         self._private = private or folder.path
-        coins = validation_coins(
-            self._private, records.digest(), randomness.derive("coins"), self.gate.releases > 0
-        )
-        holding = Holding(job, self.name, records, learner or job.learner, coins)
+        self._pacer = pacer = pacer or Unpaced()
+        with pacer.working(0):
+            digest = records.digest()
+        spent, own = self.gate.releases > 0, learner or job.learner
+        coins = validation_coins(self._private, digest, randomness.derive("coins"), spent)
+        holding = Holding(job, self.name, records, own, coins, randomness.derive("rows"), pacer)
+        pacer.wait()
         self._strategy = job.strategy_for(learner) if learner else job.strategy
         self._computation = Computation(job, self.name, holding, self._strategy)
         self._standing = Standing()
         for entry in self.ledger.entries():
             self._remember(entry)
         self._open: _Open | None = None
+        # Why this site can take no part, once a briefing has shown that.
+        self.misfit: str | None = None
         self._keyring: tuple[bytes, Keyring] | None = None
 
     def handle(self, packet: Packet) -> Packet:
@@ -204,10 +215,18 @@ class Site:
         turn = Turn(
             attempt, state, now.vectors, now.grid, weights, self._standing, memory, randomness, pace
         )
-        vector = self.gate.release(randomness, partial(self._computation.run, turn=turn))
+
+        def compute(spend: Spend) -> np.ndarray:
+            try:
+                if self._strategy.personalises_each_round:
+                    stream = randomness.derive("own")
+                    self._computation.personal_model(state, memory, attempt.round, stream)
+                return self._computation.run(spend, turn)
+            finally:
+                self._pacer.wait()  # before the ledger notes the time
+
+        vector = self.gate.release(randomness, compute)
         self._remember(self.gate.last_spend)
-        if self._strategy.personalises_each_round:
-            self._computation.personal_model(state, memory, attempt.round, randomness.derive("own"))
         memory.save()
         if not self._job.encrypted:
             now.state = {}
@@ -251,12 +270,29 @@ class Site:
                 memory.settle((briefing.counted_round, briefing.counted_attempt))
                 stream = self._randomness.derive("own")
                 personal = self._computation.personal_model(state, memory, 1, stream)
+                self._pacer.wait()
             self._on_finish(Outcome(rounds, state["model"], personal))
-            reason = one_line(request.finish.reason)
-            self.gate.close(reason, rounds=rounds, model=self._folder.model_digest())
+            key = self._keyring[1].digest_key if self._keyring else None
+            if key:
+                write_atomically(self._folder.model_key, key)
+            self.gate.close(
+                one_line(request.finish.reason),
+                rounds=rounds,
+                model=self._folder.model_digest(key),
+                result=result_digest(state["model"], key),
+                keyed=key is not None,
+            )
         return wire.Reply(closed={})
 
     def _read_state(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
+        own, given = self._job.sketch, list(briefing.sketch)
+        most = SKETCH_TOLERANCE * math.hypot(*own)
+        if given and not (len(given) == len(own) and math.dist(own, given) <= most):
+            self.misfit = (
+                f"The model of {self.name} computes something other than the coordinator's. Use "
+                "the same versions of its libraries, or give its frozen tensors in model.weights."
+            )
+            raise PeerError(self.misfit)
         if not self._job.encrypted:
             # A view of a reused buffer could change after it was hashed.
             return self._job.site_state.unpack(bytes(payload))

@@ -40,6 +40,11 @@ class Plan(Section):
         return "person" if self.task.id else "record"
 
     @property
+    def most_rows(self) -> int | None:
+        """How many of a person's rows one computation reads, where that is limited."""
+        return self.privacy.max_rows if self.task.id and self.privacy.enabled else None
+
+    @property
     def counts(self) -> bool:
         """Whether the run is one sum of counts, which trains nothing."""
         return self.statistics is not None or self.evaluation is not None

@@ -16,6 +16,7 @@ class PrivacyPlan(Section):
     noise: Literal["local", "shared"] = "local"
     unit: Literal["record", "site"] = "record"
     max_releases: int | None = Field(default=None, ge=1, le=10**7)
+    max_rows: int = Field(default=16, ge=1, le=10_000)
     validation_share: float = Field(default=0.1, ge=0, le=0.5)
     validate_every: int | None = Field(default=None, ge=1, le=10**7)
 

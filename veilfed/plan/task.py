@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_serializer, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from veilfed.plan.section import Section
 
@@ -110,12 +110,6 @@ class TaskPlan(Section):
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     separator: Literal[",", ";", "\t", "|", " "] | None = None
-
-    @model_serializer(mode="wrap")
-    def _without_unused_keys(self, dump: Any) -> Any:
-        """A plan that uses neither key keeps the digest that sites approved under 0.1.0."""
-        unused = (("id_matching", "exact"), ("separator", None))
-        return dict(item for item in dump(self).items() if item not in unused)
 
     @field_validator("classes", mode="before")
     @classmethod

@@ -36,7 +36,10 @@ class Agreement:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.model_validate({**json.loads(self.plan_json), "folder": self.folder})
+        tables = json.loads(self.plan_json)
+        # 0.1.0 had no such key, and matched ids loosely.
+        tables["task"] = {"id_matching": "loose", **tables["task"]}
+        return Plan.model_validate({**tables, "folder": self.folder})
 
     @cached_property
     def digest(self) -> str:

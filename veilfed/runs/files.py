@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dp.ledger import sync_folder
+from dp.ledger import sync_file, sync_folder
 from veilfed.errors import VeilfedError
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -19,7 +19,7 @@ def write_atomically(path: Path, content: bytes | memoryview | str, private: boo
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
-            os.fsync(file.fileno())
+            sync_file(file.fileno())
         draft.replace(path)
         sync_folder(path.parent)
     except OSError as error:

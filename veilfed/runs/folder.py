@@ -1,17 +1,24 @@
 """The run folder. A site's own folder for a run has the same shape, with its ledger alone."""
 
 import hashlib
+import hmac
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from protocol.errors import ProtocolError
 from protocol.roster import Roster
+from veilfed import SOFTWARE
 from veilfed.errors import VeilfedError
 from veilfed.runs.agreement import Agreement
 from veilfed.runs.files import read_json, read_text, write_atomically, write_json
 
 FORMAT_VERSION = 1
+
+
+def keyed(digest: str, key: bytes | None) -> str:
+    """With encryption, a plain digest would let the coordinator test a guess at the model."""
+    return digest if key is None else hmac.digest(key, digest.encode(), "sha256").hex()
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,11 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model.safetensors"
+
+    @property
+    def model_key(self) -> Path:
+        """With encryption, the key of the model's digest. Whoever may see the model may have it."""
+        return self.path / "model.key"
 
     @property
     def log(self) -> Path:
@@ -50,11 +62,11 @@ class RunFolder:
         """Where a simulated site leaves the models that the coordinator does not have."""
         return RunFolder(self.path / "sites" / site)
 
-    def model_digest(self) -> str | None:
+    def model_digest(self, key: bytes | None = None) -> str | None:
         if not self.model.is_file():
             return None
         with self.model.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return keyed(hashlib.file_digest(file, "sha256").hexdigest(), key)
 
     def find_model(self) -> Path | None:
         """The global model: this folder's own or, after an encrypted simulation, a site's."""
@@ -92,7 +104,12 @@ class RunFolder:
         write_atomically(self.path / "plan.json", agreement.plan_json)
         write_atomically(self.path / "roster.json", agreement.roster.to_json())
         fields = {"digest": agreement.digest, "files": agreement.files, "seed": agreement.seed}
-        write_json(self.path / "run.json", {"version": FORMAT_VERSION, **fields})
+        write_json(
+            self.path / "run.json", {"version": FORMAT_VERSION, "software": SOFTWARE, **fields}
+        )
+
+    def begun_by_this_release(self) -> bool:
+        return read_json(self.path / "run.json", FORMAT_VERSION).get("software") == SOFTWARE
 
     def read_agreement(self) -> Agreement:
         if not self.holds_run:
@@ -115,7 +132,7 @@ class RunFolder:
             )
         try:
             _ = agreement.plan
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise VeilfedError(
                 f"This veilfed cannot read plan.json in {self.path}. Upgrade veilfed."
             ) from None

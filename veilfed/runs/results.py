@@ -1,11 +1,18 @@
-"""Digests of a run's results, which the coordinator signs in its closing entry."""
+"""Digests of a run's results, which the parties sign in their closing entries."""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from veilfed.runs.folder import RunFolder
+import numpy as np
+
+from veilfed.runs.folder import RunFolder, keyed
+
+
+def result_digest(model: np.ndarray, key: bytes | None = None) -> str:
+    """Of the trained values alone, which every party has to the bit. Its file may differ."""
+    return keyed(hashlib.sha256(np.ascontiguousarray(model, "<f4").data).hexdigest(), key)
 
 
 def summary_digest(summary: Mapping[str, Any]) -> str:

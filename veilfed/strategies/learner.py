@@ -13,6 +13,20 @@ class Learner(Protocol):
     @property
     def layout(self) -> Layout: ...
 
+    @property
+    def has_features(self) -> bool:
+        """Whether `prepare` does any work."""
+
+    @property
+    def engine(self) -> str | None:
+        """Whose per-record gradients and clipping `gradient_sum` uses."""
+
+    def example(self) -> Records:
+        """A few made-up records."""
+
+    def sketch(self) -> list[float]:
+        """A few numbers that are close for two parties if their models compute the same."""
+
     def start(self) -> np.ndarray: ...
 
     def prepare(self, records: Records) -> Records:

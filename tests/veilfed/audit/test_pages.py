@@ -70,8 +70,12 @@ def test_the_report_opens_with_its_verdict_and_shows_the_run(troubled, run, comm
     assert rows(page, "Epsilon after each round")[-1] == ["4", *spent]
     assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (5)")
     assert "The attempt failed" in rows(page, "Dropouts")[-1][2]
-    _, _, by_epsilon, by_noise = rows(page, "The best that any")[1]
-    assert by_epsilon == "20.1%" and 1 < float(by_noise[:-1]) < 10
+    _, _, found = rows(page, "The best that any")[1]
+    assert 1 < float(found[:-1]) < 10 and f"finds at most {found} of" in page.inner_text("#meaning")
+    guarantee = max((row[4] for row in rows(page, "Sites")), key=float)
+    assert f"epsilon {guarantee} of" in page.inner_text(".verdict")
+    assert page.inner_text(".figures").startswith(f"Epsilon, if deployed\n{guarantee}")
+    assert rows(page, "Everything that left")[0][2] == "veilfed's tuned path"
     page.get_by_text("Each release of s3").click()
     assert page.locator("details[open] tbody tr").first.inner_text().split("\t")[8] == "dropped"
     assert page.pdf(format="A4").startswith(b"%PDF")
@@ -91,7 +95,7 @@ def test_a_failed_audit_still_gets_its_page_with_the_fault_on_top(run, command, 
     assert rows(page, "Epsilon after each round")[-1][2:4] == ["?", "?"]
     assert rows(page, "Why each site")[2][-1].startswith("Unknown")
     assert rows(page, "Everything that left")[2][1] == "unknown"
-    assert "or more" in page.locator(".figures").inner_text()
+    assert "unknown" in page.locator(".figures").inner_text()
 
 
 def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show):
@@ -110,7 +114,7 @@ def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show
 @pytest.mark.parametrize(
     ("overrides", "phrase"),
     [
-        ({"privacy__enabled": False}, "Highest epsilon\nno limit"),
+        ({"privacy__enabled": False}, "no limit\nThe plan allows"),
         ({"privacy__noise": "shared"}, "the fallback epsilon is"),
         ({"aggregation__protection": "masks+he"}, "masked, encrypted vector"),
         ({"task": {"kind": "regression", "range": [0, 1]}}, "Test squared error"),

@@ -9,6 +9,7 @@ import sys
 import dp_accounting
 import pytest
 
+from protocol.link import Packet
 from tests.support.audited import MARKUP, change_lines, plan_with_markup, sign_again
 from tests.support.damage import damage
 from tests.support.federation import Federation, blobs, site_data, small_plan
@@ -134,6 +135,10 @@ def extra_release(entries):
         (edit(0, "terms", "cap", to=10**400), 1, "out of range"),
         (edit(0, "run", to="0" * 64), 1, "another run"),
         (edit(0, "terms", "train", "sensitivity", to=0.5), 1, "sensitivity"),
+        (edit(0, "terms", "validation", "sensitivity", to=1e-9), 1, "sensitivity of validation"),
+        (edit(0, "terms", "validation", "sampling_rate", to=0.1), 1, "rate of validation"),
+        (edit(0, "terms", "train", "sampling_rate", to=0.01), 1, "rate of train"),
+        (edit(0, "terms", "validation", to=None), 1, "a validation release"),
         (edit(0, "simulated", to=False), 1, "simulated"),
         (edit(3, "round", to=1), 4, "entered twice"),
         (lambda e: e.pop(1), 2, "attempt of its own"),
@@ -148,6 +153,54 @@ def test_a_site_cannot_sign_its_way_out(troubled, run, change, line, cause):
     (problem,) = audit_folder(run.path).problems
     assert problem.party == "s1" and problem.place.endswith(f"line {line}")
     assert cause in problem.reason
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (edit(2, "weights", to={"s0": 0.7, "s1": 0.2, "s2": 0.1}), "weights are not those"),
+        (edit(2, "weights", to={"s0": 1.0}), "fewer sites"),
+        (edit(2, "weights", "nobody", to=0.0), "outside the cohort"),
+        (edit(4, "weights", to={"s2": 1.0}), "an attempt that failed"),
+        (edit(2, "validation_accuracy", to=0.99), "validation accuracy"),
+        (edit(2, "epsilons", "s1", to=0.01), "epsilons are not those"),
+    ],
+)
+def test_a_coordinator_cannot_sign_other_figures_than_the_sites_did(troubled, run, change, cause):
+    sign_again(run.log, troubled.simulation.coordinator_identity, change)
+    (problem,) = audit_folder(run.path).problems
+    assert problem.party == "coordinator" and cause in problem.reason
+
+
+@pytest.mark.parametrize("victims", [["s2"], ["s0", "s1", "s2", "s3"]])
+def test_another_final_model_for_a_site_fails_the_audit(tmp_path, victims):
+    def carry(site, request, packet, handle):
+        if site in victims and request.HasField("finish"):
+            packet = Packet(packet.header, packet.payload[:-4] + bytes(4))
+        return handle(packet)
+
+    federation = Federation(tmp_path)
+    federation.run(carry)
+    (problem,) = audit_folder(federation.folder.path).problems
+    assert problem.reason == f"{', '.join(victims)} got another final model."
+
+
+def test_an_older_snapshot_as_the_final_model_fails_the_audit(tmp_path):
+    first = []
+
+    def carry(site, request, packet, handle):
+        if site == "s2" and request.HasField("announce") and request.round == 2:
+            first[:] = request.announce.briefing, bytes(packet.payload)
+        if site == "s2" and request.HasField("finish"):
+            request.finish.briefing.CopyFrom(first[0])
+            request.round = 1
+            packet = Packet(request.SerializeToString(), first[1])
+        return handle(packet)
+
+    federation = Federation(tmp_path, small_plan(aggregation__protection="masks+he"))
+    federation.run(carry)
+    (problem,) = audit_folder(federation.folder.path).problems
+    assert problem.reason == "s2 got another final model."
 
 
 @pytest.mark.parametrize("keep_summary", [True, False])

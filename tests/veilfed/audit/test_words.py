@@ -6,7 +6,7 @@ from scipy import stats
 from dp.mechanism import Mechanism
 from dp.terms import Terms
 from tests.support.federation import Federation, site_data, small_plan
-from veilfed.audit.membership import best_accuracy, guarantees, most_found
+from veilfed.audit.membership import best_accuracy, most_found, site_guarantees
 from veilfed.audit.words import describe, rounded_up, terms_in_words, weighting_rule
 from veilfed.strategies.registry import STRATEGIES
 
@@ -29,7 +29,8 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
         ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each update into at most one"),
         ({}, "The guarantee", "Delta, 1 in 100,000,"),
         ({"privacy__delta": 5e-324}, "The guarantee", "Delta is a small allowance"),
-        ({}, "What is public or unprotected", "takes to answer depends on its records"),
+        ({}, "What is public or unprotected", "follows from its declared size"),
+        ({"privacy__noise": "shared"}, "Who is trusted", "no 2 sites collude, with or without"),
         ({"statistics": {}}, "What the run does", "add up statistics"),
         ({"privacy__enabled": False}, "Who is trusted", "that nothing else left"),
         ({"sites": 2}, "Warnings", "each can work out the other's"),
@@ -56,17 +57,24 @@ def test_what_sets_a_plan_apart_is_said(options, heading, phrase):
         {"aggregation__strategy": "fedavg"},
         {"aggregation__strategy": "fedavg", "privacy__validation_share": 0},
         {"privacy__noise": "shared"},
+        {"privacy__noise": "shared", "privacy__enabled": False},
         {"privacy__unit": "site"},
+        {"aggregation__strategy": "mine:Mine"},
+        {"aggregation__strategy": "mine:Mine", "aggregation__weights": "feddaaw"},
     ],
 )
-def test_the_words_name_just_what_the_ledger_says_has_left(tmp_path, overrides):
+def test_the_words_name_just_what_the_ledger_says_has_left(tmp_path, monkeypatch, overrides):
+    (tmp_path / "mine.py").write_text("from veilfed import Strategy as Mine")
+    monkeypatch.chdir(tmp_path)
     federation = Federation(tmp_path, small_plan(rounds=1, **overrides), site_data([60] * 3))
     federation.run()
     (spend,) = federation.spends("s0")
     words = terms_in_words(federation.job.agreement, "s0")
     for signal in ("accuracy", "cosine"):
         assert (signal in " ".join(words.leaves)) == (signal in spend["left"])
+    assert "processor" not in " ".join(words.leaves)
     if "fallback_epsilon" in spend:
+        assert "If 2 or more sites collude, with or without the coordinator" in words.warnings[0]
         assert rounded_up(spend["fallback_epsilon"]) in words.warnings[0]
 
 
@@ -93,7 +101,7 @@ def test_randomised_response_reaches_the_bounds():
 
 @pytest.mark.parametrize("false_alarms", [0.001, 0.01, 0.1])
 def test_the_bound_from_the_noise_is_just_above_the_best_test(false_alarms):
-    pairs = guarantees(Terms(1e-5, 4, Mechanism("train", 1.0, 2.8, 1.0), 1))
+    (pairs,) = site_guarantees([Terms(1e-5, 4, Mechanism("train", 1.0, 2.8, 1.0), 1)])
     best = stats.norm.sf(stats.norm.isf(false_alarms) - 2 / 2.8)
     assert best <= min(most_found(*pair, false_alarms) for pair in pairs) <= 1.05 * best
 

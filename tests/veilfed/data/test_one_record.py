@@ -361,9 +361,3 @@ def test_ids_that_a_float_has_rounded_are_refused(tmp_path):
     for source, columns in [*sources, (([0], [0], np.float32([2**24])), {})]:
         with pytest.raises(VeilfedError, match="stored as a float"):
             load_records(source, task(id="who", columns=columns))
-
-
-def test_a_plan_is_stored_with_the_two_newer_keys_only_where_it_uses_them():
-    assert not {"id_matching", "separator"} & task().model_dump().keys()
-    stated = task(id_matching="loose", separator=";")
-    assert TaskPlan.model_validate_json(stated.model_dump_json()) == stated

@@ -49,12 +49,24 @@ def test_costs_per_record_and_per_person_are_not_added_unless_the_policy_allows(
     parties.next_roster(plan_with(privacy={"unit": "site"}))
     parties.approve("a")
     parties.next_roster(plan_with(task=patients_task() | {"id": "patient"}))
-    with pytest.raises(VeilfedError, match=r"protects one person, and run .* protects one record"):
+    with pytest.raises(VeilfedError, match=r"one person by .patient., and run .* one record"):
         parties.approve("a")
     veilfed.change_account(policy={"units": "mixed"}, reason="One row a patient", home=home)
     parties.approve("a")
     units = [entry["unit"] for entry in parties.history("a") if entry["kind"] == "approval"]
     assert units == ["record", "site", "person"]
+    assert "per record and per person by 'patient'" in parties.status("a")["mixed_units"]
+
+
+def test_costs_per_patient_and_per_visit_are_not_added(parties):
+    veilfed.change_account(budget=9, reason="Three studies", home=parties.home("a").path)
+    for column in ("patient_id", "Patient_ID"):
+        parties.next_roster(plan_with(task=patients_task() | {"id": column}))
+        parties.approve("a")
+    assert parties.status("a")["mixed_units"] is None
+    parties.next_roster(plan_with(task=patients_task() | {"id": "visit_id"}))
+    with pytest.raises(VeilfedError, match=r"by 'visit_id', and run .* by 'patient_id'"):
+        parties.approve("a")
 
 
 def test_another_digest_is_refused(parties):

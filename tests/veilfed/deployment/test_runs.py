@@ -1,14 +1,18 @@
 import errno
 import json
 import os
+import re
 import threading
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from safetensors.numpy import load_file
+from torch import nn
 
 import veilfed
+from dp.sgd.objective import seeded_torch
 from tests.support.deployment import (
     SIZES,
     Deployment,
@@ -26,6 +30,7 @@ from veilfed.deployment.connection import is_serving
 from veilfed.deployment.loopback import COORDINATOR
 from veilfed.deployment.rosters import agree
 from veilfed.federation.computation import Computation
+from veilfed.runs.results import result_digest
 
 PAIR = {"a": 100, "b": 100}
 # What a test waits for a site that it has stopped on purpose.
@@ -245,3 +250,46 @@ def test_a_check_fails_if_the_model_can_use_no_record(tmp_path):
     data = np.full((8, 3), 1000, np.float32), np.zeros(8, np.int64)
     with pytest.raises(VeilfedError, match="failed on all 4 records"):
         veilfed.check_site(**parties.arguments("a", data=data, model=Fussy(3, 2)))
+
+
+def test_sites_train_with_opacus_and_store_no_fine_times(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    parties.complete()
+    audit = veilfed.audit_folder(parties.run(COORDINATOR).path)
+    assert audit.ok and [site.engines for site in audit.sites.values()] == [["opacus"]] * 2
+    assert audit.epsilon < 2.9 and "guarantee is epsilon 2.99" in audit.headline
+    for party in (COORDINATOR, "a"):
+        for path in parties.run(party).path.rglob("*.jsonl"):
+            assert not re.search(r'"seconds"|:\d\d\.\d+\+|overrun', path.read_text())
+
+
+def test_with_encryption_no_digest_lets_the_coordinator_test_a_guess(tmp_path):
+    parties = approved(tmp_path, PAIR, aggregation={"protection": "masks+he"})
+    parties.complete()
+    own = parties.run("a")
+    values = np.concatenate([load_file(own.model)[name].ravel() for name in ("1.weight", "1.bias")])
+    seen = parties.run(COORDINATOR).ledger("a").read_text()
+    assert result_digest(values, own.model_key.read_bytes()) in seen
+    assert own.model_digest() not in seen and result_digest(values) not in seen
+    assert veilfed.audit_folder(own.path, coordinator=parties.run(COORDINATOR).path).ok
+    own.model.write_bytes(own.model.read_bytes()[:-4] + bytes(4))
+    assert "not the model" in veilfed.audit_folder(own.path).problems[0].reason
+    own.model_key.unlink()
+    assert "cannot be checked" in veilfed.audit_folder(own.path).problems[0].reason
+
+
+def test_a_site_whose_frozen_tensors_differ_stops_before_it_spends(tmp_path):
+    def built(frozen_seed, own_seed):
+        with seeded_torch(frozen_seed):
+            frozen = nn.Linear(6, 8).requires_grad_(False)
+        with seeded_torch(own_seed):
+            return nn.Sequential(frozen, nn.Tanh(), nn.Linear(8, 2))
+
+    parties = approved(tmp_path, model={"name": "module"})
+    running = parties.coordinate(model=built(0, 0), gather=5, deadline=5)
+    odd = parties.join("a", model=built(1, 0))
+    others = [parties.join(site, model=built(0, seed)) for seed, site in enumerate("bcd")]
+    with pytest.raises(VeilfedError, match="computes something other than the coordinator's"):
+        odd.result(PATIENCE)
+    assert {site.result(PATIENCE)["state"] for site in others} == {"finished"}
+    assert running.result(PATIENCE)["sites"]["a"]["epsilon"] == 0

@@ -66,8 +66,8 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
         "approval": {"site", "run", "roster", "unit", "simulated", "approver", "purpose", "terms"},
         "enter": {"round", "attempt"},
         "spend": {"round", "attempt", "epsilon", "epsilon_guarantee", "delta", "releases"}
-        | {"binding", "left", "signals", "quality", "weight"},
-        "close": {"reason", "rounds", "model"},
+        | {"binding", "engine", "left", "signals", "quality", "weight"},
+        "close": {"reason", "rounds", "model", "result", "keyed"},
     }
     uploads = 0
     for site, _, packet in federation.received:

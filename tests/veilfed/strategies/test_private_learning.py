@@ -107,6 +107,16 @@ def test_a_strategy_from_the_users_own_module(tmp_path):
     assert audit_run(tmp_path / "run").ok
 
 
+@pytest.mark.parametrize("method", ["contribute", "apply"])
+@pytest.mark.parametrize("unit", ["record", "site"])
+def test_a_strategy_that_always_fails_stops_the_run_before_it_starts(tmp_path, unit, method):
+    source = f"import veilfed\nclass Broken(veilfed.Strategy):\n def {method}(*_): 1 / 0"
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(veilfed.VeilfedError, match=r"made-up gradients.*mine.py, line 3"):
+        simulate(tmp_path, aggregation__strategy="mine:Broken", privacy__unit=unit)
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_strategy_cannot_take_more_steps_than_it_declared(tmp_path):
     (tmp_path / "mine.py").write_text(OWN)
     with pytest.raises(veilfed.VeilfedError, match="more than the 2 private steps"):
