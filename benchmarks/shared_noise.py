@@ -27,9 +27,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from dp.accountant import calibrate
+from dp.sgd.batch import Batch
 from veilfed.experiments.simulation import simulate
 from veilfed.models.builtin import build_builtin
-from veilfed.models.forward import apply_features
+from veilfed.models.forward import FixedFeatures
 from veilfed.plan.loading import load_plan
 from veilfed.plan.plan import Plan
 
@@ -78,8 +79,8 @@ def pooled(plan: Plan, rate: float, noise: float, mode: str) -> float:
 
     def load(path: str) -> tuple[Tensor, Tensor]:
         with np.load(path) as arrays:
-            like, device = torch.zeros(1, *SHAPE), torch.device("cpu")
-            features = apply_features(model.features, arrays["x"], like, device)
+            example = Batch(torch.zeros(1, *SHAPE), torch.zeros(1))
+            features = FixedFeatures(model.features, example).apply(arrays["x"])
             return torch.from_numpy(features), torch.from_numpy(arrays["y"])
 
     average = copy.deepcopy(model.head).requires_grad_(False)

@@ -19,3 +19,7 @@ class RestoredLedgerError(LedgerError):
 
 class AccountError(DpError):
     """A lifetime account that is missing or in use, or a request that its history forbids."""
+
+
+class Unsupported(Exception):
+    """A path cannot give exact gradients for this model, so the engine takes another."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dp.sgd.calls import Unsupported
+from dp.errors import Unsupported
 
 
 def additive(mask: Tensor, like: Tensor) -> Tensor:

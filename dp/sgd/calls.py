@@ -10,10 +10,6 @@ from dp.sgd.gradients import Dense, UnitGradients
 Found = Iterator[tuple[Tensor, UnitGradients]]
 
 
-class Unsupported(Exception):
-    """This path cannot give exact gradients for this model. The text says why."""
-
-
 class Call(Protocol):
     """One call of a function during the forward pass over a chunk."""
 

@@ -6,7 +6,7 @@ them, and torch's generator keeps just 32 bits of its seed.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,13 +14,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dp.errors import Unsupported
 from dp.randomness import Randomness
 from dp.sgd.attention import additive, multi_head_attention
-from dp.sgd.calls import Unsupported
 
 LEVELS = 2**16
 # What SELU gives for a very negative input, and alpha dropout for a dropped one.
 SELU_FLOOR = -1.7580993408473766
+
+
+class _SameDraws:
+    """For checks: gives every record the same draws, through the code that training takes."""
+
+    def bytes(self, count: int) -> bytes:
+        return b"\xfe" * count  # dropout keeps every value
+
+    def normal(self, count: int) -> np.ndarray:
+        return np.full(count, 0.25)
+
+
+SAME_DRAWS = cast(Randomness, _SameDraws())
 
 
 class SecretDraws(TorchFunctionMode):
@@ -92,6 +105,9 @@ class SecretDraws(TorchFunctionMode):
         return output.sub_(p * SELU_FLOOR).mul_(((1 - p) * (1 + p * SELU_FLOOR**2)) ** -0.5)
 
     def _shares(self, like: Tensor) -> Tensor:
+        if self._randomness is SAME_DRAWS:
+            # Keeps a branch of stochastic depth, whether it tests `share < keep` or `share > drop`.
+            return torch.full(like.shape, 0.499, device=like.device)
         # With float32's 24 bits, so that none rounds up to one.
         words = np.frombuffer(self._randomness.bytes(4 * self._count(like.shape)), "<u4") >> 8
         shares = torch.from_numpy(words.astype(np.float32) * np.float32(2.0**-24))

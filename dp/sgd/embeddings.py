@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dp.sgd.calls import Call, Found, Unsupported, by_position
+from dp.errors import Unsupported
+from dp.sgd.calls import Call, Found, by_position
 from dp.sgd.gradients import TableRows
 
 

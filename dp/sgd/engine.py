@@ -4,19 +4,18 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dp.errors import DpError
+from dp.errors import DpError, Unsupported
 from dp.randomness import Randomness
 from dp.sgd import preflight
 from dp.sgd.alignment import row_multiple
 from dp.sgd.batch import Batch, Chunk, by_rows_per_unit, even_slices
-from dp.sgd.calls import Unsupported
 from dp.sgd.chunk_sizes import MADE_UP_ROWS, ChunkSizes
+from dp.sgd.draws import SAME_DRAWS
 from dp.sgd.label_rules import MEET
 from dp.sgd.objective import (
     FlatGradient,
@@ -35,7 +34,7 @@ from dp.sgd.tuned import TunedPath
 GRADIENT_TOLERANCE = 1e-2
 PLAIN_CHUNK_ROWS = 256
 # What Opacus takes beyond the tuned path for one row, on one core: for each trainable value, and
-# for each value that the model computes. `benchmarks/dp_step.py --engines` compares.
+# for each value that the model computes.
 EXTRA_SECONDS_A_PARAMETER, EXTRA_SECONDS_A_VALUE = 1e-9, 2e-9
 WORTHWHILE_SECONDS = 1.0
 
@@ -266,7 +265,7 @@ class Engine:
                 with self._drawing(None):
                     if traced and trace(objective.model, objective.losses, chunk.records).objection:
                         return None
-                with self._drawing(_SAME_DRAWS):
+                with self._drawing(SAME_DRAWS):
                     return path.checksums(chunk)
 
         multiple = 1 if alone else row_multiple(self._objective, self._probe)
@@ -289,7 +288,7 @@ class Engine:
         weights = torch.linspace(0.25, 1, len(self._probe), device=self._device)
         units = Chunk(self._probe, len(weights), weights)
         total = FlatGradient(self._parameters)
-        with self._drawing(_SAME_DRAWS):
+        with self._drawing(SAME_DRAWS):
             for start in range(0, units.units, size):
                 self._path.add(units.part(start, min(start + size, units.units), size), 1e-6, total)
         return total
@@ -307,19 +306,6 @@ class Engine:
         ).nan_to_num(math.inf)
         if errors.max() > tolerance:
             raise Unsupported(f"its gradient of {names[errors.argmax()]} is wrong")
-
-
-class _SameDraws:
-    """Gives every record the same draws, through the code that training takes. None is dropped."""
-
-    def bytes(self, count: int) -> bytes:
-        return b"\xfe" * count
-
-    def normal(self, count: int) -> np.ndarray:
-        return np.full(count, 0.25)
-
-
-_SAME_DRAWS = cast(Randomness, _SameDraws())
 
 
 def plain_sum(model: nn.Module, loss: Loss, batch: Batch, seed: int | None = None) -> Tensor:

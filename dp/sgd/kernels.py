@@ -7,12 +7,16 @@ For the model's own layers the choice follows from the size of one record, and n
 were drawn: kernels round differently, and weights can be crafted to magnify that.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from dp.errors import Unsupported
+from dp.sgd.attention import multi_head_attention
 
 # Below these, preparing the kernel costs more than it saves.
 LEAST_MULTIPLICATIONS = 4_000_000
@@ -72,7 +76,14 @@ class AlignedLinear(TorchFunctionMode):
     """Runs a model's linear layers through `aligned_linear`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (aligned_linear if func is F.linear else func)(*args, **(kwargs or {}))
+        if func is F.multi_head_attention_forward:
+            with suppress(Unsupported):
+                return multi_head_attention(_aligned, *args, **(kwargs or {}))
+        return _aligned(func, *args, **(kwargs or {}))
+
+
+def _aligned(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (aligned_linear if function is F.linear else function)(*args, **kwargs)
 
 
 class _Linear(torch.autograd.Function):

@@ -6,6 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import Enum
+from logging import Logger, NullHandler, getLogger
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ Loss = Callable[[Any, Tensor], Tensor]
 
 _GENERATOR_LOCK = threading.RLock()
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+_NO_HELPERS = nn.Module | Tensor | type | Enum | Logger | ModuleType | FunctionType | MethodType
 
 
 @contextmanager
@@ -42,6 +46,16 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+@contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """Importing Opacus gives the root logger a handler, unless it has one."""
+    getLogger().addHandler(placeholder := NullHandler())
+    try:
+        yield
+    finally:
+        getLogger().removeHandler(placeholder)
 
 
 @contextmanager
@@ -66,9 +80,10 @@ def kept_buffers(model: nn.Module) -> Iterator[None]:
 def forgetting(model: nn.Module) -> Iterator[None]:
     """Let the model change copies of its buffers and attributes, and then put its own back."""
     saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    copies: dict[int, Any] = {}
     try:
         for attributes, own in saved:
-            attributes.update({name: _copied(own[name]) for name in own.keys() - _TORCHS_OWN})
+            attributes.update({key: _copied(own[key], copies) for key in own.keys() - _TORCHS_OWN})
         yield
     finally:
         for attributes, own in saved:
@@ -76,22 +91,44 @@ def forgetting(model: nn.Module) -> Iterator[None]:
             attributes.update(own)
 
 
-def _copied(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+def attributes_of(model: nn.Module) -> list[dict[str, Any]]:
+    """A copy of all that `forgetting` puts back: the layers' attributes, and their helpers'."""
+    copies: dict[int, Any] = {}
+    layers = [
+        {
+            key: _copied(value, copies)
+            for key, value in vars(layer).items()
+            if key not in _TORCHS_OWN
+        }
+        for layer in model.modules()
+    ]
+    return layers + [vars(helper) for helper in copies.values() if is_helper(helper)]
+
+
+def is_helper(value: Any) -> bool:
+    """Whether this is an object of the model's own, such as a scaler or a configuration."""
+    return hasattr(value, "__dict__") and not isinstance(value, _NO_HELPERS)
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """`copy.deepcopy` would copy layers too, and refuses a tensor that autograd has made."""
+    if id(value) in copies:
+        return copies[id(value)]
+    if type(value) is tuple:
+        return tuple(_copied(item, copies) for item in value)
+    if isinstance(value, MethodType):
+        return MethodType(value.__func__, _copied(value.__self__, copies))
     if type(value) is Tensor:
-        return value.clone()
-    return copy.copy(value) if isinstance(value, list | dict | set | deque | np.ndarray) else value
-
-
-def attributes_of(model: nn.Module) -> dict[str, Any]:
-    """All that `forgetting` puts back, by name."""
-    return {
-        f"{prefix}.{name}": _copied(value)
-        for prefix, module in model.named_modules()
-        for name, value in vars(module).items()
-        if name not in _TORCHS_OWN
-    }
+        return copies.setdefault(id(value), value.clone())
+    if not (is_helper(value) or isinstance(value, list | dict | set | deque | np.ndarray)):
+        return value
+    twin = copies[id(value)] = copy.copy(value)
+    if isinstance(twin, list):
+        twin[:] = [_copied(item, copies) for item in twin]
+    for items in (twin, getattr(twin, "__dict__", None)):
+        if isinstance(items, dict):
+            items.update({key: _copied(item, copies) for key, item in items.items()})
+    return twin
 
 
 def stop_if_out_of_memory(error: Exception) -> None:

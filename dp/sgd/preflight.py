@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import starmap
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ from dp.randomness import Randomness
 from dp.sgd.batch import Batch, map_inputs
 from dp.sgd.draws import SecretDraws
 from dp.sgd.gradients import checksums
-from dp.sgd.objective import Objective, attributes_of, kept_buffers, seeded_torch, trainable
+from dp.sgd.objective import (
+    Objective,
+    attributes_of,
+    is_helper,
+    kept_buffers,
+    seeded_torch,
+    trainable,
+)
 
 PROBE_ROWS = 4
 # Another order of summation moves an output by less than this, relative to the largest.
@@ -214,7 +222,7 @@ def _changes_itself(objective: Objective, probe: Batch) -> bool:
     after = attributes_of(objective.model)
     try:
         pairs = zip(tree_leaves(before), tree_leaves(after), strict=True)
-        return before.keys() != after.keys() or not all(starmap(_identical, pairs))
+        return not all(starmap(_identical, pairs))
     except ValueError:
         return True
 
@@ -222,6 +230,8 @@ def _changes_itself(objective: Objective, probe: Batch) -> bool:
 def _identical(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return torch.equal(first, second)
+    if is_helper(first) or isinstance(first, MethodType):  # its attributes are compared apart
+        return type(first) is type(second)
     return first is second or bool(np.all(first == second))
 
 

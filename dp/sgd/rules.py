@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dp.sgd.calls import Call, Found, Unsupported, by_position, summed
+from dp.errors import Unsupported
+from dp.sgd.calls import Call, Found, by_position, summed
 from dp.sgd.convolution import convolution
 from dp.sgd.embeddings import embedding, embedding_bag
 from dp.sgd.gradients import Dense, Outer

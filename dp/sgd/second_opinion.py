@@ -4,10 +4,12 @@ import math
 import warnings
 from functools import lru_cache
 
-from opacus.accountants import PRVAccountant
-
 from dp import accountant
 from dp.accountant import Release
+from dp.sgd.objective import root_logger_kept
+
+with root_logger_kept():
+    from opacus.accountants import PRVAccountant
 
 # Its grid has no limit of its own, and it overflows at a large epsilon.
 MAX_STEPS, MAX_EPSILON = 10**6, 200
@@ -15,15 +17,16 @@ MAX_STEPS, MAX_EPSILON = 10**6, 200
 
 @lru_cache(maxsize=1024)
 def opacus_bounds(releases: tuple[Release, ...], delta: float) -> tuple[float, float] | None:
-    """A lower and an upper bound, or None if Opacus has none. Give one release a set of records."""
+    """A lower and an upper bound, or None if Opacus has none."""
     least = most = 0.0
-    for release in releases:
-        size = accountant.epsilon([release], delta)
-        if release.steps > MAX_STEPS or size > MAX_EPSILON:
+    for records in {release.records for release in releases}:
+        own = [release for release in releases if release.records == records]
+        size = accountant.epsilon(own, delta)
+        if sum(release.steps for release in own) > MAX_STEPS or size > MAX_EPSILON:
             return None
         error = 0.01 * max(1.0, size / 3)
         reference = PRVAccountant()
-        reference.history = [(release.noise_multiplier, release.sampling_rate, release.steps)]
+        reference.history = [(r.noise_multiplier, r.sampling_rate, r.steps) for r in own]
         try:
             with warnings.catch_warnings(action="ignore"):
                 upper = float(reference.get_epsilon(delta, eps_error=error))

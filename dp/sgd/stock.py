@@ -8,17 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from opacus.grad_sample import GradSampleModule
-from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
-from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
+from dp.errors import Unsupported
 from dp.sgd.attention import AttentionOfLayers
 from dp.sgd.batch import Batch, Chunk, even_slices
-from dp.sgd.calls import Call, Found, Unsupported
+from dp.sgd.calls import Call, Found
 from dp.sgd.gradients import LONGEST_SUM, Dense, checksums
 from dp.sgd.kernels import AlignedLinear
-from dp.sgd.objective import FlatGradient, Objective, forgetting, trainable
+from dp.sgd.objective import FlatGradient, Objective, forgetting, root_logger_kept, trainable
+
+with root_logger_kept():
+    from opacus.grad_sample import GradSampleModule
+    from opacus.grad_sample.functorch import ft_compute_per_sample_gradient
+    from opacus.optimizers import DPOptimizer
 
 # A chunk holds every row's whole gradient, beside all that the forward pass computes.
 CHUNK_VALUES = 16_000_000
@@ -72,6 +75,7 @@ class OpacusPath:
     def __init__(self, objective: Objective, values_per_row: int) -> None:
         # Opacus's hook on the first layer always causes this warning, and is right.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
+        warnings.filterwarnings("ignore", "There is a performance drop")
         model = objective.model
         self.objective, self.parameters = objective, trainable(model)
         self._own: list[Any] = [nn.Parameter(value.data) for value in self.parameters]
@@ -139,11 +143,13 @@ class OpacusPath:
         for own, parameter in zip(self._own, self.parameters, strict=True):
             own.data = parameter.data
         objective = replace(self.objective, model=self._twin, forgets=False)
+        rows = max(len(records), objective.least_rows)
         try:
             # Around both passes, as Opacus keeps a layer's inputs on the layer.
             with forgetting(self._twin) if self.objective.forgets else nullcontext():
-                (objective.losses(records, _OutOfPlace()).sum() / chunk.rows_per_unit).backward()
-            rows = max(len(records), objective.least_rows)
+                losses = objective.losses(records, _OutOfPlace())
+                self._check_calls(rows)
+                (losses.sum() / chunk.rows_per_unit).backward()
             return {
                 at: _by_unit(own.grad_sample, rows, chunk.units)
                 for at, own in enumerate(self._own)
@@ -151,6 +157,13 @@ class OpacusPath:
             }
         finally:
             self._forget()
+
+    def _check_calls(self, rows: int) -> None:
+        """Opacus would give the first rows the gradient of a call that all rows share."""
+        for layer in self._twin.modules():
+            for inputs in getattr(layer, "activations", ()):
+                if inputs and isinstance(inputs[0], Tensor) and inputs[0].shape[:1] != (rows,):
+                    raise Unsupported("a layer's first axis is not the batch")
 
     def _forget(self) -> None:
         """Drop all that Opacus keeps of a pass, which a failed pass would leave half done."""

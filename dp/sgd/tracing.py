@@ -40,11 +40,19 @@ _LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, __file__)
 class Trace:
     objection: str | None  # completes "the model ...", if its rows cannot share a batch
     values_per_row: int  # how many values the call computes, for each row
+    # Whether a tensor of the call has the rows along its first axis, whole and in order.
+    in_order: Callable[[Tensor], bool]
+    # For each row, a number that changes with any bit that was computed from it.
+    checksums: Tensor
 
 
-def trace(model: nn.Module, call: Callable[[Batch], Tensor], records: Batch) -> Trace:
+def trace(
+    model: nn.Module, call: Callable[[Batch], Tensor], records: Batch, checksums: bool = False
+) -> Trace:
     """`call` runs the model, and gives a tensor whose first axis is the rows."""
-    labels, rows = _Labels(), len(records)
+    rows = len(records)
+    sums = torch.zeros(FIRST_ROW + rows + 1, dtype=torch.int64, device=records.targets.device)
+    labels = _Labels(sums if checksums else None)
     own = torch.arange(rows, dtype=torch.int16, device=records.targets.device) + FIRST_ROW
 
     def by_row(values: Tensor) -> Tensor:
@@ -55,25 +63,28 @@ def trace(model: nn.Module, call: Callable[[Batch], Tensor], records: Batch) -> 
         labels.write(values, by_row(values))
         return values
 
+    def in_order(values: Tensor) -> bool:
+        found = labels.read(values).reshape(rows, -1)
+        return not ((found >= FIRST_ROW) & (found != by_row(found))).any()
+
     for parameter in model.parameters():
         if parameter.requires_grad:
             labels.write(parameter, SHARED)
     records = Batch(map_inputs(labelled, records.inputs), labelled(records.targets))
     with _Readers(labels), labels:
         result = call(records)
-    found, objection = labels.read(result), labels.objection
-    if ((found >= FIRST_ROW) & (found != by_row(result))).any():
-        objection = objection or MEET
+    objection = labels.objection or (None if in_order(result) else MEET)
     if _has_python_backward(result):
         objection = objection or _OWN_BACKWARD
-    return Trace(objection, labels.values // rows)
+    return Trace(objection, labels.values // rows, in_order, sums[FIRST_ROW:-1])
 
 
 class _Labels(TorchDispatchMode):
     """An objection is noted and not raised, since the model could catch an error."""
 
-    def __init__(self) -> None:
+    def __init__(self, checksums: Tensor | None) -> None:
         super().__init__()
+        self._checksums = checksums  # by label, with all by-products in the last place
         self.objection: str | None = None
         self.values = 0
         # By storage: one label for all of it, or one for each element.
@@ -124,6 +135,11 @@ class _Labels(TorchDispatchMode):
             found = output_labels(op, named, outputs, self.read)
         for output, label in zip(outputs, found, strict=True):
             self.write(output, label)
+            if self._checksums is not None and highest > SHARED and output.is_floating_point():
+                places = self.read(output).flatten().int().clamp_(max=len(self._checksums) - 1)
+                bits = output.detach().float().view(torch.int32).flatten().long()
+                # Squared, or one value rounded up would make up for another rounded down.
+                self._checksums.index_add_(0, places, bits * bits)
 
     def highest(self, tensors: list[Tensor]) -> int:
         """CONSTANT, SHARED, or FIRST_ROW if their memory holds anything of a row."""

@@ -18,13 +18,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
+from dp.errors import Unsupported
 from dp.sgd.attention import multi_head_attention
 from dp.sgd.batch import Batch, Chunk
-from dp.sgd.calls import Found, Unsupported
+from dp.sgd.calls import Found
 from dp.sgd.gradients import Dense, UnitGradients, add_clipped, combine
 from dp.sgd.kernels import linear_without_weight_gradient, tanh
 from dp.sgd.objective import FlatGradient, Objective, trainable
 from dp.sgd.rules import RULES
+from dp.sgd.tracing import trace
 
 # A chunk's watched outputs should fit the processor's caches, and each call should have enough
 # work to hide Python's share. A GPU wants far more at once.
@@ -40,7 +42,7 @@ CallKey = tuple[Function, int, int]
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowAxis:
     """Where the rows lie in a call's output, and whether each row is folded into several."""
 
     axis: int
@@ -125,8 +127,8 @@ class _Survey(_Interceptor):
     def __init__(self, parameters: list[nn.Parameter], rows: int) -> None:
         super().__init__(parameters)
         self.rows = rows
-        self.layouts: dict[CallKey, Layout | None] = {}
-        self.watched: list[int] = []
+        self.layouts: dict[CallKey, RowAxis | None] = {}
+        self.watched: list[Tensor] = []
         self.largest = 0
 
     def run(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,19 +143,19 @@ class _Survey(_Interceptor):
         outputs = _differentiable(result)
         sizes = outputs[0].shape if outputs else ()
         axes = [axis for axis, size in enumerate(sizes) if size % self.rows == 0]
-        layout = Layout(axes[0], sizes[axes[0]] != self.rows) if axes else None
+        layout = RowAxis(axes[0], sizes[axes[0]] != self.rows) if axes else None
         if len(axes) > 1 or self.layouts.setdefault(key, layout) != layout:
             raise Unsupported("a layer has no single batch axis")
         if layout is None:
             return self.share(result, roots)
-        self.watched.append(outputs[0].numel())
+        self.watched.append(outputs[0].detach().movedim(layout.axis, 0))
         return result
 
 
 class _Call:
     """What a rule may ask about the call that it runs."""
 
-    def __init__(self, tape: "_Tape", layout: Layout) -> None:
+    def __init__(self, tape: "_Tape", layout: RowAxis) -> None:
         self._tape, self._layout = tape, layout
         self.units, self.rows, self.rearranges = tape.units, tape.rows, tape.rearranges
 
@@ -211,8 +213,11 @@ class TunedPath:
             and all(size % rows for size in sizes.seen - {0})
         )
         records = probe.rows([row % len(probe) for row in range(rows)])
-        with _Survey(self.parameters, rows) as survey:
-            objective.losses(records)
+        survey = _Survey(self.parameters, rows)
+        traced = trace(objective.model, partial(objective.losses, mode=survey), records)
+        # A branch that made-up records never take has no gradient to compare with autograd's.
+        if not all(map(traced.in_order, survey.watched)):
+            raise Unsupported("a layer sees the rows in another order")
         self.layouts = survey.layouts
         self.rules = {key: self._rule(key) for key, layout in self.layouts.items() if layout}
         self.most_rows = _chunk_rows(self.parameters, survey)
@@ -282,5 +287,5 @@ def _chunk_rows(parameters: list[nn.Parameter], survey: _Survey) -> int:
     weights = sum(parameter.numel() for parameter in parameters)
     budget = CHUNK_VALUES + CALL_VALUES * len(survey.watched) + weights
     budget *= 1 if parameters[0].is_cpu else GPU_FACTOR
-    values = max(sum(survey.watched), survey.largest, 1)
+    values = max(sum(map(Tensor.numel, survey.watched)), survey.largest, 1)
     return min(max(budget * survey.rows // values, 2), MOST_CHUNK_ROWS)

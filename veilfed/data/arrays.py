@@ -191,7 +191,8 @@ def _inputs(value: Any, tokens: bool, place: str) -> np.ndarray:
     value = np.asarray(value) if hasattr(value, "iloc") else value
     array, kinds = _as_array(value), set(map(_item_type, _items(value)))
     # Python's own numbers are never scaled, and 40 beside 40.5 is no mistake.
-    if any(reading(kind) != reading(array.dtype) for kind in kinds - _PLAIN):
+    compared = kinds if array.dtype == np.uint8 else kinds - _PLAIN
+    if any(reading(kind) != reading(array.dtype) for kind in compared):
         raise VeilfedError(
             f"{place} has inputs of the types {listing(sorted(kind.__name__ for kind in kinds))}. "
             "uint8 is scaled and other integers may be tokens, so give every record one type."

@@ -93,7 +93,7 @@ def check_site(
     dialer = dialer_for(place.identity, agreement, connect, proxy)
     name = member_name(place, agreement)
     on_pass(f"Keys: the roster holds the card of {name}, and the certificates are in date.")
-    pacer = _pacer_for(agreement, lambda: None)
+    pacer = _pacer_for(agreement, partial(place.count_overrun, agreement.digest))
     records = _load(data, agreement, name, pacer)
     unit = "people" if agreement.plan.task.id else "records"
     declared = agreement.roster.sizes[name]

@@ -37,6 +37,9 @@ def assemble(
     task = task_for(plan.task)
     with seeded_torch(seed % 2**63):
         model = _build(plan, module).cpu().float()
+        for layer in model.modules():
+            if isinstance(layer, nn.TransformerEncoder):
+                layer.use_nested_tensor = False  # it would choose by the whole batch's padding
         example = made_up_example(model, task)  # also gives lazy layers their shape
         notes = output_notes(model, example, task)
     _freeze(model, plan.model.freeze)

@@ -45,7 +45,9 @@ class Evaluator:
         self._device = next(model.parameters()).device
         with seeded_torch(0, self._device):
             self._trial_weights = preflight.shaken(model)
-            made_up = preflight.make_probe(example.to(self._device), MADE_UP_ROWS)
+            # A small record has few values, which may round alike by luck, so there are more.
+            count = max(MADE_UP_ROWS, chunk_rows(example.inputs) // 2)
+            made_up = preflight.make_probe(example.to(self._device), count)
         probe = made_up.rows(slice(preflight.PROBE_ROWS))
         try:
             with preflight.trying(model, self._trial_weights, self._device), torch.no_grad():
@@ -95,9 +97,10 @@ class Evaluator:
     def _checksums(self, chunk: Chunk, traced: bool) -> Tensor | None:
         model = self._objective.model
         with preflight.trying(model, self._trial_weights, self._device), torch.no_grad():
-            if traced and trace(model, self._run, chunk.records).objection:
-                return None
-            return checksums(self._run(chunk.records))
+            # A last bit that rounds away under our weights need not do so under crafted ones.
+            found = trace(model, self._run, chunk.records, checksums=True)
+            outputs = checksums(self._run(chunk.records))
+        return None if found.objection else torch.stack([found.checksums, outputs], 1)
 
     def _draws(self, probe: Batch, training: bool) -> bool:
         """Whether the model uses torch's generator."""

@@ -63,6 +63,8 @@ class TorchLearner:
         self._adopt(built.model.to(self._device))
         self.layout = _layout(self._model)
         self.notes = built.notes + (self._engine.notes if plan.privacy.enabled else [])
+        if self._evaluator.sizes.usual() == 1 < self._engine.sizes.usual():
+            self.notes.append("Scoring one record at a time, as a batch could change a score.")
         self._start = torch.cat([p.detach().flatten() for p in self._parameters]).cpu().numpy()
 
     def copy(self) -> Self:

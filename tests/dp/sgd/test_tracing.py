@@ -9,9 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from dp.sgd.draws import SAME_DRAWS, SecretDraws
 from dp.sgd.engine import Engine
 from dp.sgd.tracing import trace
-from tests.support.sgd import APART, MEETING, Net, cross_entropy, head, records, through
+from tests.support.sgd import (
+    APART,
+    MEETING,
+    Net,
+    assert_same_sum,
+    cross_entropy,
+    head,
+    records,
+    reference_sum,
+    through,
+)
 
 EXAMPLE = replace(records((6,), 4), inputs=torch.rand(4, 6))
 
@@ -178,3 +189,60 @@ def test_a_backward_pass_in_python_is_not_trusted(step):
 )
 def test_usual_losses_keep_the_batch(loss):
     assert Engine(head(6), loss, EXAMPLE).notes == []
+
+
+class Scaler:
+    def __init__(self):
+        self.tops = [torch.ones(())]
+
+    def scale(self, inputs):
+        self.tops[0].fill_(max(self.tops[0].item(), inputs.abs().max().item()))
+        return inputs / self.tops[0].item()
+
+
+@pytest.mark.parametrize("kind", ["tuned", "opacus"])
+def test_what_a_helper_object_learns_of_a_record_is_forgotten(kind):
+    scaler = Scaler()
+    engine = Engine(
+        Net(lambda n, x: n.f(n.scale(x)), f=head(6), scale=scaler.scale),
+        cross_entropy,
+        EXAMPLE,
+        kind,
+    )
+    batch = records((6,), 30)
+    batch.inputs[0] = 255
+    without = engine.clipped_sum(batch.rows(slice(1, None)), 1.0)
+    assert (engine.clipped_sum(batch, 1.0) - without).norm() <= 1.001
+    assert scaler.tops[0] == 1
+
+
+def shared_call(net, inputs):
+    return torch.where(inputs[:, :1] < 0, net.f(net.typical), net.f(inputs))
+
+
+def stacked_call(net, inputs):
+    first, second = net.g(torch.cat([inputs, inputs.flip(1)])).chunk(2)
+    return torch.where(inputs[:, :1] < 0, first + second, net.f(inputs))
+
+
+@pytest.mark.parametrize("kind", ["tuned", "opacus"])
+@pytest.mark.parametrize("forward", [shared_call, stacked_call])
+def test_a_branch_that_made_up_records_never_take_gives_each_its_own_gradient(forward, kind):
+    model = Net(forward, f=head(6), g=head(6), typical=torch.ones(1, 6))
+    batch = records((6,), 64)
+    found = Engine(model, cross_entropy, EXAMPLE, kind).clipped_sum(batch, 0.1)
+    assert_same_sum(found, reference_sum(model, cross_entropy, batch, 0.1))
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda x: torch.empty_like(x).bernoulli_(0.9),
+        lambda x: torch.rand_like(x) > 0.1,
+        lambda x: (0.9 + torch.rand_like(x)).floor(),
+        lambda x: F.dropout(x, 0.9) > 0,
+    ],
+)
+def test_the_checks_drop_no_branch(kept):
+    with SecretDraws(SAME_DRAWS):
+        assert kept(torch.ones(5)).all()

@@ -309,6 +309,11 @@ def test_one_item_of_another_type_does_not_turn_off_the_scaling(kind):
             load_records(source, two)
 
 
+def test_one_item_of_bytes_does_not_have_plain_flags_scaled():
+    with pytest.raises(VeilfedError, match="give every record one type"):
+        load_records([([True, False], 0), (np.uint8([1, 2]), 1)], TaskPlan(classes=2))
+
+
 def test_whole_and_fractional_python_numbers_may_mix():
     for source in ([([40], 0), ([0.5], 1)], ([[40], [0.5]], [0, 1])):
         assert load_records(source, TaskPlan(classes=2)).inputs.tolist() == [[40], [0.5]]

@@ -332,3 +332,36 @@ def test_which_engine_trains_and_that_a_detour_is_announced(
     learner = TorchLearner(plan, 0, module, rows_a_round=rows_a_round)
     assert learner.engine == expected
     assert note in learner.notes[-1] if note else learner.notes == []
+
+
+@pytest.mark.parametrize("width", [9, 13, 21])
+@pytest.mark.parametrize("scale", [1.0, 1e-6])
+def test_rounding_that_our_weights_hide_cannot_be_magnified_by_crafted_ones(width, scale):
+    def forward(net, x):
+        return net.head(1 + net.scale * (x @ net.matrix).tanh())
+
+    records, half = random_records((width,), 300), width // 2
+    records.inputs[:, -half:] = records.inputs[:, :half]
+    for seed in range(4):
+        torch.manual_seed(seed)
+        matrix, scales = nn.Parameter(torch.randn(width, 5)), nn.Parameter(torch.full((5,), scale))
+        net = Net(forward, matrix=matrix, scale=scales, head=nn.Linear(5, 3))
+        learner = learner_for(net, (width,))
+        at = learner.start()
+        crafted, at[5 * width : 5 * width + 5] = at[: 5 * width].reshape(width, 5), 1
+        crafted[:half] *= 1e7
+        crafted[-half:] = -crafted[:half]
+        others = learner.outputs(at, records.select_rows(slice(1, None)))
+        np.testing.assert_array_equal(learner.outputs(at, records)[1:], others)
+
+
+def test_padded_sequences_are_scored_in_batches_and_a_detour_is_announced():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 1)
+    padded = Net(
+        lambda n, x: n.f(n.layers(x, src_key_padding_mask=x[..., 0] > 9)[:, 0]),
+        layers=layers,
+        f=nn.Linear(8, 3),
+    )
+    centred = Net(lambda n, x: n.f(x if n.training else x - x.mean(0)), f=nn.Linear(5, 3))
+    assert not any("Scoring one" in note for note in learner_for(padded, (4, 8)).notes)
+    assert "Scoring one record at a time" in learner_for(centred).notes[-1]
