@@ -8,7 +8,7 @@ from dp.ledger import line_hash, read_lines
 from veilfed.audit.verification import audit_folder
 from veilfed.deployment.loopback import COORDINATOR, Loopback
 from veilfed.deployment.status import status
-from veilfed.federation.quorum import quorum_for
+from veilfed.plan.quorum import quorum_for
 
 
 def witnessed(parties: Loopback, party: str, event: str) -> list[dict]:

@@ -26,9 +26,9 @@ import psutil
 from fault_checks import problems, witnessed
 
 from dp.ledger import read_lines
+from veilfed.agreement.files import write_atomically
 from veilfed.deployment import demo
 from veilfed.deployment.loopback import COORDINATOR, Loopback
-from veilfed.runs.files import write_atomically
 
 SHARES = {
     "kill site": 22,

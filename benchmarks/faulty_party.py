@@ -27,8 +27,9 @@ from protocol.client import Client
 from protocol.switchboard import Switchboard
 from secure_agg.site import SiteSum
 from veilfed import cli
-from veilfed.federation import custody, site
-from veilfed.federation.coordinator import Coordinator
+from veilfed.federation.coordinator.coordinator import Coordinator
+from veilfed.federation.protection import base as custody
+from veilfed.federation.site import site
 
 FOLDER, NAME = Path.cwd(), sys.argv.pop(1)
 ORDER = FOLDER / f"{NAME}.order"

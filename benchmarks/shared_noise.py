@@ -28,11 +28,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from dp.accountant import calibrate
 from dp.sgd.batch import Batch
-from veilfed.experiments.simulation import simulate
 from veilfed.models.builtin import build_builtin
 from veilfed.models.forward import FixedFeatures
 from veilfed.plan.loading import load_plan
 from veilfed.plan.plan import Plan
+from veilfed.simulation.simulation import simulate
 
 PLAN = Path(__file__).parents[1] / "examples" / "mnist-shared.toml"
 SHAPE = (1, 28, 28)

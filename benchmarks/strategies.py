@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import veilfed
-from veilfed.strategies.registry import STRATEGIES
+from veilfed.workloads.training.terms import STRATEGIES
 
 PUBLIC_IMAGES = 1000
 Settings = dict[str, Any]

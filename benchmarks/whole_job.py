@@ -22,8 +22,8 @@ import tomli_w
 import veilfed
 from dp.randomness import Randomness
 from secure_agg.threshold import least_threshold
-from veilfed.experiments.partitions import split_sites
-from veilfed.experiments.simulation import declared_size
+from veilfed.simulation.partitions import split_sites
+from veilfed.simulation.simulation import declared_size
 
 HERE = Path(__file__).parent
 PRIVACY = {"epsilon": 3.0, "delta": 1e-5, "clip": 1.0}

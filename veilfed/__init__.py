@@ -7,9 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from veilfed.analytics.results import read_results as read_results
-    from veilfed.audit.pages import write_report as write_report
-    from veilfed.audit.pages import write_statement as write_statement
+    from veilfed.attacks.suite import attack as attack
     from veilfed.audit.verification import audit_folder as audit_folder
     from veilfed.data.draft import draft_plan as draft_plan
     from veilfed.deployment.account import change_account as change_account
@@ -25,35 +23,37 @@ if TYPE_CHECKING:
     from veilfed.deployment.site_process import run_site as run_site
     from veilfed.deployment.status import status as status
     from veilfed.errors import VeilfedError as VeilfedError
-    from veilfed.experiments.attacks.suite import attack as attack
-    from veilfed.experiments.budgeting import budget as budget
-    from veilfed.experiments.simulation import simulate as simulate
-    from veilfed.experiments.statistics import evaluate as evaluate
-    from veilfed.experiments.statistics import statistics as statistics
-    from veilfed.experiments.sweep import sweep as sweep
     from veilfed.models.prediction import load_model as load_model
     from veilfed.models.prediction import predict as predict
     from veilfed.plan.loading import load_plan as load_plan
     from veilfed.plan.plan import Plan as Plan
-    from veilfed.strategies.base import Strategy as Strategy
-    from veilfed.strategies.work import Average as Average
-    from veilfed.strategies.work import Contribution as Contribution
-    from veilfed.strategies.work import Work as Work
+    from veilfed.reports.pages import write_report as write_report
+    from veilfed.reports.pages import write_statement as write_statement
+    from veilfed.simulation.budget import budget as budget
+    from veilfed.simulation.simulation import simulate as simulate
+    from veilfed.simulation.studies import evaluate as evaluate
+    from veilfed.simulation.studies import statistics as statistics
+    from veilfed.sweeps.sweep import sweep as sweep
+    from veilfed.workloads.studies.results import read_results as read_results
+    from veilfed.workloads.training.strategies.base import Strategy as Strategy
+    from veilfed.workloads.training.work import Average as Average
+    from veilfed.workloads.training.work import Contribution as Contribution
+    from veilfed.workloads.training.work import Work as Work
 
 __version__ = "0.2.0.dev0"
 SOFTWARE = f"veilfed {__version__}"
 
 _HOMES = {
-    "Average": "strategies.work",
-    "Contribution": "strategies.work",
+    "Average": "workloads.training.work",
+    "Contribution": "workloads.training.work",
     "Plan": "plan.plan",
-    "Strategy": "strategies.base",
+    "Strategy": "workloads.training.strategies.base",
     "VeilfedError": "errors",
-    "Work": "strategies.work",
-    "evaluate": "experiments.statistics",
-    "attack": "experiments.attacks.suite",
+    "Work": "workloads.training.work",
+    "evaluate": "simulation.studies",
+    "attack": "attacks.suite",
     "audit_folder": "audit.verification",
-    "budget": "experiments.budgeting",
+    "budget": "simulation.budget",
     "draft_plan": "data.draft",
     "approve": "deployment.approval",
     "change_account": "deployment.account",
@@ -70,12 +70,12 @@ _HOMES = {
     "load_model": "models.prediction",
     "load_plan": "plan.loading",
     "predict": "models.prediction",
-    "read_results": "analytics.results",
-    "statistics": "experiments.statistics",
-    "simulate": "experiments.simulation",
-    "sweep": "experiments.sweep",
-    "write_report": "audit.pages",
-    "write_statement": "audit.pages",
+    "read_results": "workloads.studies.results",
+    "statistics": "simulation.studies",
+    "simulate": "simulation.simulation",
+    "sweep": "sweeps.sweep",
+    "write_report": "reports.pages",
+    "write_statement": "reports.pages",
 }
 __all__ = list(_HOMES)
 

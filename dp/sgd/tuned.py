@@ -121,7 +121,7 @@ class _Sizes(_Interceptor):
         return result
 
 
-class _Survey(_Interceptor):
+class _RowAxes(_Interceptor):
     """Finds each call's layout, from a number of rows that divides no other size."""
 
     def __init__(self, parameters: list[nn.Parameter], rows: int) -> None:
@@ -213,7 +213,7 @@ class TunedPath:
             and all(size % rows for size in sizes.seen - {0})
         )
         records = probe.rows([row % len(probe) for row in range(rows)])
-        survey = _Survey(self.parameters, rows)
+        survey = _RowAxes(self.parameters, rows)
         traced = trace(objective.model, partial(objective.losses, mode=survey), records)
         # A branch that made-up records never take has no gradient to compare with autograd's.
         if not all(map(traced.in_order, survey.watched)):
@@ -281,7 +281,7 @@ class TunedPath:
         return [(i, combine(found, self.parameters[i].shape)) for i, found in uses.items()]
 
 
-def _chunk_rows(parameters: list[nn.Parameter], survey: _Survey) -> int:
+def _chunk_rows(parameters: list[nn.Parameter], survey: _RowAxes) -> int:
     """From shapes alone, never from a timing, so that results repeat."""
     # Every chunk streams all the weights, so a large model wants more rows to share that.
     weights = sum(parameter.numel() for parameter in parameters)

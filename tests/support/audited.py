@@ -11,18 +11,18 @@ from dp.ledger import Ledger
 from dp.randomness import Randomness
 from protocol.keys import Identity
 from tests.support.federation import Federation, blobs, silence, small_plan
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.site_ledger import Consent
 from veilfed.data.loading import load_records
 from veilfed.deployment.approval import approve
 from veilfed.deployment.home import Home
 from veilfed.deployment.identity import keygen
 from veilfed.deployment.jobs import job_for
 from veilfed.deployment.rosters import agree, make_roster
-from veilfed.experiments.local_link import LocalLink
-from veilfed.federation.coordinator import Coordinator
+from veilfed.federation.coordinator.coordinator import Coordinator
 from veilfed.federation.outcome import save_outcome
-from veilfed.federation.site import Site
-from veilfed.federation.site_ledger import Approval
-from veilfed.runs.folder import RunFolder
+from veilfed.federation.site.site import Site
+from veilfed.simulation.local_link import LocalLink
 
 MARKUP = "=SUM(1)</td><script>document.title='x'</script><img src=x>[bold red]x[/]"
 SITES = ("north", "south", "west")
@@ -103,7 +103,7 @@ class Deployment:
             load_records(blobs(200), job.plan.task),
             folder,
             Randomness.system(),
-            approval=Approval("officer", MARKUP),
+            approval=Consent("officer", MARKUP),
             on_finish=lambda outcome: save_outcome(job, outcome, folder, job.learner),
         )
 

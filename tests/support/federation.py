@@ -7,10 +7,10 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from protocol import rounds_pb2 as wire
-from veilfed.experiments.local_link import LocalLink
-from veilfed.experiments.simulation import Simulation
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.plan.loading import load_plan
-from veilfed.runs.folder import RunFolder
+from veilfed.simulation.local_link import LocalLink
+from veilfed.simulation.simulation import Simulation
 
 FEATURES = 5
 

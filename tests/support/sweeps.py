@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.federation import blobs
-from veilfed.experiments.worker_main import serve
+from veilfed.simulation.worker_main import serve
 
 PLAN = """
 rounds = 2

@@ -3,16 +3,24 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from veilfed.audit.entries import LOG_ENTRY, Attempt, Begin, End, Head, LogClose, Start
-from veilfed.audit.reading import SignedFile
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.entries import (
+    LOG_ENTRY,
+    AttemptEntry,
+    BeginEntry,
+    EndEntry,
+    Head,
+    LogCloseEntry,
+    StartEntry,
+)
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.audit.signed_file import SignedFile
 from veilfed.audit.site_ledger import SiteLedger, same_figure
-from veilfed.audit.words import listed
 from veilfed.data.tasks import task_for
-from veilfed.federation.quorum import quorum_for
 from veilfed.federation.results import round_results
 from veilfed.plan.plan import Plan
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.folder import RunFolder
+from veilfed.plan.quorum import quorum_for
+from veilfed.text import listed
 
 
 class CoordinatorLog(SignedFile):
@@ -24,27 +32,27 @@ class CoordinatorLog(SignedFile):
         )
         self._agreement = agreement
         self.notes: list[str] = []
-        self.attempts: list[Attempt] = []
-        self.close: LogClose | None = None
+        self.attempts: list[AttemptEntry] = []
+        self.close: LogCloseEntry | None = None
         self.summaries: set[str] = set()
         self._begun, self._ended = (0, 0), False
         self._heads: dict[str, list[tuple[int, Head]]] = {}
         for entry in self.entries(LOG_ENTRY):
             if entry.index == 0 and not (
-                isinstance(entry, Start) and entry.run == agreement.digest
+                isinstance(entry, StartEntry) and entry.run == agreement.digest
             ):
                 self.report(1, "this is the log of another run")
                 break
-            if isinstance(entry, Begin):
+            if isinstance(entry, BeginEntry):
                 self._begun = entry.when
-            elif isinstance(entry, End):
+            elif isinstance(entry, EndEntry):
                 self._ended = True
-            elif isinstance(entry, Attempt):
+            elif isinstance(entry, AttemptEntry):
                 self.attempts.append(entry)
-            elif isinstance(entry, LogClose):
+            elif isinstance(entry, LogCloseEntry):
                 self.close = entry
                 self.summaries.add(entry.summary)
-            if isinstance(entry, Attempt | LogClose):
+            if isinstance(entry, AttemptEntry | LogCloseEntry):
                 for site, head in entry.heads.items():
                     self._heads.setdefault(site, []).append((entry.index + 1, head))
         if self.torn and self.close:
@@ -89,7 +97,7 @@ class CoordinatorLog(SignedFile):
                 "itself, and other hardware rounds those differently."
             )
 
-    def _misstatement(self, attempt: Attempt, sound: dict[str, SiteLedger]) -> str | None:
+    def _misstatement(self, attempt: AttemptEntry, sound: dict[str, SiteLedger]) -> str | None:
         plan, sizes = self._agreement.plan, self._agreement.roster.sizes
         if not attempt.weights.keys() <= attempt.chances.keys() <= sizes.keys():
             return "it names a site outside the cohort or the roster"

@@ -5,10 +5,10 @@ from typing import Literal
 
 from dp.account import Balance
 from dp.terms import Terms
-from veilfed.audit.entries import Approval, Attempt
-from veilfed.audit.words import Description, count, describe, rounded_up, simulated
-from veilfed.federation.peer_text import printable
-from veilfed.runs.agreement import Agreement
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.entries import ApprovalEntry, AttemptEntry
+from veilfed.reports.description import Description, describe, simulated
+from veilfed.text import count, printable, rounded_up
 
 Verdict = Literal["verified", "unfinished", "failed"]
 # "unknown" is an attempt whose end the audited files do not tell.
@@ -53,7 +53,7 @@ class SiteAudit:
     """Figures cover the lines that verified. After a fault, the site may have spent more."""
 
     name: str
-    approval: Approval | None = None
+    approval: ApprovalEntry | None = None
     spends: list[Spent] = field(default_factory=list)
     steps: dict[str, int] = field(default_factory=lambda: {"train": 0, "validation": 0})
     epsilon: float | None = None
@@ -81,7 +81,7 @@ class Audit:
     agreement: Agreement
     own_site: str | None
     sites: dict[str, SiteAudit]
-    attempts: list[Attempt]
+    attempts: list[AttemptEntry]
     ending: str | None
     problems: list[Finding]
     notes: list[str]

@@ -3,10 +3,10 @@
 from dp.account import Balance, Budget, Reservation
 from dp.errors import DpError
 from dp.ledger import line_hash, signed_entry
-from veilfed.audit.coverage import mixed_units, read_last_spend, read_traces, shortfalls
+from veilfed.agreement.account_coverage import mixed_units, read_last_spend, read_traces, shortfalls
+from veilfed.agreement.home_folder import HomeFolder
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger
-from veilfed.runs.home import HomeFolder
 
 
 def read_account(home: HomeFolder, problems: list[Finding]) -> Balance | None:

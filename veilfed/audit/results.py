@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
+from veilfed.agreement.run_folder import RunFolder, site_models_digest, summary_digest
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger, same_figure
 from veilfed.errors import VeilfedError
-from veilfed.runs.folder import RunFolder
-from veilfed.runs.results import site_models_digest, summary_digest
 
 
 def check_results(

@@ -5,12 +5,18 @@ import math
 from dp.accountant import MAX_STEPS
 from dp.errors import DpError
 from dp.terms import Terms
-from veilfed.audit.entries import SITE_ENTRY, Approval, Enter, SiteClose, Spend
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.entries import (
+    SITE_ENTRY,
+    ApprovalEntry,
+    EnterEntry,
+    SiteCloseEntry,
+    SpendEntry,
+)
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import site_terms
 from veilfed.audit.findings import SiteAudit, Spent
-from veilfed.audit.reading import SignedFile
-from veilfed.federation.terms import site_terms
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.folder import RunFolder
+from veilfed.audit.signed_file import SignedFile
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
 TOLERANCE = 1e-4
@@ -42,9 +48,9 @@ class SiteLedger(SignedFile):
         self._agreement = agreement
         self.result = SiteAudit(site, epsilon=0.0 if agreement.plan.privacy.enabled else None)
         self.entered = (0, 0)
-        self.close: SiteClose | None = None
+        self.close: SiteCloseEntry | None = None
         self._retried: set[tuple[int, int]] = set()
-        self.signed: dict[tuple[int, int], Spend] = {}
+        self.signed: dict[tuple[int, int], SpendEntry] = {}
         self._may_spend = False
         for entry in self.entries(SITE_ENTRY):
             try:
@@ -59,22 +65,22 @@ class SiteLedger(SignedFile):
                 spend.outcome = "failed"
         self.result.lines, self.result.head = self.length, self.heads[-1]
 
-    def _take_in(self, entry: Approval | Enter | Spend | SiteClose) -> None:
+    def _take_in(self, entry: ApprovalEntry | EnterEntry | SpendEntry | SiteCloseEntry) -> None:
         approval = self.result.approval
         if self.result.closed is not None:
             raise _Breach("there is an entry after the closing one")
-        if isinstance(entry, Approval) != (approval is None):
+        if isinstance(entry, ApprovalEntry) != (approval is None):
             raise _Breach("a ledger has one approval, and it comes first")
-        if isinstance(entry, Approval):
+        if isinstance(entry, ApprovalEntry):
             self._approve(entry)
-        elif isinstance(entry, Enter):
+        elif isinstance(entry, EnterEntry):
             self._enter(entry)
-        elif isinstance(entry, Spend) and approval:
+        elif isinstance(entry, SpendEntry) and approval:
             self._spend(entry, approval.terms)
-        elif isinstance(entry, SiteClose):
+        elif isinstance(entry, SiteCloseEntry):
             self.close, self.result.closed = entry, entry.reason
 
-    def _approve(self, entry: Approval) -> None:
+    def _approve(self, entry: ApprovalEntry) -> None:
         agreement, terms = self._agreement, entry.terms
         plan, privacy = agreement.plan, agreement.plan.privacy
         if (entry.run, entry.roster) != (agreement.digest, agreement.roster.digest):
@@ -109,7 +115,7 @@ class SiteLedger(SignedFile):
         self.result.approval = entry
         self.result.guarantee, self.result.fallback = guarantee, terms.fallback_guarantee
 
-    def _enter(self, entry: Enter) -> None:
+    def _enter(self, entry: EnterEntry) -> None:
         if entry.when <= self.entered or not 1 <= entry.round <= self._agreement.plan.rounds:
             raise _Breach(
                 f"round {entry.round}, attempt {entry.attempt} was entered twice, out of order or "
@@ -119,7 +125,7 @@ class SiteLedger(SignedFile):
             self._retried.add(self.entered)
         self.entered, self._may_spend = entry.when, True
 
-    def _spend(self, entry: Spend, terms: Terms) -> None:
+    def _spend(self, entry: SpendEntry, terms: Terms) -> None:
         result = self.result
         if entry.when != self.entered or not self._may_spend:
             raise _Breach("each spend needs an attempt of its own, entered just before")
@@ -168,7 +174,7 @@ class SiteLedger(SignedFile):
 
 
 def _check_releases(
-    entry: Spend, terms: Terms, taken: dict[str, int], validations: int, releases: int
+    entry: SpendEntry, terms: Terms, taken: dict[str, int], validations: int, releases: int
 ) -> None:
     if list(map(vars, entry.releases)) != terms.events(taken["train"], taken["validation"]):
         raise _Breach("its releases do not have the approved sampling rate and noise")

@@ -4,17 +4,16 @@ from pathlib import Path
 
 from dp.account import Balance
 from protocol.errors import ProtocolError
+from veilfed.agreement.home_folder import HomeFolder
+from veilfed.agreement.run_folder import OWNER_FILE, RunFolder, folder_owner
+from veilfed.audit.arguments import check_site_home, coordinator_folder, digest_digits, run_folder
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
 from veilfed.audit.lifetime import check_account, read_account
-from veilfed.audit.mistakes import check_site_home, coordinator_folder, digest_digits, run_folder
 from veilfed.audit.results import check_model, check_results
 from veilfed.audit.site_ledger import SiteLedger
-from veilfed.audit.words import listed
 from veilfed.errors import VeilfedError
-from veilfed.runs.folder import RunFolder
-from veilfed.runs.home import HomeFolder
-from veilfed.runs.owner import OWNER_FILE, folder_owner
+from veilfed.text import listed
 
 
 def audit_folder(

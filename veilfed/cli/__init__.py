@@ -1,29 +1,45 @@
-"""The command line. Each command is a module here, and imports what it needs only when it runs."""
+"""The command line. Each command imports what it needs only when it runs."""
 
-import importlib
+import atexit
+import ctypes
+import gc
 import logging
+import platform
 import sys
 from typing import Annotated
 
 import typer
 
 from veilfed import SOFTWARE
-from veilfed.cli.process import tune_process
+from veilfed.cli import account, attack, audit, demo, deploy, experiment, status, studies
 from veilfed.cli.terminal import errors, text
 from veilfed.errors import VeilfedError, one_kind_of_error
 
 COMMANDS = {
-    "Experiment": ("demo", "init", "budget", "simulate", "sweep", "predict", "stats", "evaluate"),
-    "Deploy": ("keygen", "roster", "approve", "coordinator", "site", "status"),
-    "Look after a site": ("account", "withdraw", "recover"),
-    "Audit": ("audit", "report", "attack"),
+    "Experiment": (
+        demo.demo,
+        experiment.init,
+        experiment.budget,
+        experiment.simulate,
+        experiment.sweep,
+        experiment.predict,
+    ),
+    "Study": (studies.stats, studies.evaluate),
+    "Deploy": (
+        account.keygen,
+        deploy.roster,
+        deploy.approve,
+        deploy.coordinator,
+        deploy.site,
+        status.status,
+    ),
+    "Look after a site": (account.account, account.withdraw, account.recover),
+    "Audit": (audit.audit, audit.report, attack.attack),
 }
 
 
 def main() -> None:
-    tune_process()
-    # Importing Opacus would otherwise add a handler, and each warning would show twice.
-    logging.getLogger().addHandler(logging.NullHandler())
+    _tune_process()
     warnings = _Warnings(logging.WARNING)
     logging.getLogger("veilfed").addHandler(warnings)
     try:
@@ -40,10 +56,9 @@ def main() -> None:
 def _application() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_options)
-    for panel, names in COMMANDS.items():
-        for name in names:
-            module = importlib.import_module(f"veilfed.cli.{name}")
-            app.command(name, rich_help_panel=panel)(getattr(module, name))
+    for panel, commands in COMMANDS.items():
+        for command in commands:
+            app.command(rich_help_panel=panel)(command)
     return app
 
 
@@ -69,3 +84,19 @@ def _fail(message: str) -> None:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         errors.print(text(record.getMessage(), "yellow"))
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _tune_process() -> None:
+    """For a process that is ours alone. The Python API leaves its caller's process be."""
+    # Importing torch and scipy makes a million lasting objects. The collector would walk them
+    # again and again at the start, and once more at the exit.
+    gc.set_threshold(30_000)
+    atexit.register(gc.freeze)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each step hands its buffers back to the kernel, and faults them in anew.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from veilfed.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
 from veilfed.cli.options import PlanFile, Seed, Settings
 from veilfed.cli.terminal import console, errors, text
-from veilfed.experiments.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
 
 if TYPE_CHECKING:
-    from veilfed.audit.tables import Table
-    from veilfed.experiments.attacks.suite import Leakage
+    from veilfed.attacks.suite import Leakage
+    from veilfed.reports.tables import TextTable
 
 
 def attack(
@@ -39,8 +39,8 @@ def attack(
     # This check is quick, and comes before the seconds that importing torch takes.
     loaded = load_plan(plan, parse_overrides(settings or []))
 
-    from veilfed.cli.audit_tables import print_table
-    from veilfed.experiments.attacks import suite
+    from veilfed.attacks import suite
+    from veilfed.cli.tables import print_table
 
     leakage = suite.attack(
         loaded,
@@ -65,11 +65,11 @@ def attack(
         raise typer.Exit(1)
 
 
-def _tables(leakage: "Leakage") -> Iterator["Table"]:
-    from veilfed.audit.tables import Table
+def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
+    from veilfed.reports.tables import TextTable
 
     if audit := leakage.canaries:
-        yield Table(
+        yield TextTable(
             f"Canaries: the claim {'holds' if audit.holds else 'FAILS'}",
             [f"At delta {audit.delta:g}", "Epsilon"],
             [
@@ -89,7 +89,7 @@ def _tables(leakage: "Leakage") -> Iterator["Table"]:
         ]
         if guess.found_at_most is not None:
             rows.append(["The most that epsilon allows", f"{guess.found_at_most:.1%}"])
-        yield Table(
+        yield TextTable(
             "Membership inference on the final model",
             ["Measure", "Value"],
             rows,
@@ -97,7 +97,7 @@ def _tables(leakage: "Leakage") -> Iterator["Table"]:
             "is a simple one: that it fails does not show that all would.",
         )
     if inversion := leakage.inversion:
-        yield Table(
+        yield TextTable(
             "Gradient inversion",
             ["Update", "Mean squared error", "Identified"],
             [

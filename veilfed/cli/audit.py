@@ -1,4 +1,4 @@
-"""`veilfed audit`."""
+"""`veilfed audit` and `report`."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from veilfed.cli.terminal import console
+from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
 
 Folder = Annotated[
@@ -41,8 +41,9 @@ def audit(
 
     DIR may also be a site's home, to verify its lifetime account and all its runs.
     """
-    from veilfed.audit import exports, verification
-    from veilfed.cli.audit_tables import print_audit, print_problems
+    from veilfed.audit import verification
+    from veilfed.cli.tables import print_audit, print_problems
+    from veilfed.reports import exports
 
     if as_json and as_csv:
         raise VeilfedError("Choose one of --json and --csv.")
@@ -57,4 +58,22 @@ def audit(
         said_already = console.is_terminal and not (as_json or as_csv)
         if result.verdict == "failed" or not said_already:
             print_problems(result)
+        raise typer.Exit(1)
+
+
+def report(
+    folder: Folder,
+    roster_digest: RosterDigest = None,
+    coordinator: CoordinatorFolder = None,
+    opacus: Opacus = False,
+) -> None:
+    """Audit a run and write DIR/report.html. Exits 1 if the audit finds a problem."""
+    from veilfed.cli.tables import print_problems, print_verdict
+    from veilfed.reports.pages import REPORT_FILE, write_report
+
+    result = write_report(folder, roster_digest, coordinator, opacus)
+    print_verdict(result)
+    console.print(text(f"Wrote {folder / REPORT_FILE}"))
+    if result.problems:
+        print_problems(result)
         raise typer.Exit(1)

@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from veilfed.cli.deploying import as_service
 from veilfed.cli.progress import show_summary
+from veilfed.cli.service import as_service
 from veilfed.cli.terminal import console, text
 
 _INTRODUCTION = """\
@@ -35,9 +35,9 @@ def demo(
         with Live(console=console, get_renderable=display.draw):
             summary = run_demo(folder, display.take_in)
 
-    from veilfed.audit.tables import sites_table
     from veilfed.audit.verification import audit_run
-    from veilfed.cli.audit_tables import print_problems, print_table
+    from veilfed.cli.tables import print_problems, print_table
+    from veilfed.reports.tables import sites_table
 
     audit = audit_run(folder)
     console.print("\n")

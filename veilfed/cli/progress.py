@@ -33,7 +33,7 @@ class Progress:
 
 
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
-    from veilfed.audit.words import privacy_line
+    from veilfed.reports.description import privacy_line
 
     finished = summary["status"] == "finished"
     lines = [

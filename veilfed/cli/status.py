@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from veilfed.cli.deploying import HomeOption, ProxyOption, quiet_grpc
+from veilfed.cli.service import HomeOption, ProxyOption, quiet_grpc
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
 
@@ -65,7 +65,7 @@ def _home_lines(home: dict[str, Any]) -> Iterator[str]:
 
 
 def _run_lines(run: dict[str, Any]) -> Iterator[str]:
-    from veilfed.audit.words import rounded_up
+    from veilfed.text import rounded_up
 
     progress = f", round {run['round']} of {run['rounds']}" if "round" in run else ""
     yield f"Run {run['run'][:16]}: {run['state']}{progress}"

@@ -14,8 +14,8 @@ from veilfed.data import limits
 from veilfed.data.limits import check_limit
 from veilfed.data.table import (
     NUMBER,
+    FileLayout,
     Head,
-    Layout,
     Row,
     Skipped,
     Table,
@@ -37,7 +37,7 @@ _QUOTING = 'Put quotes around a cell that holds a quote, and double that quote: 
 _OR_CONVERT = "If the cell really spans these lines, save the table as Parquet or xlsx."
 
 
-def read_delimited(path: Path, layout: Layout) -> Table:
+def read_delimited(path: Path, layout: FileLayout) -> Table:
     # Process-wide, and by default too small for a long document; only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
     tops = {separator: _top(path, separator) for separator in layout.separator or SEPARATORS}
@@ -56,7 +56,7 @@ def _top(path: Path, separator: str) -> list[Row]:
 
 
 def _by_header(
-    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: Layout, path: Path
+    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: FileLayout, path: Path
 ) -> str:
     """The separator at which a line splits into the plan's column names."""
 
@@ -83,7 +83,7 @@ def _by_header(
 
 
 def _by_width(
-    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: Layout, path: Path
+    tops: dict[str, list[Row]], named: dict[str, list[Row]], layout: FileLayout, path: Path
 ) -> str | None:
     """The only separator that gives the rows as many cells as task.header names, if any does."""
     if layout.header is None:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from veilfed.data.cells import NumberReader, is_missing
-from veilfed.data.survey import MAX_NUMBER, ColumnSample, outward_range, propose_column
-from veilfed.data.table import Layout, Table
+from veilfed.data.column_draft import MAX_NUMBER, ColumnSample, outward_range, propose_column
+from veilfed.data.table import FileLayout, Table
 from veilfed.data.table_files import read_table
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import load_plan
@@ -53,7 +53,9 @@ def draft_plan(
             f"{sample} is not a table. Arrays and image folders need no draft: under [task], "
             "a plan lists only their classes."
         )
-    table = read_table(sample, Layout([label], header, sheet, keep_all=True, separator=separator))
+    table = read_table(
+        sample, FileLayout([label], header, sheet, keep_all=True, separator=separator)
+    )
     table = table.select(ColumnSample(table, label).codes >= 0)
     if len(table) < LEAST_RECORDS:
         raise VeilfedError(

@@ -25,7 +25,7 @@ from veilfed.data.labels import (
     table_targets,
 )
 from veilfed.data.records import Inputs, Records, map_inputs, shape_of
-from veilfed.data.table import Layout, Table, quoted
+from veilfed.data.table import FileLayout, Table, quoted
 from veilfed.data.table_files import read_frame, read_table, refuse_other_formats
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
@@ -100,7 +100,7 @@ def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
     codes += [] if has_numeric_label(task) else task.label_columns
     codes += [task.id] if task.id and task.id_matching == "exact" else []
     codes = sorted(set(codes) & set(wanted))
-    layout = Layout(
+    layout = FileLayout(
         wanted,
         task.header,
         task.sheet,

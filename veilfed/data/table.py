@@ -25,7 +25,7 @@ _NAME_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """What the plan says about a table."""
 
     wanted: Sequence[str]
@@ -123,12 +123,12 @@ def top_rows(rows: Iterable[Row], place: str) -> list[Row]:
     return top
 
 
-def header_fit(cells: Sequence[str], layout: Layout) -> tuple[int, int]:
+def header_fit(cells: Sequence[str], layout: FileLayout) -> tuple[int, int]:
     """How many wanted columns a row names, and how wide it is."""
     return len(set(map(_loose, layout.wanted)) & set(map(_loose, cells))), _filled_width(cells)
 
 
-def header_rows(top: list[Row], layout: Layout) -> list[Row]:
+def header_rows(top: list[Row], layout: FileLayout) -> list[Row]:
     """The rows that name every wanted column."""
     wanted = set(map(_loose, layout.wanted))
     wide = (row for row in top if len(row[1]) >= len(wanted))
@@ -156,7 +156,7 @@ def needs_no_header(
     return any(fits(cells, width) for _, cells in rows) and all(fits(c, width) for c in padded)
 
 
-def find_head(top: list[Row], layout: Layout, place: str, typed: bool = False) -> Head:
+def find_head(top: list[Row], layout: FileLayout, place: str, typed: bool = False) -> Head:
     """The columns' names and the start of the records. Rows that disagree on them are refused."""
     if not top:
         raise VeilfedError(f"{place} is empty. Give a file with one record a row.")
@@ -189,7 +189,7 @@ def find_head(top: list[Row], layout: Layout, place: str, typed: bool = False) -
     return Head(start, len(names), positions, list(map(list, set(map(tuple, headers)))))
 
 
-def locate(names: Sequence[str], layout: Layout, place: str) -> dict[str, int]:
+def locate(names: Sequence[str], layout: FileLayout, place: str) -> dict[str, int]:
     """The position of each column to keep. Letter case, spaces and underscores do not count."""
     positions: dict[str, list[int]] = {}
     for at, name in enumerate(names):

@@ -15,7 +15,7 @@ from veilfed.data.cells import EITHER_WAY, as_code
 from veilfed.data.delimited import read_delimited
 from veilfed.data.limits import check_limit
 from veilfed.data.table import (
-    Layout,
+    FileLayout,
     Row,
     Table,
     find_head,
@@ -38,7 +38,7 @@ def refuse_other_formats(path: Path) -> None:
         )
 
 
-def read_table(path: Path, layout: Layout) -> Table:
+def read_table(path: Path, layout: FileLayout) -> Table:
     refuse_other_formats(path)
     suffix = path.suffix.lower()
     try:
@@ -56,7 +56,7 @@ def read_table(path: Path, layout: Layout) -> Table:
         raise VeilfedError(f"{path} cannot be read: {reason}. Check the file.") from None
 
 
-def _read_workbook(path: Path, layout: Layout) -> Table:
+def _read_workbook(path: Path, layout: FileLayout) -> Table:
     import openpyxl
 
     def rows(sheet: Any, codes: dict[int, str]) -> Iterator[Row]:
@@ -95,7 +95,7 @@ def _read_workbook(path: Path, layout: Layout) -> Table:
         ) from None
 
 
-def _only_sheet(tops: dict[str, list[Row]], layout: Layout, path: Path) -> str:
+def _only_sheet(tops: dict[str, list[Row]], layout: FileLayout, path: Path) -> str:
     """If the best of several were taken, one row could put another sheet in its place."""
 
     def fit(title: str) -> tuple[int, int]:
@@ -126,7 +126,7 @@ def _cell_text(value: object) -> str:
     return text + "0" if EITHER_WAY.fullmatch(text) else text
 
 
-def _read_parquet(path: Path, layout: Layout) -> Table:
+def _read_parquet(path: Path, layout: FileLayout) -> Table:
     import pyarrow
     import pyarrow.parquet
 
@@ -146,7 +146,7 @@ def _read_parquet(path: Path, layout: Layout) -> Table:
     return _typed_table(columns, rows, layout, str(path))
 
 
-def read_frame(frame: Any, layout: Layout) -> Table:
+def read_frame(frame: Any, layout: FileLayout) -> Table:
     """A pandas data frame."""
     place = "The data frame"
     positions = locate([str(name) for name in frame.columns], layout, place)
@@ -158,7 +158,7 @@ def read_frame(frame: Any, layout: Layout) -> Table:
     return _typed_table(columns, len(frame), layout, place)
 
 
-def _typed_table(columns: dict[str, Any], rows: int, layout: Layout, place: str) -> Table:
+def _typed_table(columns: dict[str, Any], rows: int, layout: FileLayout, place: str) -> Table:
     if not rows:
         raise VeilfedError(f"{place} has no records. Give one record a row.")
     for name in layout.codes:

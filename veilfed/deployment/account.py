@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from veilfed.audit.coverage import read_traces
+from veilfed.agreement.account_coverage import read_traces
+from veilfed.agreement.policy import Policy
 from veilfed.deployment.home import Home, Place, checked_note, person
 from veilfed.deployment.identity import lifetime_budget
-from veilfed.deployment.policy import Policy
 from veilfed.errors import VeilfedError
 
 MIN_RUN_PREFIX = 8

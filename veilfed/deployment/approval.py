@@ -3,18 +3,18 @@
 from dp.account import Balance, Budget, Reservation
 from dp.errors import AccountError, BudgetError
 from protocol.certificates import check_dates
-from veilfed.audit.coverage import charged_units, unit_name
+from veilfed.agreement.account_coverage import charged_units, unit_name
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.policy import Policy
+from veilfed.agreement.run_folder import open_own_folder
+from veilfed.agreement.site_ledger import Consent, open_ledger
+from veilfed.agreement.terms import site_terms
 from veilfed.deployment.home import Home, Place, checked_note, person
-from veilfed.deployment.policy import Policy
 from veilfed.deployment.rosters import SPOKEN_DIGITS, agree, spoken
 from veilfed.errors import VeilfedError
-from veilfed.federation.site_ledger import Approval, open_ledger
-from veilfed.federation.terms import site_terms
 from veilfed.plan.loading import PlanSource
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import comparable
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.owner import open_own_folder
 
 
 def approve(
@@ -97,7 +97,7 @@ class Review:
         )
         folder = self._home.run(run)
         open_own_folder(folder, self.agreement, self._home.identity)
-        approval = Approval(self._who, purpose)
+        approval = Consent(self._who, purpose)
         open_ledger(self.agreement, self._home.identity, folder, self._terms, approval)
 
 
@@ -144,13 +144,13 @@ def reservation_for(balance: Balance, agreement: Agreement) -> Reservation:
     return reservation
 
 
-def approval_for(balance: Balance, agreement: Agreement) -> Approval:
+def approval_for(balance: Balance, agreement: Agreement) -> Consent:
     entry = next(
         entry
         for entry in balance.history
         if entry["kind"] == "approval" and entry["run"] == agreement.digest
     )
-    return Approval(entry["who"], entry["purpose"])
+    return Consent(entry["who"], entry["purpose"])
 
 
 def is_withdrawn(balance: Balance, agreement: Agreement) -> bool:

@@ -8,10 +8,10 @@ from protocol.frames import MAX_PAYLOAD_BYTES
 from protocol.keys import Identity
 from protocol.settings import Settings
 from veilfed import SOFTWARE
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.home import Home, Place
 from veilfed.errors import VeilfedError
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.folder import RunFolder
 
 MAX_SECONDS = 365 * 86_400
 

@@ -14,6 +14,7 @@ from dp.randomness import Randomness
 from protocol.addresses import Address
 from protocol.server import Server, check_coordinator
 from protocol.switchboard import RECONNECT_GRACE_SECONDS
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.connection import check_seconds, settings_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.jobs import job_for
@@ -21,10 +22,9 @@ from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, spoken
 from veilfed.deployment.status import Status, reporting, spending
 from veilfed.errors import VeilfedError
-from veilfed.federation.coordinator import Coordinator, Metrics, Patience
+from veilfed.federation.coordinator.coordinator import Coordinator, Metrics, Patience
 from veilfed.federation.job import Job
 from veilfed.plan.loading import PlanSource
-from veilfed.runs.folder import RunFolder
 
 # One round's noised accuracy swings widely at small sites, so the status shows a mean.
 AVERAGED_ACCURACIES = 10

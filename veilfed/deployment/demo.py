@@ -10,10 +10,10 @@ import numpy as np
 
 from dp.ledger import Entry
 from protocol.addresses import Address
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.coordinator_process import run_coordinator
 from veilfed.deployment.loopback import COORDINATOR, Loopback
 from veilfed.errors import VeilfedError
-from veilfed.runs.folder import RunFolder
 
 SIZES = {"north": 150, "east": 120, "south": 100, "west": 80}
 ROUNDS = 20

@@ -16,10 +16,10 @@ from dp.account import Account, Balance
 from protocol.keys import Identity, verify_signature
 from protocol.roster import Roster
 from veilfed import SOFTWARE
-from veilfed.audit.coverage import covering_balance
+from veilfed.agreement.account_coverage import covering_balance
+from veilfed.agreement.home_folder import HomeFolder
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
-from veilfed.runs.folder import RunFolder
-from veilfed.runs.home import HomeFolder
 
 HOME_VARIABLE = "VEILFED_HOME"
 LOCK_FILE = "running.lock"

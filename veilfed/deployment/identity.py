@@ -6,11 +6,11 @@ from dp.account import Budget, read_balance
 from dp.errors import AccountError, LedgerError
 from protocol.errors import ProtocolError
 from protocol.keys import IDENTITY_FILE, Identity, verify_signature
-from veilfed.audit.coverage import in_words, least_spent, read_traces
+from veilfed.agreement.account_coverage import in_words, least_spent, read_traces
+from veilfed.agreement.files import write_atomically
+from veilfed.agreement.policy import Policy
 from veilfed.deployment.home import Home, Place, person
-from veilfed.deployment.policy import Policy
 from veilfed.errors import VeilfedError
-from veilfed.runs.files import write_atomically
 
 # Room for ten runs at a plan's default delta.
 LIFETIME_DELTA = 1e-4

@@ -4,12 +4,12 @@ import logging
 import os
 from typing import Any
 
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.terms import local_steps, sampling_rate
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import Job
-from veilfed.federation.terms import local_steps, sampling_rate
-from veilfed.runs.agreement import Agreement
-from veilfed.strategies.learner import Learner
-from veilfed.strategies.registry import private_steps
+from veilfed.workloads.training.strategies.learner import Learner
+from veilfed.workloads.training.terms import private_steps
 
 
 def job_for(agreement: Agreement, model: Any, loss: Any, site: str | None = None) -> Job:
@@ -19,7 +19,7 @@ def job_for(agreement: Agreement, model: Any, loss: Any, site: str | None = None
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     plan = agreement.plan
     if plan.counts:
-        from veilfed.analytics.learner import CountingLearner
+        from veilfed.workloads.studies.workload import CountingLearner
 
         return Job(agreement, CountingLearner(plan, site is not None))
     if model is not None and plan.model.name != "module":

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from typing import Any
 
-from veilfed.runs.folder import RunFolder
+from veilfed.agreement.run_folder import RunFolder
 
 EVENTS_FILE = "events.jsonl"
 MAX_FILE_BYTES = 16 * 2**20

@@ -10,11 +10,11 @@ from typing import Any
 
 import tomli_w
 
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.approval import approve
 from veilfed.deployment.home import Home, Place
 from veilfed.deployment.identity import keygen
 from veilfed.deployment.rosters import make_roster
-from veilfed.runs.folder import RunFolder
 
 COORDINATOR = "coordinator"
 VEILFED = (sys.executable, "-m", "veilfed")

@@ -9,15 +9,15 @@ from protocol.certificates import check_dates
 from protocol.errors import ProtocolError
 from protocol.keys import Card
 from protocol.roster import Roster
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.files import read_text, write_atomically
+from veilfed.agreement.pinned_files import pinned_files
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import site_terms
 from veilfed.deployment.home import Place
 from veilfed.errors import VeilfedError
-from veilfed.federation.terms import site_terms
-from veilfed.models.pinned import pinned_files
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.files import read_text, write_atomically
-from veilfed.runs.folder import RunFolder
 
 # 128 bits: an organiser who searches for two agreements that read alike needs 2^64 tries.
 SPOKEN_DIGITS = 32

@@ -16,6 +16,9 @@ from protocol.client import Client
 from protocol.dialing import Dialer
 from protocol.errors import ProtocolError
 from protocol.link import Packet
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.policy import Policy
+from veilfed.agreement.run_folder import RunFolder, open_own_folder
 from veilfed.data.loading import load_records
 from veilfed.data.records import Records
 from veilfed.deployment.approval import approval_for, is_withdrawn, member_name, reservation_for
@@ -23,17 +26,13 @@ from veilfed.deployment.connection import check_seconds, dialer_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.jobs import job_for, own_learner
 from veilfed.deployment.logs import EventFile, events_to
-from veilfed.deployment.policy import Policy
 from veilfed.deployment.rosters import agree, read_roster
 from veilfed.deployment.status import ENDED_EARLY, FINISHED, Status, reporting, spending
 from veilfed.errors import VeilfedError
 from veilfed.federation.outcome import save_outcome
-from veilfed.federation.pacing import Pacer, Unpaced, loading_allowance
-from veilfed.federation.site import Site
+from veilfed.federation.site.site import Site
 from veilfed.plan.loading import PlanSource
-from veilfed.runs.agreement import Agreement
-from veilfed.runs.folder import RunFolder
-from veilfed.runs.owner import open_own_folder
+from veilfed.workloads.pacing import Pacer, Unpaced, loading_allowance
 
 CHECKED_UNITS = 4
 WAIT_SECONDS = 7 * 86_400.0

@@ -10,12 +10,12 @@ from typing import Any
 from dp.account import Reservation
 from dp.ledger import Entry
 from protocol.certificates import expiry
-from veilfed.audit.coverage import covering_balance, mixed_units
+from veilfed.agreement.account_coverage import covering_balance, mixed_units
+from veilfed.agreement.files import read_json, write_json
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.home import Home, Place, is_running
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
-from veilfed.runs.files import read_json, write_json
-from veilfed.runs.folder import RunFolder
 
 STATUS_FILE = "status.json"
 SECONDS_BETWEEN_WRITES = 0.5

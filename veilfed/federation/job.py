@@ -13,17 +13,17 @@ from dp.ledger import Verify
 from dp.randomness import Randomness
 from secure_agg import he
 from secure_agg.fixed_point import MAX_BOUND, MIN_BOUND
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.terms import local_steps, release_cap, validates
 from veilfed.data.records import Records
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
-from veilfed.federation.quorum import quorum_for
-from veilfed.federation.state import AVERAGE, BOUND, State, StateFormat, for_sites
-from veilfed.federation.terms import local_steps, release_cap, validates
-from veilfed.runs.agreement import Agreement
-from veilfed.strategies.base import Strategy
-from veilfed.strategies.learner import Learner
-from veilfed.strategies.registry import COMPRESSORS, strategy_class, weighting_class
-from veilfed.strategies.rehearsal import rehearse
+from veilfed.plan.quorum import quorum_for
+from veilfed.workloads.training.rehearsal import rehearse
+from veilfed.workloads.training.state import AVERAGE, BOUND, State, StateFormat, for_sites
+from veilfed.workloads.training.strategies.base import Strategy
+from veilfed.workloads.training.strategies.learner import Learner
+from veilfed.workloads.training.terms import COMPRESSORS, strategy_class, weighting_class
 
 # Room for the weight and other counts after a vector, and for a snapshot's framing.
 PAYLOAD_MARGIN = 4096

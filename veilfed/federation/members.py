@@ -15,11 +15,11 @@ from feddaaw.standing import Standing, update
 from protocol import rounds_pb2 as wire
 from protocol.link import Link, Packet
 from secure_agg.errors import PeerError
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.federation.job import Job
-from veilfed.federation.peer_text import one_line
-from veilfed.federation.signals import read_signal
-from veilfed.runs.folder import RunFolder
-from veilfed.strategies.weighting import Candidate
+from veilfed.text import one_line
+from veilfed.workloads.training.signals import read_signal
+from veilfed.workloads.weighting import Candidate
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.federation.job import Job
-from veilfed.runs.folder import RunFolder
-from veilfed.strategies.learner import Learner
+from veilfed.workloads.training.strategies.learner import Learner
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from secure_agg.fixed_point import (
     encode_count,
 )
 from secure_agg.session import Session
+from veilfed.agreement.terms import sampling_rate, site_terms
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import Attempt, Job
-from veilfed.federation.state import BOUND
-from veilfed.federation.terms import sampling_rate, site_terms
+from veilfed.workloads.training.state import BOUND
 
 # A weight is a whole number of these parts of 1, so that the total can be checked exactly.
 WEIGHT_UNITS = 1 << 40
@@ -33,7 +33,7 @@ UNDERSTATEMENT = 4
 
 
 @dataclass(frozen=True)
-class Total:
+class Summed:
     values: np.ndarray
     weight: int
     overflowed: int
@@ -87,11 +87,11 @@ class VectorFormat:
     def values_of(self, vector: np.ndarray) -> np.ndarray:
         return vector[: self._values]
 
-    def decode(self, total: np.ndarray, grid: Grid) -> Total:
+    def decode(self, total: np.ndarray, grid: Grid) -> Summed:
         digits = np.split(total[self._values :], np.cumsum(self._widths[:-1]))
         weight, overflowed, *scalars = (decode_count(d, self._sites, self.ring) for d in digits)
         values = grid.decode(self.values_of(total))
-        return Total(values, weight, overflowed, tuple(s / SCALAR_UNITS for s in scalars))
+        return Summed(values, weight, overflowed, tuple(s / SCALAR_UNITS for s in scalars))
 
 
 def shared_noise_step(job: Job) -> float:

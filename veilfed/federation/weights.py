@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from feddaaw.standing import Standing, update
+from veilfed.agreement.terms import sampling_rate
 from veilfed.federation.job import Attempt, Job
-from veilfed.federation.signals import from_note, read_signal
-from veilfed.federation.terms import sampling_rate
 from veilfed.federation.vectors import WEIGHT_UNITS
+from veilfed.workloads.training.signals import from_note, read_signal
 
 
 class Weights:

@@ -18,6 +18,7 @@ from veilfed.models.example import made_up_example, output_notes
 from veilfed.models.lora import build_lora, load_adapter
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import describe_failure, load_reference
+from veilfed.text import listed
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _from_weights(
             remedy = "Give the model that the run trained"
         raise VeilfedError(f"{path} does not fit the model: {reason}. {remedy}.")
     if unused := sorted(tensors.keys() - names):
-        notes.append(f"The model has no place for these weights: {weights.listed(unused)}.")
+        notes.append(f"The model has no place for these weights: {listed(unused)}.")
     return model, notes
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from veilfed.agreement.files import write_atomically
+from veilfed.agreement.pinned_files import base_model_folder
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
-from veilfed.models.pinned import base_model_folder
 from veilfed.models.weights import write_tensors
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import describe_failure
-from veilfed.runs.files import write_atomically
 
 # peft knows the attention layers of most architectures, and not of these.
 TARGETS = {"distilbert": ["q_lin", "v_lin"]}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.data.loading import load_inputs
 from veilfed.data.records import Inputs
 from veilfed.data.tasks import task_for
@@ -16,7 +17,6 @@ from veilfed.models.evaluator import Evaluator
 from veilfed.models.forward import task_loss
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
-from veilfed.runs.folder import RunFolder
 
 
 def load_model(

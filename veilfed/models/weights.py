@@ -8,11 +8,11 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor, nn
 
+from veilfed.agreement.files import write_atomically
 from veilfed.errors import VeilfedError
-from veilfed.runs.files import write_atomically
+from veilfed.text import listed
 
 FORMAT_VERSION = 1
-NAMES_SHOWN = 6
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -93,9 +93,3 @@ def fitting(model: nn.Module, tensors: Mapping[str, Tensor], fresh: set[str]) ->
         for name, value in model.state_dict().items()
         if name in tensors and name not in fresh and tensors[name].shape == value.shape
     }
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more if names else "nothing"

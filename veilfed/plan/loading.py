@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from veilfed.errors import VeilfedError
-from veilfed.plan.counting import as_one_sum
+from veilfed.plan.as_study import as_one_sum
 from veilfed.plan.plan import Plan
 
 MAX_PLAN_BYTES = 4 * 2**20

@@ -5,14 +5,12 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from veilfed.plan.aggregation import AggregationPlan
 from veilfed.plan.model import ModelPlan
-from veilfed.plan.privacy import PrivacyPlan
 from veilfed.plan.section import Section
+from veilfed.plan.settings import AggregationPlan, PrivacyPlan, TrainingPlan
 from veilfed.plan.simulation import SimulationPlan
-from veilfed.plan.statistics import EvaluationPlan, StatisticsPlan
+from veilfed.plan.studies import EvaluationPlan, StatisticsPlan
 from veilfed.plan.task import TaskPlan
-from veilfed.plan.training import TrainingPlan
 
 MAX_ROUNDS = 1_000_000
 

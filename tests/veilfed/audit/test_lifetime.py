@@ -7,8 +7,8 @@ from dp.account import Budget
 from protocol.keys import Identity
 from tests.support.audited import MARKUP, SITES, change_lines, sign_again
 from veilfed import audit_folder
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.identity import recover, renew_keys
-from veilfed.runs.folder import RunFolder
 
 
 def causes(result):

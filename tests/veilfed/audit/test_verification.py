@@ -14,8 +14,8 @@ from tests.support.audited import MARKUP, change_lines, plan_with_markup, sign_a
 from tests.support.damage import damage
 from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed import audit_folder, simulate
-from veilfed.audit.words import rounded_up
-from veilfed.runs.folder import RunFolder
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.text import rounded_up
 
 
 def test_a_sound_run_gives_the_ledgers_figures_for_each_round(troubled, run, command):

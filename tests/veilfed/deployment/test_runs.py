@@ -24,13 +24,13 @@ from tests.support.deployment import (
 from tests.support.network import PATIENCE, eventually
 from tests.support.patients import patients
 from veilfed import VeilfedError
+from veilfed.agreement.run_folder import result_digest
 from veilfed.data.tasks import task_for
 from veilfed.deployment import coordinator_process
 from veilfed.deployment.connection import is_serving
 from veilfed.deployment.loopback import COORDINATOR
 from veilfed.deployment.rosters import agree
-from veilfed.federation.computation import Computation
-from veilfed.runs.results import result_digest
+from veilfed.workloads.training.site_work import Computation
 
 PAIR = {"a": 100, "b": 100}
 # What a test waits for a site that it has stopped on purpose.

@@ -10,8 +10,8 @@ from protocol.link import Packet
 from secure_agg import he
 from tests.support.federation import Federation, entries, small_plan
 from tests.support.tampering import Interrupted, answer, changed, run_until, step_of
-from veilfed.federation import encryption
-from veilfed.federation.state import BOUND
+from veilfed.federation.protection import encryption
+from veilfed.workloads.training.state import BOUND
 
 SITES = ["s0", "s1", "s2", "s3"]
 HE = {"aggregation__protection": "masks+he"}

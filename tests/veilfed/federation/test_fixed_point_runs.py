@@ -6,11 +6,11 @@ import pytest
 from protocol.roster import Roster
 from tests.support.federation import Federation, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.computation import Computation
 from veilfed.federation.vectors import WEIGHT_UNITS
 from veilfed.models.learner import TorchLearner
-from veilfed.strategies.base import Strategy
-from veilfed.strategies.work import Contribution
+from veilfed.workloads.training.site_work import Computation
+from veilfed.workloads.training.strategies.base import Strategy
+from veilfed.workloads.training.work import Contribution
 
 ROUNDS = 12
 

@@ -10,7 +10,7 @@ from protocol.link import Packet
 from tests.support.damage import damage
 from tests.support.federation import Federation, small_plan
 from tests.support.tampering import answer, run_until, step_of
-from veilfed.federation.state import BOUND
+from veilfed.workloads.training.state import BOUND
 
 MASKED_STEPS = ["announce", "key_list", "inbox", "survivors", "confirmations"]
 

@@ -7,12 +7,12 @@ import pytest
 
 from dp.randomness import Randomness
 from tests.support.federation import Federation, blobs, site_data, small_plan
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.site_ledger import Consent
 from veilfed.data.records import Records
-from veilfed.federation import pacing
-from veilfed.federation.site import Site
-from veilfed.federation.site_ledger import Approval
+from veilfed.federation.site.site import Site
 from veilfed.models.learner import TorchLearner
-from veilfed.runs.folder import RunFolder
+from veilfed.workloads import pacing
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def answer_times(path, clock, rows_of_persons, **overrides):
         Records(*blobs(len(persons)), persons),
         RunFolder(path / "paced"),
         Randomness.seeded(0),
-        approval=Approval("officer", "A test"),
+        approval=Consent("officer", "A test"),
         on_finish=lambda outcome: None,
         pacer=pacer,
     )

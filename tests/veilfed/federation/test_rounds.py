@@ -7,8 +7,8 @@ from opacus.accountants import PRVAccountant
 from protocol import rounds_pb2 as wire
 from tests.support.federation import Federation, silence, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.computation import Computation
 from veilfed.federation.vectors import WEIGHT_UNITS
+from veilfed.workloads.training.site_work import Computation
 
 
 @pytest.fixture
@@ -211,7 +211,7 @@ def test_a_site_that_was_away_catches_up_under_encryption(tmp_path):
 
 
 def test_outside_a_simulation_the_papers_rule_draws_by_measured_resources(tmp_path, monkeypatch):
-    monkeypatch.setattr("veilfed.runs.agreement.Agreement.simulated", False)
+    monkeypatch.setattr("veilfed.agreement.agreement.Agreement.simulated", False)
     federation = Federation(tmp_path, small_plan(aggregation__strategy="feddaaw-paper"))
     seen, probabilities = [], federation.job.weighting.probabilities
 

@@ -6,8 +6,8 @@ import pytest
 from dp.mechanism import Mechanism
 from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.holding import Holding
 from veilfed.federation.vectors import shared_noise_step
+from veilfed.workloads.training.private_records import Holding
 
 FEATURES = 1500
 SIZES = (500, 500, 500, 500, 500, 10_000, 10_000)

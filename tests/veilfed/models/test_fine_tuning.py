@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.models import learner_for, nearby, plan_for, random_records, write_code
+from veilfed.agreement.pinned_files import pinned_files
 from veilfed.errors import VeilfedError
-from veilfed.models.pinned import pinned_files
 
 SHAPE = (1, 4, 4)
 

@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 import veilfed
+from veilfed.agreement.pinned_files import pinned_files
 from veilfed.errors import VeilfedError
 from veilfed.models.learner import TorchLearner
-from veilfed.models.pinned import pinned_files
 from veilfed.models.prediction import load_model, predict
 from veilfed.plan.loading import load_plan
 

@@ -12,7 +12,7 @@ from torch import nn
 import veilfed
 from tests.support.federation import blobs, site_data, small_plan
 from tests.support.models import write_code
-from veilfed.cli.predict import as_csv
+from veilfed.cli.experiment import as_csv
 from veilfed.errors import VeilfedError
 from veilfed.models.prediction import load_model, predict
 

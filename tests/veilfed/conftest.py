@@ -1,0 +1,26 @@
+import shutil
+
+import pytest
+
+from tests.support.audited import Deployment, troubled_run
+from veilfed.agreement.run_folder import RunFolder
+
+
+@pytest.fixture(scope="session")
+def troubled(tmp_path_factory):
+    return troubled_run(tmp_path_factory.mktemp("troubled"))
+
+
+@pytest.fixture
+def run(troubled, tmp_path):
+    return RunFolder(shutil.copytree(troubled.folder.path, tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def first_deployment(tmp_path_factory):
+    return Deployment.make(tmp_path_factory.mktemp("deployed"))
+
+
+@pytest.fixture
+def deployment(first_deployment, tmp_path):
+    return first_deployment.copy(tmp_path)

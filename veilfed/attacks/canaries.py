@@ -1,0 +1,178 @@
+"""A lower bound on epsilon, from worst-case records sent through a real run.
+
+Each canary is a record whose huge gradient points along a weight of its own, and a coin decides
+whether the site holds it. Weights get independent noise, so one run is as many trials as there
+are canaries, and each trial spans every release that the site's budget allows.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dp.randomness import Randomness
+from dp.terms import Terms
+from veilfed.agreement.terms import site_terms
+from veilfed.attacks.bounds import Guesses, gaussian_bound, plain_bound
+from veilfed.attacks.choices import Attack, Unfit
+from veilfed.attacks.observed import ObservedSimulation
+from veilfed.data.records import Records
+from veilfed.plan.loading import load_plan
+from veilfed.plan.plan import Plan
+from veilfed.plan.quorum import Quorum
+from veilfed.simulation.partitions import SimulatedData
+from veilfed.simulation.simulation import Simulation, declared_size
+from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.training.strategies.base import Strategy
+from veilfed.workloads.training.work import Average, Contribution, Work
+
+MOST_STEPS = 100_000
+GRADIENT_OVER_CLIP = 100.0
+# More than one, so that clipping rows in place of persons would show.
+ROWS_OF_A_PERSON = 3
+# These canaries set the attacker's threshold, and are left out of the count.
+PRACTICE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class CanaryAudit:
+    site: str
+    sampling_rate: float
+    steps: int
+    trials: int
+    claimed_epsilon: float
+    delta: float
+    lower_bound: float
+    lower_bound_without_assumption: float
+
+    @property
+    def holds(self) -> bool:
+        return self.lower_bound <= self.claimed_epsilon
+
+
+class _Table(nn.Module):
+    """One weight for each canary. A record holds its own number."""
+
+    def __init__(self, canaries: int) -> None:
+        super().__init__()
+        self.weights = nn.EmbeddingBag.from_pretrained(torch.ones(canaries, 1), freeze=False)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        return self.weights(numbers)
+
+
+class _Alternating(Strategy):
+    """The attacker flips the model's sign at each step and round, and with it the gradients'.
+
+    Fresh noise is as strong either way. Noise that is used twice cancels.
+    """
+
+    def contribute(self, work: Work) -> Contribution:
+        signs = [(-1) ** step for step in range(work.steps)]
+        return Contribution(np.sum([s * work.gradient(s * work.model) for s in signs], axis=0))
+
+    def apply(self, state: Arrays, average: Average) -> None:
+        state["model"] = -state["model"]
+
+
+def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
+    """Audit the terms of the smallest site, whose records are sampled most often."""
+    plan, sizes = original.plan, original.job.sizes
+    if not plan.privacy.enabled:
+        raise Unfit(Attack.CANARIES, "privacy is off, so there is no epsilon to test")
+    if plan.unit == "site":
+        raise Unfit(Attack.CANARIES, "a canary would be a whole site, and a run only one trial")
+    audited = min(sizes, key=sizes.__getitem__)
+    terms = site_terms(plan, sizes, audited)
+    if terms.cap * terms.steps > MOST_STEPS:
+        raise Unfit(
+            Attack.CANARIES,
+            f"{audited} may take {terms.cap * terms.steps:,} steps, over the limit of "
+            f"{MOST_STEPS:,}. Audit a shorter run, with --set rounds=N",
+        )
+    # With local noise everyone else may collude, and one other site can stand for them all.
+    quorum = original.job.quorum if plan.shares_noise else Quorum(2, 2, 0)
+    names = [f"site-{index}" for index in range(quorum.cohort)]
+    honest = names[: quorum.min_sites - quorum.colluders if plan.shares_noise else 1]
+
+    held = Randomness.seeded(seed).derive("canaries").uniform(canaries) < 0.5
+    rows = ROWS_OF_A_PERSON if plan.unit == "person" else 1
+    # Every site needs a record. The others' points at a spare weight.
+    sites = dict.fromkeys(names, _records(np.array([canaries]), rows))
+    sites[honest[0]] = _records(np.flatnonzero(held), rows)
+    declared = [declared_size(records.units) for records in sites.values()]
+    size = float(np.mean(declared)) if plan.shares_noise else declared[0]
+    stand_in = _stand_in(plan, terms, quorum, max(1, round(terms.train.sampling_rate * size)))
+
+    def loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.square().sum(1) * (GRADIENT_OVER_CLIP * plan.privacy.clip / 2)
+
+    data = SimulatedData(sites, sites[names[-1]], {}, stand_in.task)
+    run = ObservedSimulation(stand_in, seed=seed, model=_Table(canaries + 1), loss=loss, data=data)
+    run.job.strategy = _Alternating(run.plan, run.job.learner)
+    # The fewest survivors bring the least noise.
+    run.absent = names[quorum.min_sites :]
+    sums: dict[str, Any] = defaultdict(float)
+
+    def add(site: str, round_number: int, values: np.ndarray) -> None:
+        sums[site] += values[:canaries] if round_number % 2 else -values[:canaries]
+
+    run.on_release = add
+    claim = run.play()["sites"][honest[0]]
+    # The masked sum is exact, so this is what is left once the colluders subtract their own.
+    scores = np.sum([sums[site] for site in honest], axis=0)
+    known = np.sum([sums[site] for site in names[len(honest) : quorum.min_sites]], axis=0)
+    guesses = _guess(scores, known, held)
+    return CanaryAudit(
+        audited,
+        site_terms(run.plan, run.job.sizes, honest[0]).train.sampling_rate,
+        terms.cap * terms.steps,
+        guesses.members + guesses.outsiders,
+        claim["epsilon"],
+        claim["delta"],
+        gaussian_bound(guesses, claim["delta"]),
+        plain_bound(guesses, claim["delta"]),
+    )
+
+
+def _records(numbers: np.ndarray, rows: int) -> Records:
+    numbers = numbers.repeat(rows)
+    targets = np.zeros(len(numbers), np.float32)
+    return Records(numbers[:, None], targets, numbers if rows > 1 else None)
+
+
+def _stand_in(plan: Plan, terms: Terms, quorum: Quorum, batch_size: int) -> Plan:
+    """The same training mechanism, run to its cap, with nothing after it that would blur it."""
+    privacy = plan.privacy.model_dump(include={"epsilon", "delta", "clip", "noise"})
+    return load_plan(
+        {
+            "rounds": terms.cap,
+            "task": {"kind": "regression", "range": [0, 1], "shape": [1]},
+            "training": {
+                "local_steps": terms.steps,
+                "batch_size": batch_size,
+                "learning_rate": 1.0,
+                "engine": plan.training.engine,
+                "device": plan.training.device,
+            },
+            "privacy": privacy | {"max_releases": terms.cap, "validation_share": 0},
+            "aggregation": {
+                "strategy": "fedavg",
+                "min_sites": quorum.min_sites,
+                "colluders": quorum.colluders,
+            },
+        }
+    )
+
+
+def _guess(scores: np.ndarray, known: np.ndarray, held: np.ndarray) -> Guesses:
+    practice = round(PRACTICE_SHARE * len(scores))
+    # If the colluders' noise is related to the honest sites', this removes that part too.
+    slope = np.linalg.lstsq(known[:practice, None], scores[:practice])[0]
+    scores = scores - slope * known
+    accused, held = scores[practice:] > np.median(scores[:practice]), held[practice:]
+    counts = (held, held & ~accused, ~held, ~held & accused)
+    return Guesses(*(int(flags.sum()) for flags in counts))

@@ -1,0 +1,227 @@
+"""`veilfed init`, `budget`, `simulate`, `sweep` and `predict`."""
+
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings
+from veilfed.cli.progress import Progress, show_summary
+from veilfed.cli.terminal import console, errors, text
+from veilfed.errors import VeilfedError
+
+
+def simulate(
+    plan: PlanFile,
+    out: OutFolder,
+    seed: Seed = None,
+    settings: Settings = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Train with simulated sites."""
+    from veilfed.agreement.run_folder import RunFolder
+    from veilfed.plan.loading import load_plan, parse_overrides
+
+    # These checks are quick, and come before the seconds that importing torch takes.
+    loaded = load_plan(plan, parse_overrides(settings or []))
+    RunFolder(out).check_unused()
+
+    from veilfed.simulation.simulation import Simulation
+
+    simulation = Simulation(loaded, seed=seed)
+    progress = Progress(simulation.plan.rounds)
+    try:
+        summary = simulation.run_with_advice(RunFolder(out), progress, jobs, scheduler)
+    except KeyboardInterrupt:
+        errors.print(text(f"Stopped. A simulation does not resume: delete {out} to use it again."))
+        raise
+    show_summary(summary, out)
+    if not summary["rounds"]:
+        raise VeilfedError("No round succeeded, so the model is untrained.")
+
+
+def init(
+    sample: Annotated[Path, typer.Option("--from", help="A public or synthetic table.")],
+    label: Annotated[str, typer.Option(help="The column to predict.")],
+    kind: Annotated[
+        Literal["classification", "regression"] | None,
+        typer.Option(help="By default, what the label's values suggest."),
+    ] = None,
+    header: Annotated[
+        str | None,
+        typer.Option(help="For a file with no header: all its column names, as a,b,c."),
+    ] = None,
+    decimal: Annotated[
+        Literal[".", ","] | None,
+        typer.Option(help="The decimal mark (task.decimal), where the file leaves it unclear."),
+    ] = None,
+    sheet: Annotated[str | None, typer.Option(help="A workbook's sheet (task.sheet).")] = None,
+    separator: Annotated[
+        str | None, typer.Option(help="What stands between cells (task.separator), if in doubt.")
+    ] = None,
+) -> None:
+    """Draft a plan on standard output from a public sample."""
+    from veilfed.data.draft import draft_plan
+
+    names = [name.strip() for name in header.split(",")] if header else None
+    # As bytes: a plan is UTF-8, whatever the terminal's encoding.
+    draft = draft_plan(sample, label, kind, names, decimal, sheet, separator)
+    sys.stdout.buffer.write(draft.encode())
+
+
+def budget(
+    plan: PlanFile,
+    roster: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the sites from this roster.")
+    ] = None,
+    sizes: Annotated[
+        list[int] | None,
+        typer.Option("--size", metavar="N", help="A site's declared size; once for each site."),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, help="Splits the plan's simulation data.")
+    ] = 0,
+    settings: Settings = None,
+    statement: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an HTML statement to print and sign.")
+    ] = None,
+    purpose: Annotated[str, typer.Option(help="What the model is for, for the statement.")] = "",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Show the noise, epsilon per round and bytes per round, before any training."""
+    from veilfed.plan.loading import load_plan, parse_overrides
+
+    # These checks are quick, and come before the seconds that importing torch takes.
+    loaded = load_plan(plan, parse_overrides(settings or []))
+    if bool(statement) != bool(purpose):
+        raise VeilfedError("--statement and --purpose go together. Give both or neither.")
+
+    from veilfed.agreement.agreement import plan_digest
+    from veilfed.cli.tables import print_description, print_table
+    from veilfed.reports.pages import write_statement
+    from veilfed.simulation.budget import budget as forecast_for
+
+    forecast = forecast_for(loaded, roster=roster, sizes=sizes or (), seed=seed)
+    if statement:
+        write_statement(forecast, statement, purpose)
+    if as_json:
+        sys.stdout.write(json.dumps(forecast.to_dict(), indent=2) + "\n")
+    else:
+        for table in forecast.tables():
+            print_table(table)
+        print_description(forecast.description)
+        console.print(f"Plan  {plan_digest(forecast.agreement)}")
+        if forecast.final:
+            console.print(f"Run   {forecast.agreement.digest}")
+    if statement:
+        errors.print(text(f"Wrote {statement}"))
+
+
+def sweep(
+    plan: PlanFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or a sweep's to resume.")],
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Values to compare, such as privacy.epsilon=1,3."),
+    ] = None,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="Values to choose among on validation records."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="How many seeds, counted from 0.")] = 3,
+    settings: Settings = None,
+    baselines: Annotated[
+        bool, typer.Option(help="Also train on the pooled data, and at each site alone.")
+    ] = True,
+    metric: Annotated[str | None, typer.Option(help="What to compare and tune on.")] = None,
+    jobs: Jobs = None,
+    scheduler: Scheduler = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write the curves for TensorBoard.")
+    ] = False,
+) -> None:
+    """Compare settings of a plan over several seeds, in simulation."""
+    from veilfed.cli.tables import print_table
+    from veilfed.plan.loading import parse_overrides
+    from veilfed.sweeps.grid import parse_choices
+    from veilfed.sweeps.results import results_table
+    from veilfed.sweeps.sweep import sweep as run
+
+    try:
+        results = run(
+            plan,
+            out,
+            vary=parse_choices(vary or []),
+            tune=parse_choices(tune or []),
+            seeds=seeds,
+            overrides=parse_overrides(settings or []),
+            baselines=baselines,
+            metric=metric,
+            jobs=jobs,
+            scheduler=scheduler,
+            tensorboard=tensorboard,
+            on_run=lambda settled, total: errors.print(text(f"Run {settled}/{total}", "dim")),
+        )
+    except KeyboardInterrupt:
+        errors.print(text("Stopped. Finished runs are kept, and the same command does the rest."))
+        raise
+    print_table(results_table(results))
+    console.print(text(f"Results are in {out}"))
+    for row in results["rows"]:
+        for failed in (each for each in row["runs"] if "error" in each):
+            raise VeilfedError(
+                f"{results['failed']} of the runs failed, and the same command tries them again. "
+                f"The first was {row['name']}, seed {failed['seed']}: {failed['error']}"
+            )
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a model in one.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Records; no label is needed.")],
+    plan: Annotated[
+        Path | None, typer.Option(metavar="PLAN", help="The plan, for a factory's or a LoRA model.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="A new file, in place of standard output.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Predict with a trained model: one line of CSV for each record, in the file's order."""
+    if settings and plan is None:
+        raise VeilfedError("--set changes the plan that --plan names. Give that too.")
+    if out is not None and out.exists():
+        raise VeilfedError(f"{out} already exists. Choose a new name for the predictions.")
+
+    import numpy as np
+
+    from veilfed.agreement.files import write_atomically
+    from veilfed.data.images import image_files
+    from veilfed.models import prediction
+    from veilfed.plan.loading import load_plan, parse_overrides
+
+    given = None if plan is None else load_plan(plan, parse_overrides(settings or []))
+    columns = prediction.predict(run, file, given)
+    if file.is_dir():
+        names = [path.relative_to(file).as_posix() for path in image_files(file)]
+        columns = {"file": np.array(names, dtype=object), **columns}
+    if out is None:
+        sys.stdout.write(as_csv(columns))
+    else:
+        write_atomically(out, as_csv(columns))
+
+
+def as_csv(columns: Mapping[str, Iterable[object]]) -> str:
+    """Safe to open in a spreadsheet, and to print."""
+    from veilfed.reports.exports import spreadsheet_cell
+
+    content = io.StringIO()
+    rows = chain([columns], zip(*columns.values(), strict=True))
+    csv.writer(content, lineterminator="\n").writerows(map(spreadsheet_cell, row) for row in rows)
+    return content.getvalue()

@@ -1,0 +1,156 @@
+"""The report's charts, each as an SVG image that needs no other file."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.lib.stride_tricks import sliding_window_view
+
+from veilfed.audit.findings import Audit
+from veilfed.reports.tables import evenly_spaced
+from veilfed.text import rounded_up
+
+INK, ACCENT, SECOND, LIMIT = "#4a5562", "#1f5f99", "#c77700", "#1c2430"
+# More sites than this share one colour, since a legend could not tell them apart.
+MOST_NAMED = 10
+MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
+LEAST_AVERAGED = 5
+_DASHES = ("-", (0, (5, 2)), (0, (2, 1.5)), (0, (6, 2, 1, 2)))
+
+
+@dataclass(frozen=True)
+class Chart:
+    source: str
+    description: str
+
+
+def epsilon_chart(audit: Audit) -> Chart | None:
+    sites = [site for site in audit.sites.values() if site.spends]
+    if not audit.private or not sites:
+        return None
+    budget, axes = audit.agreement.plan.privacy.epsilon, _axes(audit, "Epsilon spent")
+    if len(sites) > MOST_LINES:
+        sites = evenly_spaced(sorted(sites, key=lambda site: site.epsilon or 0), MOST_LINES)
+    for number, site in enumerate(sites):
+        spends = evenly_spaced(site.spends, MOST_POINTS)
+        # Dashes keep lines apart where they coincide, and on paper without colour.
+        style: dict[str, Any] = {"label": site.name, "linestyle": _DASHES[number % len(_DASHES)]}
+        if len(sites) > MOST_NAMED:
+            style = {"label": None if number else "a site", "color": ACCENT, "alpha": 0.4}
+        rounds, epsilons = [0, *(s.round for s in spends)], [0, *(s.epsilon or 0 for s in spends)]
+        axes.step(rounds, epsilons, where="post", linewidth=1.3, **style)
+    axes.axhline(budget, color=LIMIT, linewidth=2, label=f"budget ({budget:g})")
+    axes.set_ylim(0, 1.08 * budget)
+    return _chart(
+        axes,
+        f"Epsilon after each round. The highest is {rounded_up(audit.epsilon)}, "
+        f"against a budget of {budget:g}.",
+    )
+
+
+def accuracy_chart(audit: Audit) -> Chart | None:
+    """Validation scores the model that a round began with, so it is drawn a round earlier."""
+    regression = audit.agreement.plan.task.kind == "regression"
+    metric = "mse" if regression else "accuracy"
+    tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
+    validated = [(a.round - 1, a.validation_accuracy) for a in audit.attempts]
+    if audit.own_site:
+        spends = audit.sites[audit.own_site].spends
+        validated = [(s.round - 1, s.accuracy) for s in spends if s.scored == "received"]
+    validated = [point for point in validated if point[1] is not None]
+    if not tested and not validated:
+        return None
+    error_scale = regression and bool(tested)
+    name = "Mean squared error" if error_scale else "Score" if regression else "Accuracy"
+    axes, series = _axes(audit, name), []
+    if tested:
+        axes.plot(
+            *zip(*evenly_spaced(tested, MOST_POINTS), strict=True), ".-", color=ACCENT, label="test"
+        )
+        series.append("on the test records, as the coordinator reports it")
+    if validated and not error_scale:
+        label = "validation" + " (noised)" * audit.private
+        points = zip(*evenly_spaced(validated, MOST_POINTS), strict=True)
+        axes.plot(
+            *points, "." if audit.private else ".:", color=SECOND, label=label, alpha=0.5, zorder=1
+        )
+        window = max(LEAST_AVERAGED, len(validated) // 8)
+        if audit.private and len(validated) > window:
+            means = sliding_window_view(np.array(validated), window, axis=0).mean(axis=2)
+            axes.plot(*means.T, color=SECOND, label=f"mean of {window} points")
+        series.append(
+            f"from the sites' {'noised' if audit.private else 'exact'} validation counts, "
+            "which weigh classes equally where there are few"
+        )
+    if error_scale:
+        axes.set_ylim(bottom=0)
+    else:
+        axes.set_ylim(0, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    description = f"{name} after each round, {' and '.join(series)}."
+    if audit.private and validated and not error_scale:
+        description += (
+            " The noise can move a single validation point far from the true figure, and where "
+            "records are few it pulls them all towards chance."
+        )
+    return _chart(axes, description)
+
+
+def weights_chart(audit: Audit) -> Chart | None:
+    sites = evenly_spaced(list(audit.sites.values()), MOST_LINES)
+    done = [attempt for attempt in audit.attempts if attempt.outcome == "done"]
+    if not done:
+        return None
+    columns = min(len(done), MOST_COLUMNS)
+    weights = np.array([[a.weights.get(site.name, 0.0) for a in done] for site in sites])
+    means = np.stack([part.mean(axis=1) for part in np.array_split(weights, columns, axis=1)], 1)
+    axes = _axes(audit, "", height=1.0 + 0.15 * min(max(len(sites), 4), 25))
+    shades = LinearSegmentedColormap.from_list("weights", ["#d3e3f3", "#123c63"])
+    image = axes.imshow(
+        np.ma.masked_equal(means, 0),
+        cmap=shades,
+        vmin=0,
+        aspect="auto",
+        interpolation="none",
+        extent=(0.5, len(done) + 0.5, len(sites) - 0.5, -0.5),
+    )
+    axes.set_xlim(0.5, len(done) + 0.5)
+    rows = evenly_spaced(range(len(sites)), 25)
+    axes.set_yticks(rows, [sites[row].name for row in rows])
+    axes.grid(False)
+    bar = axes.figure.colorbar(image, format=PercentFormatter(1), label="Weight", pad=0.02)
+    bar.ax.tick_params(labelsize=9)
+    description = "Each site's weight in each round. A blank means that it was not in the sum."
+    if columns < len(done):
+        description += " Neighbouring rounds are averaged."
+    if len(sites) < len(audit.sites):
+        description += f" {len(sites)} of {len(audit.sites):,} sites are shown."
+    return _chart(axes, description)
+
+
+def _axes(audit: Audit, label: str, height: float = 2.7) -> Axes:
+    axes = Figure(figsize=(7.6, height), layout="constrained").subplots()
+    axes.set(xlabel="Round", ylabel=label, xlim=(0, audit.agreement.plan.rounds * 1.01))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(colors=INK, labelsize=9)
+    axes.grid(axis="y", color="#e3e7ec")
+    return axes
+
+
+def _chart(axes: Axes, description: str) -> Chart:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
+    image = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    with matplotlib.rc_context({"svg.hashsalt": "veilfed"}):
+        axes.figure.savefig(image, format="svg", metadata={"Date": None})
+    source = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    return Chart(source, description)

@@ -1,0 +1,318 @@
+"""A plan in plain words, for whoever approves, signs or audits it.
+
+This reads the plan and never runs code that the plan names, so it is safe on a stranger's folder.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from dp.terms import Terms
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.terms import site_terms
+from veilfed.plan.plan import Plan
+from veilfed.plan.quorum import Quorum, quorum_for
+from veilfed.reports.membership import at_most, most_found, site_guarantees
+from veilfed.text import count, listed, rounded_up
+from veilfed.workloads.training.terms import WEIGHTINGS, weighting_class
+
+UNITS = {
+    "record": "one record",
+    "person": "all the records of one person",
+    "site": "all the records of one site",
+}
+MOST_COLUMNS = 200
+NO_PRIVACY = (
+    "This run has no differential privacy. No noise is added and there is no epsilon: "
+    "the model and all that a site sends can reveal its records."
+)
+
+
+@dataclass(frozen=True)
+class Description:
+    """Whole sentences, under the questions that an officer asks."""
+
+    warnings: list[str]
+    work: list[str]
+    guarantee: list[str]
+    leaves: list[str]
+    trust: list[str]
+    unprotected: list[str]
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        headed = {
+            "Warnings": self.warnings,
+            "What the run does": self.work,
+            "The guarantee": self.guarantee,
+            "What leaves a site": self.leaves,
+            "Who is trusted": self.trust,
+            "What is public or unprotected": self.unprotected,
+        }
+        return {heading: sentences for heading, sentences in headed.items() if sentences}
+
+
+def terms_in_words(agreement: Agreement, site: str) -> Description:
+    """What `site` agrees to."""
+    plan, sizes = agreement.plan, agreement.roster.sizes
+    return describe(plan, sizes, [site_terms(plan, sizes, site)])
+
+
+def describe(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> Description:
+    """Where the sites' terms differ, the weakest is stated."""
+    quorum = quorum_for(plan, sizes)
+    fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
+    return Description(
+        plan_warnings(plan, sizes, terms),
+        _work(plan),
+        _guarantee(plan, terms),
+        _leaves(plan),
+        _trust(plan, quorum, fallback),
+        _unprotected(plan),
+    )
+
+
+def simulated(plan: Plan) -> str:
+    if not plan.privacy.enabled:
+        return "This is a simulation. One machine held all the data."
+    return (
+        "This is a simulation. One machine held all the data, and the noise follows from a known "
+        "seed, so nobody was protected: the seed in run.json undoes the noise. "
+        "Test metrics, and settings chosen by comparing runs, lie "
+        "outside the guarantee."
+    )
+
+
+def privacy_line(simulated: bool, guarantee: float, delta: float) -> str:
+    figures = f"epsilon {rounded_up(guarantee)} a site, delta {delta:g}"
+    if simulated:
+        return (
+            "Privacy: none. This is a simulation, and the seed in its folder undoes the noise. "
+            f"Deployed, the same noise gives {figures}."
+        )
+    return f"Privacy: {figures}."
+
+
+def weighting_rule(plan: Plan) -> str:
+    return next(name for name, rule in WEIGHTINGS.items() if rule is weighting_class(plan))
+
+
+def plan_warnings(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> list[str]:
+    privacy, quorum, warnings = plan.privacy, quorum_for(plan, sizes), []
+    fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
+    update = "noised update" if privacy.enabled else "update"
+    if not privacy.enabled:
+        warnings.append(NO_PRIVACY)
+    if plan.aggregation.protection == "none":
+        warnings.append(f"There are no masks: the coordinator sees each site's own {update}.")
+    elif quorum.min_sites == 2:
+        warnings.append(
+            f"With only two sites in a sum, each can work out the other's {update} from the "
+            "result. The masks hide it from the coordinator alone."
+        )
+    if fallback:
+        warnings.append(
+            f"The noise is shared. If {quorum.colluders + 1} or more sites collude, with or "
+            f"without the coordinator, epsilon is up to {rounded_up(fallback)} rather than "
+            f"{privacy.epsilon:g}."
+        )
+    units = len(sizes) if plan.unit == "site" else max(sizes.values())
+    if privacy.enabled and privacy.delta * units >= 1:
+        warnings.append(
+            f"Delta {privacy.delta:g} is not below 1 in {units:,}, the number of {plan.unit}s it "
+            "has to protect. Choose a smaller delta."
+        )
+    return warnings
+
+
+def _work(plan: Plan) -> list[str]:
+    task = plan.task
+    target = f" {task.label!r}" if task.label else " each record's label"
+    aim = f"train one model, in {count(plan.rounds, 'round')}, to predict{target}"
+    if plan.statistics:
+        aim = "add up statistics of their records"
+    elif plan.evaluation:
+        aim = f"measure how well a given model predicts{target}"
+    sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
+    extra = [task.label, task.id, plan.evaluation.by if plan.evaluation else None]
+    if task.columns:
+        read = dict.fromkeys(name for name in (*task.columns, *extra) if name)
+        sentences.append(f"The run uses these columns: {listed(list(read), MOST_COLUMNS)}.")
+    return sentences
+
+
+def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
+    privacy = plan.privacy
+    if not privacy.enabled:
+        return []
+    unit = UNITS[plan.unit]
+    if plan.unit == "person":
+        unit += f" (the rows that share a value of {plan.task.id!r})"
+    odds = f", 1 in {1 / privacy.delta:,.0f}," if 1e-12 <= privacy.delta <= 0.01 else ""
+    change = "any change to" if plan.unit == "site" else "adding or removing"
+    sentences = [
+        f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
+        f"{privacy.delta:g}, for {change} {unit}.",
+        "Epsilon limits how much that can change what others see: the smaller, the more private. "
+        f"Delta{odds} is a small allowance beyond that limit.",
+    ]
+    sites = site_guarantees(terms) or [[(privacy.epsilon, privacy.delta)]]
+    found = at_most(partial(most_found, false_alarms=0.01), sites)
+    if found != "100.0%":
+        sentences.append(
+            f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1.0% of "
+            f"those that were not, finds at most {found} of those that were."
+        )
+    else:
+        sentences.append(
+            f"So large an epsilon hardly limits a test for one {plan.unit}'s presence."
+        )
+    if terms:
+        sentences.append(
+            f"A site releases its results at most {count(max(t.cap for t in terms), 'time')}, and "
+            "then stops. A release counts even if its round fails and is tried again."
+        )
+    sentences.append(
+        "The guarantee is per site: someone with records at two sites pays twice, so for that "
+        "person the two epsilons add up."
+    )
+    if plan.unit == "person":
+        sentences.append(f"Each computation reads at most {plan.most_rows} of a person's rows.")
+    if plan.unit == "record":
+        sentences.append("Someone with several records at one site is protected less than this.")
+    return sentences
+
+
+def _leaves(plan: Plan) -> list[str]:
+    private, rule = plan.privacy.enabled, weighting_rule(plan)
+    noised = "exact, with no noise"
+    if private:
+        noised = "clipped and noised"
+        if plan.shares_noise:
+            noised = "clipped and with the site's share of the noise"
+    cover = {
+        "none": "in the clear",
+        "masks": "under masks that come off only in the sum",
+        "masks+he": "masked and then encrypted",
+    }[plan.aggregation.protection]
+    leaves = [
+        f"In each round that it joins: its update to the model, {noised}, {cover}. The same "
+        "vector holds its weight and any totals that the strategy needs."
+    ]
+    if plan.counts:
+        subject = "its columns' values" if plan.statistics else "how the model does on its records"
+        leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
+    if plan.privacy.validation_share and plan.unit != "site":
+        leaves.append(
+            f"{'Noised' if private else 'Exact'} counts of right and wrong answers on the "
+            f"{plan.privacy.validation_share:.0%} of its {plan.unit}s that it keeps for "
+            "validation, and the accuracy and the weight that follow from them."
+        )
+    if rule != "size" and not plan.one_step_rounds:
+        leaves.append(
+            f"One number for how far {'private ' if private else ''}training turned the model's "
+            "first layer (a cosine)."
+        )
+    if rule == "feddaaw-paper":
+        leaves.append(
+            "The load on its processor and memory, with no noise and outside any guarantee."
+        )
+    leaves.append("Its signed ledger, with the approver's name and the purpose, and masking keys.")
+    return leaves
+
+
+def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
+    trust = []
+    allies = f" with {count(quorum.colluders, 'site')} on its side" if quorum.colluders else ""
+    if plan.privacy.enabled and not plan.shares_noise:
+        trust.append(
+            "For epsilon, nobody else: each site adds all of its own noise, so the guarantee holds "
+            "even if the coordinator and all other sites collude."
+        )
+    elif plan.privacy.enabled:
+        trust.append(
+            f"For epsilon, that no {quorum.colluders + 1} sites collude, with or without the "
+            f"coordinator. Each site sees the result, adds 1/{quorum.honest} of the noise's "
+            "variance and counts on the others for the rest."
+            + (f" If they do, the fallback epsilon is {rounded_up(fallback)}." if fallback else "")
+        )
+    if plan.aggregation.protection != "none":
+        trust.append(
+            f"A cheating coordinator{allies} can put each update into at most one sum, which has "
+            f"at least {count(quorum.honest, 'honest update')} in it. It can compare sums or send "
+            "crafted models, and masks do not protect against that."
+        )
+    if plan.aggregation.protection == "masks+he":
+        trust.append(
+            "A coordinator that follows the protocol sees neither the sums nor the model, unless a "
+            "site gives it the key that all sites hold."
+        )
+    code = [plan.model.factory, plan.model.loss, plan.aggregation.strategy]
+    code += [name for model in plan.site_models.values() for name in (model.factory, model.loss)]
+    if named := sorted({name for name in code if name and ":" in name}):
+        trust.append(
+            f"The plan's own code ({', '.join(named)}). It runs at each site with access to the "
+            "records, so read it before approving."
+        )
+    if plan.model.name == "module":
+        trust.append("The model that each party passes from Python. No digest covers its code.")
+    trust.append(
+        "Each site's own machine. A ledger shows what the software recorded; no audit can prove "
+        f"that {'the noise was really added' if plan.privacy.enabled else 'nothing else left'}."
+    )
+    return trust
+
+
+def _unprotected(plan: Plan) -> list[str]:
+    holders = "Every site gets"
+    if plan.aggregation.protection != "masks+he":
+        holders = "The coordinator and every site get"
+    result = "the summed table" if plan.counts else "the trained model"
+    return [
+        "The plan (columns, ranges, categories and classes), the sites' names and their declared "
+        "sizes are known to all parties.",
+        "The coordinator sees who took part in each round and when, and each site's ledger with "
+        "its signals and weight. The other sites see a summary of those signals.",
+        f"{holders} {result}, and with it whatever holds for the population as a whole.",
+        "Anyone on the network sees the sizes and timing of messages. "
+        + (
+            "A site waits, so that the time of its answer follows from its declared size. An "
+            "answer that is late all the same can tell of its records; the site counts those."
+            if plan.privacy.enabled
+            else "How long a site takes to answer depends on its records."
+        ),
+        "Nothing here stops a site from sending a false update to spoil the result, or the "
+        "coordinator from ending the run.",
+    ]
+
+
+def glossary(plan: Plan) -> dict[str, str]:
+    """Only the words that this plan gives rise to."""
+    words = {
+        "Site": "An institution that takes part with its own records.",
+        "Coordinator": "The party that runs the rounds and adds up what the sites send.",
+        "Round": "Each site that joins sends one result, and the results are added up. A round "
+        "that fails is tried again, as a new attempt.",
+        "Update": "The change that a site's records suggest to the model: a list of numbers, "
+        "also called a vector.",
+        "Release": "All that a site sends about its records in one attempt.",
+    }
+    if plan.privacy.enabled:
+        words["Clipped, noised"] = (
+            f"Each {plan.unit}'s effect is cut to a fixed size, and random numbers are added to "
+            "hide it. Epsilon comes from this."
+        )
+    if plan.aggregation.protection != "none":
+        words["Masks"] = (
+            "Random numbers that make one site's update unreadable, and cancel when the sites' "
+            "updates are added up."
+        )
+    return words | {
+        "Signals": "The few figures that a site sends beside its update, such as an accuracy. "
+        "They can set its weight, which is how much its update counts.",
+        "Collude": "To pool what each party knows, against the rules. An honest site does not.",
+        "Ledger": "A site's signed list of its releases, each written before it leaves.",
+        "Plan, roster": "The settings of the run, and the list of its parties with their keys.",
+        "Digest": "A fingerprint that changes with any change to what it covers. The run digest "
+        "covers the plan and the roster.",
+    }

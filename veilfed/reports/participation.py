@@ -1,0 +1,173 @@
+"""The report's tables on who took part and why, and on what left each site."""
+
+from collections import Counter
+from collections.abc import Iterable
+from statistics import fmean
+
+from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.plan.quorum import quorum_for
+from veilfed.reports.description import weighting_rule
+from veilfed.reports.tables import TextTable, evenly_spaced
+from veilfed.text import count, rounded_up
+
+_RULES = {
+    "size": (
+        "Every available site had the same chance of being drawn, and its weight followed its "
+        "declared size."
+    ),
+    "feddaaw": (
+        "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
+        "The factor falls when the signals that it sends are clearly out of line with the others'. "
+        "Each site works out its own weight; the coordinator cannot choose it."
+    ),
+    "feddaaw-paper": (
+        "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
+        "first-layer cosine and free resources, and weighted by their accuracy."
+    ),
+}
+
+_ENGINES = {"opacus": "Opacus", "tuned": "veilfed's tuned path", "autograd": "plain autograd"}
+_CAUSES = {
+    "learnable": "no model predicted its labels",
+    "agreeing": "the shared model did not come to fit its labels",
+    "steady": "its first layer turned much further than the others'",
+}
+
+
+def rule_in_words(audit: Audit) -> str:
+    plan, sizes = audit.agreement.plan, audit.agreement.roster.sizes
+    cohort = quorum_for(plan, sizes).cohort
+    drawn = f"Each round drew {cohort:,} of the {count(len(sizes), 'site')}. "
+    if cohort == len(sizes):
+        drawn = "Every available site was asked to join every round. "
+    if plan.unit == "site":
+        return drawn + "A site is the unit of privacy, so all had the same chance and weight."
+    rule = weighting_rule(plan)
+    if rule == "feddaaw" and cohort < len(sizes):
+        drawn += "A site's chance followed its signals and the releases that it had left. "
+    return drawn + _RULES[rule]
+
+
+def weights_table(audit: Audit) -> TextTable:
+    sizes = audit.agreement.roster.sizes
+    total, faulty, records = sum(sizes.values()), audit.faulty, []
+    for site in audit.sites.values():
+        spends = site.spends
+        records.append(
+            {
+                "Site": site.name,
+                "Size share": f"{sizes[site.name] / total:.1%}",
+                "Chance": _mean((s.chance for s in spends), ".1%"),
+                "Rounds": f"{len({s.round for s in spends}):,}" + "+" * (site.name in faulty),
+                "Accuracy": _mean((s.accuracy for s in spends), ".1%"),
+                "Cosine": _mean((s.cosine for s in spends), ".4f"),
+                "Quality": _mean((s.quality for s in spends), ".2f"),
+                "Weight": _mean((s.weight for s in spends), ".1%"),
+                "Why": _why(audit, site),
+            }
+        )
+    caption = (
+        "Means over the rounds that a site joined. Weight is the share of the round's average, "
+        "checked against the weights that the sites signed. "
+        "A cosine of 1 means that the first layer did not turn."
+    )
+    if quorum_for(audit.agreement.plan, sizes).cohort == len(sizes):
+        # With no draw, a chance of 25% would read as one round in four.
+        records = [{name: r[name] for name in r if name != "Chance"} for r in records]
+    else:
+        caption += " Chance is that of being drawn first, on the coordinator's word alone."
+    return TextTable.from_records("Why each site was chosen and weighted", records, caption, 1)
+
+
+def setbacks_table(audit: Audit, most: int) -> TextTable:
+    rows, failures = [], []
+    for attempt in audit.attempts:
+        when = [str(attempt.round), str(attempt.attempt)]
+        rows += [[*when, f"{site} dropped out. {why}"] for site, why in attempt.dropped.items()]
+        if attempt.outcome == "failed":
+            failures.append([*when, f"The attempt failed. {attempt.reason}"])
+            rows.append(failures[-1])
+    caption = ""
+    if len(rows) > most:
+        # A failed attempt costs every site a release, so these come before mere dropouts.
+        shown = "failed attempts" if failures else "dropouts"
+        caption = (
+            f"There were {count(len(rows) - len(failures), 'dropout')} and "
+            f"{count(len(failures), 'failed attempt')}."
+        )
+        rows = failures or rows
+        caption += f" Only the {f'first {most} ' * (len(rows) > most)}{shown} are listed."
+    headings = ["Round", "Attempt", "What happened"]
+    return TextTable("Dropouts and failed attempts", headings, rows[:most], caption, 1)
+
+
+def departures_table(audit: Audit) -> TextTable:
+    faulty, records = audit.faulty, []
+    for site in audit.sites.values():
+        left = Counter(item for spend in site.spends for item in spend.left)
+        items = [f"{item} ({times:,})" for item, times in left.items()]
+        items += [f"ledger line ({site.lines:,})"] if site.lines else []
+        if site.name in faulty:
+            items.append("perhaps more" if items else "unknown")
+        approval = site.approval
+        records.append(
+            {
+                "Site": site.name,
+                "What left (times)": ", ".join(items) or "nothing on record",
+                "Engine": ", ".join(_ENGINES.get(name, name) for name in site.engines) or "-",
+                "Approved": f"{approval.time[:10]} by {approval.approver}" if approval else "",
+                "Purpose": approval.purpose if approval else "",
+            }
+        )
+    caption = "The engine is the code that computed and clipped each gradient."
+    return TextTable.from_records("Everything that left each site", records, caption, 4)
+
+
+def releases_table(site: SiteAudit, most: int) -> TextTable:
+    records = [
+        {
+            "Time (UTC)": spend.time[:19].replace("T", " "),
+            "Round": str(spend.round),
+            "Attempt": str(spend.attempt),
+            "Epsilon": rounded_up(spend.epsilon),
+            "Accuracy": _mean([spend.accuracy], ".1%"),
+            "Cosine": _mean([spend.cosine], ".4f"),
+            "Quality": _mean([spend.quality], ".2f"),
+            "Weight": _mean([spend.weight], ".1%"),
+            "Outcome": spend.outcome,
+            "What left": ", ".join(spend.left),
+        }
+        for spend in evenly_spaced(site.spends, most)
+    ]
+    caption = f"{most} of {len(site.spends):,} releases. veilfed audit --csv lists them all."
+    return TextTable.from_records("", records, caption if len(site.spends) > most else "", 2)
+
+
+def _why(audit: Audit, site: SiteAudit) -> str:
+    if not site.spends:
+        faulty = site.name in audit.faulty
+        return (
+            "Unknown: its ledger is faulty." if faulty else "It was never drawn, or never answered."
+        )
+    plan = audit.agreement.plan
+    lowered = [s for s in site.spends if s.quality is not None and s.quality < 0.995]
+    if weighting_rule(plan) == "feddaaw-paper":
+        reason = "Weighted by its accuracy."
+    elif lowered:
+        causes = Counter(_CAUSES[s.lowered_by] for s in lowered if s.lowered_by in _CAUSES)
+        reason = (
+            f"Weight lowered in {len(lowered):,} of {count(len(site.spends), 'release')}, "
+            f"first in round {lowered[0].round}"
+        )
+        reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
+    else:
+        reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
+    last = site.spends[-1].round
+    if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
+        reason += f" Retired at its cap in round {last}."
+    return reason
+
+
+def _mean(values: Iterable[float | None], form: str) -> str:
+    known = [value for value in values if value is not None]
+    return format(fmean(known), form) if known else "-"

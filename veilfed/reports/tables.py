@@ -1,0 +1,207 @@
+"""The tables of an audit as plain text cells, for the terminal and for the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from dp.account import Balance, Budget
+from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.text import rounded_up
+
+Item = TypeVar("Item")
+MAX_UNBROKEN_LABEL = 26
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """Rows hold figures, except in the first column and the last `text_columns`."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+    text_columns: int = 0
+
+    @classmethod
+    def from_records(
+        cls, title: str, records: list[dict[str, str]], caption: str = "", text_columns: int = 0
+    ) -> "TextTable":
+        headings = list(records[0]) if records else []
+        return cls(title, headings, [list(r.values()) for r in records], caption, text_columns)
+
+    @property
+    def has_short_labels(self) -> bool:
+        """Whether the first column can stay unbroken and still leave room for the rest."""
+        return all(len(row[0]) <= MAX_UNBROKEN_LABEL for row in self.rows)
+
+    def split(self, width: int) -> list["TextTable"]:
+        """Parts that fit `width` with no figure or word broken, each with the first column."""
+        needs = [self._least_width(column) + 2 for column in range(len(self.headings))]
+        if len(needs) < 3:
+            return [self]
+        room = width - min(needs[0] - 2, MAX_UNBROKEN_LABEL)
+        groups, used = [[0]], 0
+        for column in range(1, len(needs)):
+            if used and used + needs[column] > room:
+                groups, used = [*groups, [0]], 0
+            groups[-1].append(column)
+            used += needs[column]
+        return [
+            TextTable(
+                self.title if group is groups[0] else f"{self.title}, continued",
+                [self.headings[column] for column in group],
+                [[row[column] for column in group] for row in self.rows],
+                self.caption if group is groups[-1] else "",
+                sum(not self.is_figure(column) for column in group[1:]),
+            )
+            for group in groups
+        ]
+
+    def _least_width(self, column: int) -> int:
+        cells = [row[column] for row in self.rows]
+        if column and not self.is_figure(column):
+            cells = [word[:MAX_UNBROKEN_LABEL] for cell in cells for word in cell.split()]
+        return max(map(len, [*self.headings[column].split(), *cells]), default=0)
+
+    def is_figure(self, column: int) -> bool:
+        return 0 < column < len(self.headings) - self.text_columns
+
+
+def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
+    """At most `most` of the items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
+
+
+def sites_table(audit: Audit) -> TextTable:
+    faulty, sites = audit.faulty, audit.sites.values()
+    records = []
+    for site in sites:
+        record = {"Site": site.name}
+        if audit.private:
+            last = site.spends[-1] if site.spends else None
+            record |= {
+                "Epsilon": rounded_up(site.epsilon),
+                "Training": rounded_up(last.epsilon_train if last else 0),
+                "Validation": rounded_up(last.epsilon_validation if last else 0),
+                "Guarantee": rounded_up(site.guarantee),
+            }
+        if any(s.fallback for s in sites):
+            record["Fallback"] = rounded_up(site.fallback)
+        if any(s.opacus_epsilon is not None for s in sites):
+            record["Opacus"] = rounded_up(site.opacus_epsilon)
+        state = "open" if site.closed is None else "closed"
+        record |= {
+            "Releases": f"{len(site.spends):,}",
+            "Failed": f"{site.failed_attempts:,}",
+            "Ledger": "FAULTY" if site.name in faulty else state,
+        }
+        if site.name in faulty:
+            # What verified is only a floor, and a plain 0.000 would read as nothing spent.
+            floors = record.keys() & {"Epsilon", "Training", "Validation", "Releases", "Failed"}
+            record |= {name: record[name] + "+" if site.spends else "?" for name in floors}
+        if site.approval is None:
+            record |= dict.fromkeys(record.keys() & {"Guarantee", "Fallback", "Opacus"}, "?")
+        records.append(record)
+    caption = "Failed counts the releases that entered no model."
+    if audit.private:
+        caption = (
+            "The guarantee is the epsilon of all the releases that the site approved. Epsilon is "
+            "that of the releases so far: the larger of training and validation, which use "
+            f"different records. {caption}"
+        )
+    if "Fallback" in records[0]:
+        caption += " Fallback is the guarantee if more sites collude than the plan allows for."
+    if "Opacus" in records[0]:
+        caption += " Opacus adds its own margin of error, so it comes out a little higher."
+    if faulty:
+        caption += " A faulty ledger is counted up to its fault (+), or not at all (?)."
+    return TextTable.from_records("Sites", records, caption, text_columns=1)
+
+
+def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[TextTable]:
+    """Epsilon after each round, for `width` sites a table. One site gets its split too."""
+    rounds = sorted({spend.round for site in audit.sites.values() for spend in site.spends})
+    if not audit.private or not rounds:
+        return []
+    shown = evenly_spaced(rounds, most_rounds or len(rounds))
+    title = "Epsilon after each round"
+    if len(shown) < len(rounds):
+        title += f" ({len(shown)} of {len(rounds):,} rounds shown)"
+    if audit.own_site:
+        wanted = set(shown)
+        records = [
+            {
+                "Round": str(spend.round),
+                "Attempt": str(spend.attempt),
+                "Epsilon": rounded_up(spend.epsilon),
+                "Training": rounded_up(spend.epsilon_train),
+                "Validation": rounded_up(spend.epsilon_validation),
+            }
+            for spend in audit.sites[audit.own_site].spends
+            if spend.round in wanted
+        ]
+        return [TextTable.from_records(title, records)]
+    sites, faulty, tables = list(audit.sites.values()), audit.faulty, []
+    for start in range(0, len(sites), width):
+        columns = {
+            site.name: _column(site, shown, site.name in faulty)
+            for site in sites[start : start + width]
+        }
+        rows = [list(row) for row in zip(map(str, shown), *columns.values(), strict=True)]
+        marked = any(cell.endswith("*") for row in rows for cell in row)
+        caption = "* The site paid for an attempt that entered no model." if marked else ""
+        tables.append(TextTable(title, ["Round", *columns], rows, caption))
+    return tables
+
+
+def lifetime_table(account: Balance) -> TextTable:
+    amounts: dict[str, Budget] = {
+        "Budget": account.budget,
+        "Spent or reserved": account.spent(),
+        "Left": account.left(),
+    }
+    amounts |= {f"Left for {group}": account.left(group) for group in account.groups}
+    rows = [[name, f"{b.epsilon:g}", f"{b.delta:g}"] for name, b in amounts.items()]
+    caption = "A run without privacy has released data, which no budget covers."
+    return TextTable(
+        "Lifetime account", ["", "Epsilon", "Delta"], rows, caption * account.unbounded
+    )
+
+
+def history_table(account: Balance) -> TextTable:
+    rows = []
+    for entry in account.history:
+        amount = entry.get("cost") or entry.get("budget")
+        reservation = account.runs.get(entry.get("nonce", ""))
+        run = reservation.run if reservation else entry.get("run")
+        details = [
+            run and f"run {run[:16]}",
+            amount and Budget(**amount),
+            entry.get("lost") and f"charged for a lost account: {Budget(**entry['lost'])}",
+            "key" in entry and f"key {entry['key'][:16]}",
+            "unit" in entry and f"per {entry['unit']}",
+            entry.get("id") and f"by {entry['id']!r}",
+            ", ".join(f"{key}={least}" for key, least in entry.get("policy", {}).items()),
+            *(entry.get(name) for name in ("group", "purpose", "reason")),
+        ]
+        summary = "; ".join(str(detail) for detail in details if detail)
+        rows.append(
+            [entry["time"][:19].replace("T", " "), entry["kind"], entry.get("who", ""), summary]
+        )
+    return TextTable("History", ["Time (UTC)", "Event", "Who", "Details"], rows, text_columns=3)
+
+
+def _column(site: SiteAudit, rounds: list[int], faulty: bool) -> list[str]:
+    spends, cells, taken = site.spends, [], 0
+    wasted = {spend.round for spend in spends if spend.outcome in ("failed", "dropped")}
+    for number in rounds:
+        while taken < len(spends) and spends[taken].round <= number:
+            taken += 1
+        if faulty and number > (spends[-1].round if spends else 0):
+            cells.append("?")
+        else:
+            epsilon = spends[taken - 1].epsilon if taken else 0
+            cells.append(rounded_up(epsilon) + "*" * (number in wasted))
+    return cells

@@ -1,0 +1,81 @@
+"""Warnings for a simulation that runs, but probably not as its author meant."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.terms import release_cap, site_terms
+from veilfed.data.tasks import task_for
+from veilfed.plan.model import LEAST_IMAGE_SIDE, MOST_IMAGE_CHANNELS
+from veilfed.plan.plan import Plan
+from veilfed.reports.description import plan_warnings
+
+# A model that beats guessing by less than this share has learnt next to nothing.
+GUESSING_MARGIN = 0.04
+_COMPRESSOR_KEYS = {"keep": ("random-k", "top-k"), "rank": ("low-rank",), "sign_step": ("sign",)}
+
+
+def idle_keys(plan: Plan) -> list[str]:
+    """Keys that the user's plan states to no effect. A sweep may need them, so they are allowed."""
+    aggregation, partition, found = plan.aggregation, plan.simulation.partition, []
+    if "alpha" in partition.model_fields_set and partition.kind in ("iid", "column"):
+        found.append('simulation.partition.alpha has no effect without a kind such as "dirichlet".')
+    for key, users in _COMPRESSOR_KEYS.items():
+        if key in aggregation.model_fields_set and aggregation.compression not in users:
+            found.append(f'aggregation.{key} has no effect without compression = "{users[0]}".')
+    return found
+
+
+def before_training(agreement: Agreement) -> Iterator[str]:
+    plan, sizes = agreement.plan, agreement.roster.sizes
+    if plan.privacy.enabled:
+        one_a_size = {size: site for site, size in sizes.items()}.values()
+        terms = [site_terms(plan, sizes, site) for site in one_a_size]
+        yield from plan_warnings(plan, sizes, terms)
+    if plan.counts:
+        return
+    if plan.simulation.test is not None and plan.simulation.test == plan.simulation.data:
+        yield (
+            "simulation.test is the training data, so the test figures flatter the model. "
+            "Leave it out, and a fifth is held out."
+        )
+    if plan.model.name == "mlp" and _looks_channels_last(plan.task.shape):
+        yield (
+            f"Records of shape {plan.task.shape} look like images with the channels last. The "
+            "image models need them first: x.transpose(0, 3, 1, 2)."
+        )
+
+
+def after_training(agreement: Agreement, summary: Mapping[str, Any]) -> Iterator[str]:
+    plan = agreement.plan
+    if plan.counts:
+        return
+    if summary["rounds"] < plan.rounds and summary["failed_attempts"] and plan.privacy.enabled:
+        yield (
+            f"Failed attempts used up the sites' {release_cap(plan, agreement.roster.sizes):,} "
+            "releases. Raise privacy.max_releases, which adds noise to each, or have more sites."
+        )
+    # With personal models, the global one may lack the layers that stay at the sites.
+    if summary["rounds"] and not summary["personal_tests"] and _only_guesses(plan, summary["test"]):
+        yield f"On the test records the model does no better than guessing. {_remedy(plan)}"
+
+
+def _looks_channels_last(shape: object) -> bool:
+    if not (isinstance(shape, tuple) and len(shape) == 3):
+        return False
+    return bool(shape[2] <= MOST_IMAGE_CHANNELS and min(shape[:2]) >= LEAST_IMAGE_SIDE)
+
+
+def _only_guesses(plan: Plan, test: Mapping[str, float]) -> bool:
+    if plan.task.kind == "regression":
+        return test.get("relative_mse", 0) > 1 - GUESSING_MARGIN
+    return test.get("balanced_accuracy", 1) < task_for(plan.task).chance * (1 + GUESSING_MARGIN)
+
+
+def _remedy(plan: Plan) -> str:
+    remedies = ["Check the learning rate and the number of rounds."]
+    if plan.task.kind != "regression" and plan.task.class_weights is None:
+        remedies.append("A rare class needs task.class_weights.")
+    if plan.privacy.enabled:
+        remedies.append("`veilfed budget` says whether the noise is too much for these sites.")
+    return " ".join(remedies)

@@ -1,0 +1,78 @@
+"""Sets a plan up as far as needed to forecast it, with a roster, declared sizes or its own data."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from protocol.keys import Identity
+from protocol.roster import MAX_SITES, Roster
+from secure_agg import he
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.pinned_files import pinned_files
+from veilfed.deployment.jobs import job_for
+from veilfed.deployment.rosters import agree
+from veilfed.errors import VeilfedError
+from veilfed.federation.job import Job
+from veilfed.federation.vectors import VectorFormat
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
+from veilfed.reports.forecast import Forecast, Traffic
+from veilfed.simulation.simulation import Simulation
+
+
+def budget(
+    plan: PlanSource,
+    *,
+    roster: Path | str | None = None,
+    sizes: Sequence[int] = (),
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+) -> Forecast:
+    """Forecast the noise, epsilon and traffic of a plan. Nothing is trained or spent.
+
+    The sites are those of the `roster` file, or have these declared `sizes`, or else are those
+    that a simulation with this `seed` would have.
+    """
+    plan = load_plan(plan, overrides)
+    if roster is not None and sizes:
+        raise VeilfedError("A roster already declares the sizes. Give one of the two.")
+    if roster is not None:
+        job = job_for(agree(plan, roster), None, None)
+    elif sizes:
+        job = job_for(Agreement.create(plan, _stand_ins(sizes), pinned_files(plan)), None, None)
+    elif _has_data(plan):
+        job = Simulation(plan, seed=seed).job
+    else:
+        data = plan.simulation.data
+        lack = (
+            f"the plan's [simulation] data, {data!r:.200}, is not here"
+            if data
+            else "the plan has no [simulation] data to take them from"
+        )
+        raise VeilfedError(
+            f"The noise depends on the sites' declared sizes, and {lack}. "
+            "Give --roster FILE, or --size N once for each site."
+        )
+    return Forecast(job.agreement, _traffic(job), final=roster is not None)
+
+
+def _has_data(plan: Plan) -> bool:
+    data = plan.simulation.data or []
+    return any(
+        (plan.folder / path).exists() for path in ([data] if isinstance(data, str) else data)
+    )
+
+
+def _stand_ins(sizes: Sequence[int]) -> Roster:
+    if len(sizes) > MAX_SITES:
+        raise VeilfedError(f"A roster holds at most {MAX_SITES:,} sites, not {len(sizes):,}.")
+    named = {f"site-{number}": size for number, size in enumerate(sizes, 1)}
+    cards = [Identity.generate(name).card for name in named]
+    return Roster.create(Identity.generate("coordinator").card, cards, named)
+
+
+def _traffic(job: Job) -> Traffic:
+    cohort = list(job.sizes)[: job.quorum.cohort]
+    vectors = VectorFormat(job, job.attempt(1, 1, cohort, b""))
+    up = he.encrypted_bytes(vectors.size) if job.encrypted else vectors.size * vectors.ring.itemsize
+    return Traffic(job.learner.layout[-1].stop, up, job.site_state.bytes)

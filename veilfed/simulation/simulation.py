@@ -1,0 +1,226 @@
+"""A whole simulated federation, with the site and coordinator code of a deployment."""
+
+import logging
+import operator
+import secrets
+import statistics
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dp.ledger import Entry
+from dp.randomness import Randomness
+from protocol.keys import Identity
+from protocol.link import Link
+from protocol.roster import Roster
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.pinned_files import pinned_files
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import site_terms
+from veilfed.data.records import Records
+from veilfed.errors import VeilfedError
+from veilfed.federation.coordinator.coordinator import Coordinator, Metrics
+from veilfed.federation.outcome import Outcome, save_outcome
+from veilfed.federation.site.site import Site
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.model import for_module
+from veilfed.simulation import advice
+from veilfed.simulation.local_link import Handler, LocalLink
+from veilfed.simulation.partitions import SimulatedData, counted_data, split_sites
+from veilfed.simulation.sites import SiteHost
+from veilfed.simulation.worker_link import SpreadLink
+from veilfed.simulation.workers import open_workers
+from veilfed.workloads.training.strategies.learner import Learner
+from veilfed.workloads.training.threads import cores_for_sites
+
+log = logging.getLogger(__name__)
+
+
+def simulate(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Any = None,
+    loss: Any = None,
+    data: Any = None,
+    test: Any = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    on_attempt: Callable[[Entry], None] = lambda entry: None,
+) -> dict[str, Any]:
+    """Train in simulation, write the run folder `out`, and return its summary.
+
+    `model` is an `nn.Module` to use in place of the plan's, and is left unchanged. `data` is a
+    file, a `Dataset` or an (x, y) pair to split, or a list or dict of them with one for each site.
+    Without a seed, a random one is drawn and recorded in the run folder. With `jobs`, or the
+    address of a Dask `scheduler`, the sites are spread over worker processes.
+    """
+    folder = RunFolder(Path(out))
+    folder.check_unused()
+    simulation = Simulation(
+        load_plan(plan, overrides), seed=seed, model=model, loss=loss, data=data, test=test
+    )
+    return simulation.run_with_advice(folder, on_attempt, jobs, scheduler)
+
+
+def declared_size(units: int) -> int:
+    """A count rounded to two figures, as an operator would declare it."""
+    return max(1, int(float(f"{units:.2g}")))
+
+
+class Simulation:
+    """Everything is checked when this is made, so bad input writes nothing."""
+
+    def __init__(
+        self,
+        plan: PlanSource,
+        *,
+        seed: int | None = None,
+        model: Any = None,
+        loss: Any = None,
+        data: Any = None,
+        test: Any = None,
+    ) -> None:
+        plan = load_plan(plan)
+        seed = secrets.randbits(48) if seed is None else operator.index(seed)
+        self._idle_keys = advice.idle_keys(plan)
+        self.randomness = Randomness.seeded(seed)
+        ready = isinstance(data, SimulatedData)
+        self.data = data if ready else split_sites(plan, self.randomness, data, test)
+        if plan.counts:
+            self.data = counted_data(plan, self.data, has_test=test is not None)
+        plan = plan.model_copy(update={"task": self.data.task})
+        if model is not None:
+            plan = plan.model_copy(update={"model": for_module(plan.model)})
+        self.identities = {site: Identity.generate(site) for site in self.data.sites}
+        self.coordinator_identity = Identity.generate("coordinator")
+        roster = Roster.create(
+            self.coordinator_identity.card,
+            [identity.card for identity in self.identities.values()],
+            {site: declared_size(records.units) for site, records in self.data.sites.items()},
+        )
+        agreement = Agreement.create(plan, roster, pinned_files(plan), seed)
+        self.plan = plan = agreement.plan
+        for site in {size: site for site, size in roster.sizes.items()}.values():
+            site_terms(plan, roster.sizes, site)
+        self._host = SiteHost(agreement, model, loss)
+        self._learner, self.job = self._host.learner, self._host.job
+        for note in self._learner.notes:
+            log.warning("%s", note)
+        self._has_objects = model is not None or loss is not None
+        self._test = self._learner.prepare(self.data.test)
+        self._final: np.ndarray | None = None
+        self._personal: dict[str, Metrics] = {}
+
+    def run_with_advice(
+        self,
+        folder: RunFolder,
+        on_attempt: Callable[[Entry], None],
+        jobs: int | None,
+        scheduler: str | None,
+    ) -> dict[str, Any]:
+        """For a run that the user asked for, and not one of a sweep's or an attack's many."""
+        for warning in (*self._idle_keys, *advice.before_training(self.job.agreement)):
+            log.warning("%s", warning)
+        summary = self.run(folder, on_attempt, jobs, scheduler)
+        for warning in advice.after_training(self.job.agreement, summary):
+            log.warning("%s", warning)
+        return summary
+
+    def run(
+        self,
+        folder: RunFolder,
+        on_attempt: Callable[[Entry], None] = lambda entry: None,
+        jobs: int | None = None,
+        scheduler: str | None = None,
+    ) -> dict[str, Any]:
+        with (
+            cores_for_sites(self._learner, self.job.quorum.cohort) as threads,
+            ExitStack() as stack,
+        ):
+            link: Link
+            if jobs is None and scheduler is None:
+                scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="veilfed-")))
+                sites = {name: self.handler(name, scratch, folder) for name in self.data.sites}
+                link = stack.enter_context(closing(LocalLink(sites, threads)))
+            else:
+                if self._has_objects:
+                    raise VeilfedError(
+                        "Workers are sent no Python objects. Name the model and the loss in the "
+                        "plan, with model.factory and model.loss, or simulate in this process."
+                    )
+                workers = stack.enter_context(closing(open_workers(jobs, scheduler)))
+                link = SpreadLink(workers, self.job.agreement, partial(self._receive, folder))
+                stack.enter_context(closing(link)).place(self.identities, self.data.sites)
+            return self.coordinator(folder, on_attempt).run(link, self._results)
+
+    def coordinator(
+        self, folder: RunFolder, on_attempt: Callable[[Entry], None] = lambda entry: None
+    ) -> Coordinator:
+        return Coordinator(
+            self.job,
+            self.coordinator_identity,
+            folder,
+            self.randomness.derive("coordinator"),
+            evaluate=lambda model: self._metrics(self._learner, model, self._test),
+            on_attempt=on_attempt,
+        )
+
+    def site(self, name: str, scratch: Path, folder: RunFolder) -> Site:
+        on_finish = partial(self._receive, folder, name)
+        return self._host.site(self.identities[name], self.data.sites[name], scratch, on_finish)
+
+    def handler(self, name: str, scratch: Path, folder: RunFolder) -> Handler:
+        return self._host.handler(self.site(name, scratch, folder))
+
+    def _receive(self, folder: RunFolder, site: str, outcome: Outcome) -> None:
+        self._final, learner = outcome.model, self._host.own_learners.get(site, self.job.learner)
+        if self.job.encrypted or outcome.personal is not None:
+            save_outcome(self.job, outcome, folder.site(site), learner)
+        if outcome.personal is not None and site in self.data.site_tests:
+            records = learner.prepare(self.data.site_tests[site])
+            self._personal[site] = self._metrics(learner, outcome.personal, records)
+
+    def _results(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """What only a simulation can know: how the models do on each site's held-out records."""
+        learner, model = self._learner, self._final
+        assert model is not None
+        by_site = {
+            site: self._metrics(learner, model, learner.prepare(records))
+            for site, records in self.data.site_tests.items()
+        }
+        personal = {site: self._personal[site] for site in by_site if site in self._personal}
+        return {
+            "seed": self.job.agreement.seed,
+            "test": summary["test"] or self._metrics(learner, model, self._test),
+            "site_tests": _across_sites(by_site),
+            "personal_tests": _across_sites(personal),
+        }
+
+    def _metrics(self, learner: Learner, model: np.ndarray, records: Records) -> Metrics:
+        if self.plan.counts:
+            return {}
+        with np.errstate(all="ignore"):
+            metrics = self.job.task.metrics(learner.outputs(model, records), records.targets)
+        return {name: value for name, value in metrics.items() if np.isfinite(value)}
+
+
+def _across_sites(by_site: Mapping[str, Metrics]) -> dict[str, Any] | None:
+    metric = "mse" if any("mse" in metrics for metrics in by_site.values()) else "accuracy"
+    values = [metrics[metric] for metrics in by_site.values() if metric in metrics]
+    if not values:
+        return None
+    return {
+        "metric": metric,
+        "mean": statistics.fmean(values),
+        "worst": max(values) if metric == "mse" else min(values),
+        "spread": statistics.pstdev(values),
+        "sites": dict(by_site),
+    }

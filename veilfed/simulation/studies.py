@@ -1,0 +1,104 @@
+"""Private statistics and model evaluation, with simulated sites."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.errors import VeilfedError
+from veilfed.plan.as_study import model_task
+from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.plan import Plan
+from veilfed.plan.task import TaskPlan
+from veilfed.workloads.studies.results import read_results, result_file
+
+log = logging.getLogger(__name__)
+
+
+def statistics(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+) -> dict[str, Any]:
+    """Count the columns of the plan's data at simulated sites, and return the estimates.
+
+    Any plan will do: without a [statistics] table, its defaults apply. `out` becomes a run folder.
+    """
+    loaded = load_plan(plan, overrides)
+    if loaded.statistics is None:
+        loaded = load_plan(loaded, {"statistics": {}})
+    return _simulate(loaded, out, seed=seed, data=data)
+
+
+def evaluate(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    model: Path | str | None = None,
+    by: str | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+    test: Any = None,
+) -> dict[str, Any]:
+    """Measure a model on simulated sites' held-out records, and return the estimates.
+
+    `model` is a run folder or a weights file, and by default the plan's `model.weights`. With a
+    simulated run's folder the seed defaults to that run's, which holds out the same records.
+    """
+    changes, trained = dict(overrides or {}), None
+    if model is not None and Path(model).is_dir():
+        trained, model = _trained_run(RunFolder(Path(model)))
+        seed = trained.seed if seed is None else seed
+    if model is not None:
+        changes["model.weights"] = Path(model).absolute()
+    if by is not None:
+        changes["evaluation.by"] = by
+    loaded = load_plan(plan, changes)
+    if loaded.evaluation is None:
+        loaded = load_plan(loaded, {"evaluation": {}})
+    if trained:
+        _check_same_encoding(model_task(loaded), trained.plan.task)
+    if test is None and not loaded.simulation.test and (not trained or seed != trained.seed):
+        log.warning(
+            "With no simulation.test, a fifth of the data is drawn to evaluate on. If the model "
+            "was trained on this data under another seed, the figures flatter it."
+        )
+    return _simulate(loaded, out, seed=seed, data=data, test=test)
+
+
+def _trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
+    agreement = folder.read_agreement()
+    if agreement.plan.counts:
+        raise VeilfedError(
+            f"{folder.path} holds counts, not a model. Give the folder of a training run."
+        )
+    return agreement, result_file(folder)
+
+
+def _check_same_encoding(task: TaskPlan, trained: TaskPlan) -> None:
+    """The weights would load all the same, and give meaningless figures."""
+    differences = [
+        k for k in ("kind", "classes", "range") if getattr(task, k) != getattr(trained, k)
+    ]
+    if list(task.columns.items()) != list(trained.columns.items()):
+        differences.append("columns")
+    if differences:
+        raise VeilfedError(
+            f"task.{differences[0]} in the plan is not what the model was trained with. "
+            "Give the plan of that run."
+        )
+
+
+def _simulate(plan: Plan, out: Path | str, **arguments: Any) -> dict[str, Any]:
+    RunFolder(Path(out)).check_unused()
+    # It brings in torch, so the quick checks come first.
+    from veilfed.simulation.simulation import simulate
+
+    simulate(plan, out, **arguments)
+    return read_results(out)

@@ -1,0 +1,212 @@
+"""Run a plan over combinations of its keys and over seeds, and compare the results."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from dp.randomness import Randomness
+from veilfed.agreement.pinned_files import pinned_files
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.deployment.home import running_in
+from veilfed.errors import VeilfedError
+from veilfed.plan.loading import PlanSource, load_plan, plain
+from veilfed.plan.plan import Plan
+from veilfed.plan.quorum import quorum_for
+from veilfed.simulation import advice
+from veilfed.simulation.partitions import split_sites
+from veilfed.simulation.workers import Workers, open_workers
+from veilfed.sweeps import files
+from veilfed.sweeps.grid import (
+    Choices,
+    Row,
+    Run,
+    Settings,
+    combinations,
+    describe,
+    plan_json,
+    runs_of,
+    table_rows,
+)
+from veilfed.sweeps.results import choose_metric, is_error, mean_figures, summarise
+from veilfed.sweeps.store import OnRun, SweepStore
+from veilfed.workloads.training.terms import strategy_class
+
+log = logging.getLogger(__name__)
+
+MAX_SIMULATIONS = 100_000
+
+Entry = dict[str, Any]
+"""What is known of one row under one seed."""
+
+
+def sweep(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    vary: Choices | None = None,
+    tune: Choices | None = None,
+    seeds: int = 3,
+    overrides: Mapping[str, Any] | None = None,
+    baselines: bool = True,
+    metric: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    tensorboard: bool = False,
+    on_run: OnRun = lambda settled, total: None,
+) -> dict[str, Any]:
+    """Return the results, which `out` also holds with a table, plots and every run's folder.
+
+    Each combination of `vary` is a row, run with seeds 0 to `seeds` - 1. Each row takes the
+    combination of `tune` that does best on validation records. Runs that `out` already holds are
+    not done again.
+    """
+    base, vary, tune = load_plan(plan, overrides), plain(vary or {}), plain(tune or {})
+    store = SweepStore(Path(out), base.folder)
+    store.check_usable()
+    rows, candidates = table_rows(base, vary, baselines), combinations(tune)
+    _check_request(base, vary, tune, seeds, len(rows) * len(candidates))
+    metric = choose_metric(base.task, metric)
+    if tensorboard:
+        files.require_tensorboard()
+    inputs, sites = _inspect(base, rows, candidates)
+    with closing(open_workers(jobs, scheduler)) as workers:
+        store.open_for(inputs)
+        with running_in(RunFolder(store.path)):
+            trials = _Trials(store, workers, rows, sites, range(seeds), on_run)
+            results = summarise(rows, trials.test(trials.choose(candidates, metric)), metric)
+            files.write_results(store.path, results, tensorboard)
+    return results
+
+
+def _check_request(plan: Plan, vary: Choices, tune: Choices, seeds: int, settings: int) -> None:
+    if plan.counts:
+        raise VeilfedError("A sweep compares trained models. Remove [statistics] or [evaluation].")
+    if not 1 <= seeds <= MAX_SIMULATIONS // settings:
+        raise VeilfedError(
+            f"{seeds:,} seeds for {settings:,} settings: a sweep takes at least one seed, and at "
+            f"most {MAX_SIMULATIONS:,} runs."
+        )
+    for key in tune:
+        if key in vary:
+            raise VeilfedError(f"{key} is both varied and tuned. Choose one.")
+        if key.partition(".")[0] == "simulation":
+            raise VeilfedError(f"{key} decides the data, so it can be varied but not tuned.")
+
+
+def _inspect(
+    base: Plan, rows: list[Row], candidates: list[Settings]
+) -> tuple[dict[str, str], list[int]]:
+    """Find bad input before any run. Returns digests of the inputs, and each row's site count."""
+    inputs = {"plan": _digest(plan_json(base))}
+    names: dict[str, list[str]] = {}
+    counts, idle = [], []
+    for row in rows:
+        split = _digest(row.plan.model_dump_json(include={"task", "simulation"}))
+        if split not in names:
+            data = split_sites(row.plan, Randomness.seeded(0))
+            names[split] = list(data.sites)
+            parts = [*data.sites.values(), data.test]
+            inputs[f"data:{split}"] = _digest("".join(part.digest() for part in parts))
+        counts.append(len(names[split]))
+        for plan in [] if row.baseline else (load_plan(row.plan, tuned) for tuned in candidates):
+            quorum_for(plan, names[split])
+            strategy_class(plan)
+            idle.append(set(advice.idle_keys(plan)))
+            inputs |= {f"file {name}": digest for name, digest in pinned_files(plan).items()}
+    # Varying a key that no run uses would give rows that differ only in name.
+    for warning in sorted(set.intersection(*idle)):
+        log.warning("%s", warning)
+    return inputs, counts
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class _Trials:
+    """Both stages of a sweep. Lists go by row, then by seed."""
+
+    def __init__(
+        self,
+        store: SweepStore,
+        workers: Workers,
+        rows: list[Row],
+        sites: list[int],
+        seeds: range,
+        on_run: OnRun,
+    ) -> None:
+        self._store, self._workers, self._on_run = store, workers, on_run
+        self._rows, self._seeds = list(zip(rows, sites, strict=True)), seeds
+
+    def choose(self, candidates: list[Settings], metric: str) -> list[list[Entry]]:
+        """The best candidate, and what each scored on validation records. No test is scored."""
+        if len(candidates) == 1:
+            return [[{"tuned": candidates[0], "validation": {}}] * len(self._seeds)] * len(
+                self._rows
+            )
+        runs = [
+            [
+                [runs_of(row, tuned, seed, sites, validate=True) for tuned in candidates]
+                for seed in self._seeds
+            ]
+            for row, sites in self._rows
+        ]
+        self._complete([group for of_row in runs for of_seed in of_row for group in of_seed])
+        names, chosen = list(map(describe, candidates)), []
+        for (row, _), of_row in zip(self._rows, runs, strict=True):
+            scores = [
+                [self._figures(group).get("metrics", {}).get(metric) for group in of_seed]
+                for of_seed in of_row
+            ]
+            # Without a test file, one seed's test records are among another's validation records,
+            # so each seed chooses by itself.
+            together = row.plan.simulation.test is not None
+            chosen.append(
+                [
+                    {
+                        "tuned": candidates[_best(scores if together else [own], metric)],
+                        "validation": dict(zip(names, own, strict=True)),
+                    }
+                    for own in scores
+                ]
+            )
+        return chosen
+
+    def test(self, chosen: list[list[Entry]]) -> list[list[Entry]]:
+        runs = [
+            [runs_of(row, choices[seed]["tuned"], seed, sites) for seed in self._seeds]
+            for (row, sites), choices in zip(self._rows, chosen, strict=True)
+        ]
+        self._complete([group for of_row in runs for group in of_row])
+        return [
+            [{"seed": seed, **choices[seed], **self._figures(of_row[seed])} for seed in self._seeds]
+            for of_row, choices in zip(runs, chosen, strict=True)
+        ]
+
+    def _complete(self, groups: list[list[Run]]) -> None:
+        self._store.complete(
+            (run for group in groups for run in group), self._workers, self._on_run
+        )
+
+    def _figures(self, group: list[Run]) -> dict[str, Any]:
+        if errors := [
+            self._store.errors[run.key] for run in group if run.key in self._store.errors
+        ]:
+            return {"error": errors[0]}
+        each = [self._store.figures(run) or {} for run in group]
+        return mean_figures(each) | {"folders": [f"runs/{run.key}" for run in group]}
+
+
+def _best(scores: list[list[float | None]], metric: str) -> int:
+    """The candidate with the best mean over these seeds. One whose run failed comes last."""
+    sign = -1 if is_error(metric) else 1
+    merits = [
+        fmean(-math.inf if score is None else sign * score for score in by_seed)
+        for by_seed in zip(*scores, strict=True)
+    ]
+    return merits.index(max(merits))

@@ -1,0 +1,154 @@
+"""A model's accuracy, AUC and calibration, or its errors, overall and by subgroup.
+
+These tallies read records whose inputs are the model's `outputs` and each row's `group`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from veilfed.data.records import Records
+from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, task_for
+from veilfed.plan.studies import EvaluationPlan
+from veilfed.plan.task import TaskPlan
+from veilfed.workloads.studies.intervals import (
+    LEAST_COUNT,
+    Interval,
+    Noise,
+    estimate,
+    is_clear,
+    ratio,
+)
+from veilfed.workloads.studies.tally import Cells, Entries, Tally
+
+
+class _ByGroup(Tally):
+    """Every table's first axis is the subgroup, so subgroups cost no extra privacy."""
+
+    def __init__(self, task: TaskPlan, asked: EvaluationPlan, tables: list[Cells]) -> None:
+        self._by = asked.by
+        # None stands for the rows in which the column is missing, or without `by`, for all.
+        self._groups = [*(task.columns[asked.by].categories or []), None] if asked.by else [None]
+        super().__init__([Cells((len(self._groups), *t.shape), t.bound) for t in tables])
+
+    @abstractmethod
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        """What the rows add to their own subgroup's tables."""
+
+    @abstractmethod
+    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+        """The estimates from one subgroup's tables."""
+
+    def entries(self, records: Records) -> Iterator[Entries]:
+        inputs = cast(dict[str, np.ndarray], records.inputs)
+        outputs = np.nan_to_num(inputs["outputs"]).astype(np.float64)
+        entries = self._entries(outputs, records.targets)
+        for table, (cells, amounts) in zip(self.tables, entries, strict=True):
+            yield inputs["group"] * (table.size // len(self._groups)) + cells, amounts
+
+    def summarise(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+        overall = self._metrics([t.sum(axis=0) for t in tables], noise.summed(len(self._groups)))
+        groups = [
+            {"group": group, **self._metrics([table[at] for table in tables], noise)}
+            for at, group in enumerate(self._groups if self._by else [])
+        ]
+        return {"overall": overall, "by": self._by, "groups": groups}
+
+
+class ClassifierTally(_ByGroup):
+    """Each class is a yes-or-no outcome with a predicted chance. Two classes are one outcome."""
+
+    def __init__(self, task: TaskPlan, asked: EvaluationPlan) -> None:
+        self._task, self._multilabel = task_for(task), task.kind == "multilabel"
+        self._edges = np.array([0, *asked.edges, 1])
+        classes, bins = task.classes or [], len(asked.edges) + 1
+        first = 1 if len(classes) == 2 and not self._multilabel else 0
+        self._outcomes = range(first, len(classes) if len(classes) <= MAX_AUC_CLASSES else 0)
+        # Rows, and rows right less rows wrong. Then for each outcome: rows by truth and bin, and
+        # by bin, how far the chances lie from its middle, in widths of the bin.
+        each = [Cells((2, bins)), Cells((bins,), 0.5)]
+        super().__init__(task, asked, [Cells((1,)), Cells((1,)), *each * len(self._outcomes)])
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        if self._multilabel:
+            right = ((outputs > 0) == (targets > 0.5)).mean(axis=1)
+        else:
+            right = self._task.score(outputs, targets)
+        yield 0, 1.0
+        yield 0, 2 * right - 1
+        chances = list(self._task.predictions(outputs).values())[1:]
+        starts, widths = self._edges[:-1], np.diff(self._edges)
+        for outcome in self._outcomes:
+            bins = np.searchsorted(self._edges[1:-1], chances[outcome], side="right")
+            truth = targets[:, outcome] > 0.5 if self._multilabel else targets == outcome
+            yield truth * len(widths) + bins, 1.0
+            yield bins, (chances[outcome] - starts[bins]) / widths[bins] - 0.5
+
+    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+        count, margin = (noise.redraw(table)[:, 0] for table in tables[:2])
+        metrics: dict[str, Any] = {
+            "count": noise.count(count[0]),
+            "accuracy": ratio((count + margin) / 2, count),
+        }
+        if self._outcomes:
+            histograms = noise.redraw(np.stack(tables[2::2]))
+            offsets = noise.redraw(np.stack(tables[3::2]))
+            metrics["auc"] = _auc(histograms)
+            metrics["calibration"] = self._calibration(histograms.sum(axis=1), offsets.sum(axis=1))
+        return metrics
+
+    def _calibration(self, histogram: np.ndarray, offsets: np.ndarray) -> list[dict[str, Any]]:
+        """For each bin: the mean predicted chance, and how often the outcome came."""
+        rows, edges = [], self._edges.tolist()
+        for at, (start, end) in enumerate(pairwise(edges)):
+            count = histogram[:, :, at].sum(axis=1)
+            predicted = start * count + (end - start) * (offsets[:, at] + count / 2)
+            rows.append(
+                {
+                    "from": start,
+                    "to": end,
+                    "count": estimate(count, 0, np.inf),
+                    "predicted": ratio(predicted, count, start, end),
+                    "observed": ratio(histogram[:, 1, at], count),
+                }
+            )
+        return rows
+
+
+def _auc(histograms: np.ndarray) -> Interval | None:
+    """The mean over the outcomes with enough of both truths. Within a bin, all are tied."""
+    totals = histograms.sum(axis=3)
+    usable = is_clear(totals).all(axis=1)
+    if not usable.any():
+        return None
+    negatives, positives = histograms[:, usable, 0], histograms[:, usable, 1]
+    wins = (positives * (negatives.cumsum(axis=2) - negatives / 2)).sum(axis=2)
+    pairs = np.maximum(totals[:, usable], LEAST_COUNT).prod(axis=2)
+    return estimate((wins / pairs).mean(axis=1), 0, 1)
+
+
+class RegressorTally(_ByGroup):
+    """Labels and predictions are clamped to the label's range, which bounds each error."""
+
+    def __init__(self, task: TaskPlan, asked: EvaluationPlan) -> None:
+        assert task.range
+        self._range = task.range[1] - task.range[0]
+        super().__init__(task, asked, [Cells((1,))] * 4)
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        errors = (outputs[:, 0].clip(-SPAN, SPAN) - targets.clip(-SPAN, SPAN)) / (2 * SPAN)
+        for amounts in np.ones_like(errors), errors**2, np.abs(errors), errors:
+            yield 0, amounts
+
+    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+        count, squared, absolute, signed = (noise.redraw(table)[:, 0] for table in tables)
+        span = self._range
+        return {
+            "count": noise.count(count[0]),
+            "mse": ratio(squared * span * span, count, 0, span * span),
+            "mae": ratio(absolute * span, count, 0, span),
+            "bias": ratio(signed * span, count, -span, span),
+        }
