@@ -28,8 +28,7 @@ from protocol.switchboard import Switchboard
 from secure_agg.site import SiteSum
 from veilfed import cli
 from veilfed.federation.coordinator.coordinator import Coordinator
-from veilfed.federation.protection import base as custody
-from veilfed.federation.site import site
+from veilfed.federation.job import Job
 
 FOLDER, NAME = Path.cwd(), sys.argv.pop(1)
 ORDER = FOLDER / f"{NAME}.order"
@@ -89,17 +88,14 @@ def _sync(original, descriptor):
     point()
 
 
-def _advance(original, job, state, attempt, notes, spends, total):
+@tap(Job, "apply_sum")
+def _apply_sum(original, job, state, attempt, weights, total):
     before, summed = hashlib.sha256(state["model"]).hexdigest(), checksum(total)
-    result = original(job, state, attempt, notes, spends, total)
-    after = hashlib.sha256(result.state["model"]).hexdigest()
+    result = original(job, state, attempt, weights, total)
+    after = hashlib.sha256(result[0]["model"]).hexdigest()
     when = [attempt.round, attempt.number]
-    witness("sum", when=when, sites=sorted(spends), checksum=summed, before=before, after=after)
+    witness("sum", when=when, sites=sorted(weights), checksum=summed, before=before, after=after)
     return result
-
-
-tap(custody, "advance")(_advance)
-tap(site, "advance")(_advance)
 
 
 @tap(SiteSum, "mask")
@@ -148,15 +144,15 @@ def _exchange(original, self, requests, timeout):
         yield reply
 
 
-@tap(Coordinator, "_attempt")
-def _attempt(original, self, link):
+@tap(Coordinator, "_available")
+def _available(original, self, link, talk):
     """Hold rounds back while no fault waits, or restarts would let the run outpace the faults."""
     while not (FOLDER / "no-more-faults").exists():
         targets = {path.stem for path in FOLDER.glob("*.order")}
         if targets & {NAME, *link.wait_for(bool, 0)}:
             break
         time.sleep(0.02)
-    return original(self, link)
+    return original(self, link, talk)
 
 
 logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it would log each cut as a traceback

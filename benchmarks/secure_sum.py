@@ -63,8 +63,8 @@ class Federation:
         self.survivors = self.names[case.dropouts :]
         self.uploaded: Counter[str] = Counter()
 
-    def verify(self, name: str, message: bytes, signature: bytes) -> bool:
-        return self.cards[name].verify(message, signature)
+    def verify(self, name: str, message: bytes, signature: bytes) -> None:
+        self.cards[name].verify(message, signature)
 
     def carry(self, message: Any, sender: str = "") -> Any:
         raw = message.SerializeToString()

@@ -7,10 +7,12 @@ can put a key into an account's history, as an earlier or as a later one, withou
 import json
 from collections.abc import Callable
 
+from cryptography.exceptions import InvalidSignature
+
 from dp.ledger import SIGNED_PREFIX, Entry, Sign
 
-# Takes a public key, a message and a signature.
-VerifyWith = Callable[[bytes, bytes, bytes], bool]
+# Takes a public key, a message and a signature, and raises `InvalidSignature` unless it holds.
+VerifyWith = Callable[[bytes, bytes, bytes], None]
 
 
 def handover(old_key: bytes, old_sign: Sign, key: bytes, head: str) -> dict[str, str]:
@@ -26,27 +28,26 @@ class KeyChain:
         self._verify = verify
         self.key: bytes | None = None
 
-    def __call__(self, message: bytes, signature: bytes) -> bool:
+    def __call__(self, message: bytes, signature: bytes) -> None:
         try:
             key = self._signer(json.loads(message.removeprefix(SIGNED_PREFIX)))
-            if key is None or not self._verify(key, message, signature):
-                return False
+            self._verify(key, message, signature)
         except (ValueError, TypeError, KeyError, RecursionError):
-            return False
+            raise InvalidSignature from None
         self.key = key
-        return True
 
-    def _signer(self, entry: Entry) -> bytes | None:
+    def _signer(self, entry: Entry) -> bytes:
         if (entry["kind"] == "open") != (self.key is None):
-            return None
-        if entry["kind"] not in ("open", "key"):
+            raise InvalidSignature
+        if self.key and entry["kind"] != "key":
             return self.key
         key = bytes.fromhex(entry["key"])
-        if self.key is None:
-            return key
-        statement = _statement(entry["previous"], key)
-        agreed = self._verify(self.key, statement, bytes.fromhex(entry["countersignature"]))
-        return key if agreed and entry["old_key"] == self.key.hex() else None
+        if self.key:
+            statement = _statement(entry["previous"], key)
+            self._verify(self.key, statement, bytes.fromhex(entry["countersignature"]))
+            if entry["old_key"] != self.key.hex():
+                raise InvalidSignature
+        return key
 
 
 def _statement(head: str, key: bytes) -> bytes:

@@ -17,7 +17,7 @@ MIN_DELTA = 1e-15
 MIN_NOISE, MAX_NOISE = 1e-4, 1e6
 MIN_RATE = 1e-9
 MAX_STEPS = 10**9
-# Different pairs of rate and noise on one set of records. A run has one or two.
+# Different pairs of rate and noise on one set of records, if any is sampled.
 MAX_MECHANISMS = 8
 
 # Calibration ends between these shares of the budget. The gap below 1 keeps another machine's or
@@ -116,11 +116,6 @@ def _composed(totals: tuple[tuple[tuple[float, float], int], ...], delta: float)
     # Imported here because scipy and dp_accounting take most of a second to load.
     from dp import privacy_loss
 
-    if len(totals) > MAX_MECHANISMS:
-        raise DpError(
-            f"{len(totals)} different pairs of sampling rate and noise were used on one set of "
-            f"records; the accountant composes at most {MAX_MECHANISMS}."
-        )
     steps = dict(totals)
     _check_range("total number of steps", sum(steps.values()), 0, MAX_STEPS)
     # Steps on all the records compose to one Gaussian release. Sampling can only lower that.
@@ -129,6 +124,11 @@ def _composed(totals: tuple[tuple[tuple[float, float], int], ...], delta: float)
     rates, noises = zip(*steps, strict=True)
     if min(rates) == 1 or min(noises) < privacy_loss.LEAST_SAMPLED_NOISE:
         return unsampled
+    if len(totals) > MAX_MECHANISMS:
+        raise DpError(
+            f"{len(totals)} different pairs of sampling rate and noise were used on one set of "
+            f"records; the accountant composes at most {MAX_MECHANISMS}."
+        )
     return min(unsampled, privacy_loss.sampled_epsilon(steps, delta))
 
 

@@ -1,24 +1,27 @@
 """The one way out of a site: noise, then the ledger, and only then the result."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from dp.errors import BudgetError, DpError
-from dp.ledger import Entry, Ledger
+from dp.history import History
+from dp.ledger import Ledger
 from dp.mechanism import BoundedSum
+from dp.queries import RowVectors, bounded_sum, row_masses
 from dp.randomness import Randomness
 from dp.terms import Terms
-
-Result = TypeVar("Result")
 
 
 class Spend:
     """One attempt's access to the mechanisms. It counts each use and allows none past the terms."""
 
-    def __init__(self, terms: Terms, may_validate: bool, randomness: Randomness) -> None:
-        self.terms = terms
+    def __init__(
+        self, terms: Terms, share: float | None, may_validate: bool, randomness: Randomness
+    ) -> None:
+        self.terms, self.mechanism = terms, terms.train_at(share)
         self.may_validate = may_validate
         self.train_steps = 0
         self.validations = 0
@@ -27,7 +30,7 @@ class Spend:
         self._sampling = randomness.derive("sampling")
         self._noise = randomness.derive("noise")
 
-    def noisy_sum(self, units: int, bounded_sum: BoundedSum, size: int) -> np.ndarray:
+    def noisy_sum(self, units: int, summed: BoundedSum, size: int) -> np.ndarray:
         """One step of the training mechanism over `units` training units."""
         if self.train_steps >= self.terms.steps:
             raise BudgetError(
@@ -35,7 +38,15 @@ class Spend:
                 "that it declared, and that the noise was calibrated for."
             )
         self.train_steps += 1
-        return self.terms.train.run(units, bounded_sum, size, self._sampling, self._noise)
+        return self.mechanism.run(units, summed, size, self._sampling, self._noise)
+
+    def query(
+        self, chunks: Iterable[RowVectors], masses: np.ndarray, size: int, bound: float
+    ) -> np.ndarray:
+        """The noised sum of the rows' vectors, in units of `bound`."""
+        if (self.mechanism.sampling_rate, self.mechanism.sensitivity) != (1, 1):
+            raise BudgetError("The terms allow no query over all the records.")
+        return self.noisy_sum(1, lambda _: bounded_sum(chunks, masses, size, bound), size)
 
     def score_counts(
         self, scores: np.ndarray, groups: np.ndarray, owners: np.ndarray | None, group_count: int
@@ -50,7 +61,7 @@ class Spend:
         self.may_validate = False
         self.validations += 1
         right = np.clip(np.nan_to_num(scores.astype(np.float64)), 0, 1)
-        mass = 1.0 if owners is None else 1 / np.bincount(owners)[owners]
+        mass = row_masses(owners, len(scores))
         columns = [np.bincount(groups, mass * side, group_count) for side in (right, 1 - right)]
         table = np.stack(columns, axis=1).ravel()
         stream = self._randomness.derive("validation")
@@ -61,82 +72,52 @@ class Spend:
         self.declared.update(fields)
 
 
-class Gate:
+class Gate(History):
     """Holds a site to its terms, across restarts: all that it knows, it reads from the ledger."""
 
     def __init__(self, terms: Terms, ledger: Ledger) -> None:
-        self.terms = terms
-        self.releases = 0
-        self.closed = False
-        self.entered = (0, 0)
-        self.last_spend: Entry = {}
+        super().__init__(terms)
         self._ledger = ledger
-        self._steps = {"train": 0, "validation": 0}
-        self._spent_in = (0, 0)
         self._limits = {"epsilon_guarantee": terms.guarantee, "delta": terms.delta}
         if terms.train.noise_shares > 1:
             self._limits["fallback_epsilon"] = terms.fallback_guarantee
         for entry in ledger.entries():
-            self._take_in(entry)
+            if entry["kind"] != "approval":
+                self.follow(entry)
+        self._released_in = self.entered  # an attempt does not outlast a restart
 
-    @property
-    def epsilon(self) -> float | None:
-        return self.terms.epsilon_after(self._steps["train"], self._steps["validation"])
-
-    def enter(self, round_number: int, attempt: int, **fields: Any) -> None:
+    def enter(
+        self, round_number: int, attempt: int, share: float | None = None, **fields: Any
+    ) -> None:
         """Record an attempt before anything is sent in it. None can be entered twice."""
-        if self.closed:
-            raise BudgetError("This site's ledger is closed.")
-        if self.releases >= self.terms.cap:
-            raise BudgetError(f"This site has made all {self.terms.cap} releases of its budget.")
-        if (round_number, attempt) <= self.entered:
-            raise BudgetError(
-                f"Round {round_number}, attempt {attempt} does not come after round "
-                f"{self.entered[0]}, attempt {self.entered[1]}, which this site has entered."
-            )
-        self._take_in(self._ledger.append("enter", round=round_number, attempt=attempt, **fields))
+        self.check_enter((round_number, attempt), share)
+        fields |= {} if share is None else {"share": share}
+        self.follow(self._ledger.append("enter", round=round_number, attempt=attempt, **fields))
 
-    def release(self, randomness: Randomness, compute: Callable[[Spend], Result]) -> Result:
-        """Run the entered attempt's one computation on records, and return once it is on disk."""
-        if self.closed or self._spent_in == self.entered:
+    @contextmanager
+    def release(self, randomness: Randomness) -> Iterator[Spend]:
+        """Around the entered attempt's one computation. It ends with the spend on disk."""
+        if self.closed or self._released_in == self.entered:
             raise DpError("Each entered attempt allows one release.")
-        self._spent_in = self.entered
-        may_validate = self.terms.validation is not None and (
-            self.releases % self.terms.validate_every == 0
-        )
-        spend = Spend(self.terms, may_validate, randomness)
+        self._released_in, terms = self.entered, self.terms
+        may_validate = terms.validation is not None and self.releases % terms.validate_every == 0
+        spend = Spend(terms, self.share, may_validate, randomness)
         try:
-            return compute(spend)
+            yield spend
         finally:
             # Others can see that a computation failed, so a failure pays too.
-            self._record(spend)
+            events = terms.events(spend.train_steps, spend.validations, self.share)
+            entry = self._ledger.append(
+                "spend",
+                round=self.entered[0],
+                attempt=self.entered[1],
+                epsilon=self.epsilon_with(events),
+                **self._limits,
+                releases=events,
+                **spend.declared,
+            )
+            self.follow(entry)
 
     def close(self, reason: str, **fields: Any) -> None:
         if not self.closed:
-            self._take_in(self._ledger.append("close", reason=reason, **fields))
-
-    def _record(self, spend: Spend) -> None:
-        epsilon = self.terms.epsilon_after(
-            self._steps["train"] + spend.train_steps, self._steps["validation"] + spend.validations
-        )
-        entry = self._ledger.append(
-            "spend",
-            round=self.entered[0],
-            attempt=self.entered[1],
-            epsilon=epsilon,
-            **self._limits,
-            releases=self.terms.events(spend.train_steps, spend.validations),
-            **spend.declared,
-        )
-        self._take_in(entry)
-
-    def _take_in(self, entry: Entry) -> None:
-        if entry["kind"] == "enter":
-            self.entered = (entry["round"], entry["attempt"])
-        elif entry["kind"] == "spend":
-            self._spent_in = (entry["round"], entry["attempt"])
-            self.releases, self.last_spend = self.releases + 1, entry
-            for release in entry["releases"]:
-                self._steps[release["records"]] += release["steps"]
-        elif entry["kind"] == "close":
-            self.closed = True
+            self.follow(self._ledger.append("close", reason=reason, **fields))

@@ -13,16 +13,20 @@ import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from cryptography.exceptions import InvalidSignature
+
 from dp.errors import LedgerError, RestoredLedgerError
 
 Entry = dict[str, Any]
 Sign = Callable[[bytes], bytes]
-Verify = Callable[[bytes, bytes], bool]
+# Takes a message and a signature, and raises `InvalidSignature` unless it holds.
+Verify = Callable[[bytes, bytes], None]
 
 VERSION = 1
 # Keeps a ledger's signatures apart from all else that the same key signs.
@@ -84,20 +88,18 @@ def sized_lines(path: Path, offset: int = 0) -> Iterator[tuple[bytes, int]]:
         raise LedgerError(f"{path} is no ledger: it has a line of over {MAX_LINE_BYTES:,} bytes.")
 
 
-def signed_entry(line: bytes, verify: Verify) -> Entry | None:
-    """The line's entry, or None unless its signature holds and it has the form of one."""
+def signed_entry(line: bytes, verify: Verify) -> Entry:
+    """Raises `InvalidSignature` unless the line's signature holds and it has an entry's form."""
     start, _, end = line.rpartition(_SIGNATURE_START)
     signature = _SIGNATURE_END.fullmatch(end)
     # A line must read back as it was written, so none may hold an end or start with a mark.
-    if not signature or len(line) > MAX_LINE_BYTES or b"\n" in line or line[:1] != b"{":
-        return None
-    if not verify(SIGNED_PREFIX + start + b"}", bytes.fromhex(signature[1].decode())):
-        return None
-    try:
-        entry = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return entry if all(type(entry.get(key)) is kind for key, kind in _HEADER.items()) else None
+    if signature and len(line) <= MAX_LINE_BYTES and b"\n" not in line and line[:1] == b"{":
+        verify(SIGNED_PREFIX + start + b"}", bytes.fromhex(signature[1].decode()))
+        with suppress(ValueError, RecursionError):
+            entry = json.loads(line)
+            if all(type(entry.get(key)) is kind for key, kind in _HEADER.items()):
+                return entry
+    raise InvalidSignature
 
 
 class Chain:
@@ -108,10 +110,12 @@ class Chain:
         self.length, self.head = length, head
 
     def follow(self, line: bytes) -> Entry:
-        entry = signed_entry(line, self._verify)
-        if entry is None:
+        try:
+            entry = signed_entry(line, self._verify)
+        except InvalidSignature:
             reason = "the signature does not hold, so it was edited or signed with another key"
-        elif entry["version"] != VERSION:
+            raise LineError(self._path, self.length + 1, reason) from None
+        if entry["version"] != VERSION:
             reason = f"it has format {entry['version']}, and this software reads format {VERSION}"
         elif entry["index"] != self.length:
             reason = (
@@ -207,13 +211,22 @@ class Ledger(_LedgerFile):
     """The ledger as its site writes it. Opening verifies every line; a missing file is empty.
 
     One key signs many ledgers, so each line carries its ledger's `name`, such as a run's digest.
+    `schema` raises for an entry that its readers would not accept.
     """
 
     def __init__(
-        self, path: Path, sign: Sign, verify: Verify, software: str, *, name: str, sync: bool = True
+        self,
+        path: Path,
+        sign: Sign,
+        verify: Verify,
+        software: str,
+        *,
+        name: str,
+        sync: bool = True,
+        schema: Callable[[Entry], object] = lambda entry: None,
     ) -> None:
         super().__init__(path, verify, sync=sync)
-        self._sign, self._software, self._name = sign, software, name
+        self._sign, self._software, self._name, self._schema = sign, software, name, schema
         if self.length and json.loads(self.last_line)["ledger"] != name:
             raise LedgerError(f"{path} is the ledger of another run. Put the right one back.")
 
@@ -237,22 +250,30 @@ class Ledger(_LedgerFile):
         line = body[:-1] + _SIGNATURE_START + entry["signature"].encode() + b'"}'
         if len(line) > MAX_LINE_BYTES:
             raise LedgerError(f"An entry of {self.path} may hold {MAX_LINE_BYTES:,} bytes at most.")
+        self._schema(entry)
         self._write([line])
         return entry
 
-    def check_shown(self, line: bytes) -> None:
-        """Raise if a peer shows a line that we signed and no longer hold.
+    def check_shown(self, line: bytes) -> int:
+        """How many lines a peer holds that shows this one. Raises if we signed it and lack it.
 
-        A line that we did not sign, or signed in another ledger, proves nothing, and passes.
+        A line that we did not sign, or signed in another ledger, proves nothing, and gives 0.
         """
-        if line == self.last_line or (entry := signed_entry(line, self._verify)) is None:
-            return
-        if entry["ledger"] == self._name and next(self._lines(entry["index"]), None) != line:
+        if line == self.last_line:
+            return self.length
+        try:
+            entry = signed_entry(line, self._verify)
+        except InvalidSignature:
+            return 0
+        if entry["ledger"] != self._name:
+            return 0
+        if next(self._lines(entry["index"]), None) != line:
             raise RestoredLedgerError(
                 f"{self.path} lacks a line {entry['index'] + 1} that this site signed at "
                 f"{entry['time']}, so it was cut or restored from an older copy and no longer "
                 "covers all that left the site. Put the newest ledger back, or leave this run."
             )
+        return entry["index"] + 1
 
 
 class LedgerCopy(_LedgerFile):

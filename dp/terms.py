@@ -1,7 +1,7 @@
 """What one site may release in one run, fixed before the run starts."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from dp import accountant
@@ -14,6 +14,8 @@ class Terms:
     """At most `cap` releases, each of at most `steps` runs of the training mechanism.
 
     The first release, and then every `validate_every`-th, may also run the validation mechanism.
+    Where a release is one sum over all units, it may take any *share* of the budget in place of
+    1 / `cap`. Squared Gaussian shifts add up, however each was chosen (Smith and Thakurta, 2022).
     """
 
     delta: float
@@ -44,8 +46,16 @@ class Terms:
         alone = [self.train.release_alone(self.cap * self.steps)]
         return accountant.epsilon(alone + self.releases(0, self.validation_cap), self.delta)
 
-    def events(self, train_steps: int, validations: int) -> list[dict[str, Any]]:
-        counted = ((self.train, train_steps), (self.validation, validations))
+    def train_at(self, share: float | None) -> Mechanism:
+        if share is None:
+            return self.train
+        noise = self.train.noise_multiplier / math.sqrt(share * self.cap)
+        return replace(self.train, noise_multiplier=noise)
+
+    def events(
+        self, train_steps: int, validations: int, share: float | None = None
+    ) -> list[dict[str, Any]]:
+        counted = ((self.train_at(share), train_steps), (self.validation, validations))
         return [mechanism.event(steps) for mechanism, steps in counted if mechanism and steps]
 
     def releases(self, train_steps: int, validations: int) -> list[Release]:

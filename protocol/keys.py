@@ -62,12 +62,9 @@ def check_version(document: Any, what: str) -> None:
         )
 
 
-def verify_signature(signing_key: bytes, message: bytes, signature: bytes) -> bool:
-    try:
-        Ed25519PublicKey.from_public_bytes(signing_key).verify(signature, message)
-    except InvalidSignature:
-        return False
-    return True
+def verify_signature(signing_key: bytes, message: bytes, signature: bytes) -> None:
+    """Raises `InvalidSignature`, as every check of a signature does: a result could go unread."""
+    Ed25519PublicKey.from_public_bytes(signing_key).verify(signature, message)
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,8 @@ class Card:
     certificate: bytes  # DER
     signature: bytes
 
-    def verify(self, message: bytes, signature: bytes) -> bool:
-        return verify_signature(self.signing_key, message, signature)
+    def verify(self, message: bytes, signature: bytes) -> None:
+        verify_signature(self.signing_key, message, signature)
 
     def seal(self, secret: bytes, context: bytes) -> bytes:
         """Encrypt for this party alone (HPKE, RFC 9180). The box does not prove who sent it."""
@@ -108,18 +105,18 @@ class Card:
             check_name(document["name"])
             parts = ("signing_key", "sealing_key", "certificate", "signature")
             card = cls(document["name"], *(_decode(document[part]) for part in parts))
-            genuine = card.verify(card._statement(), card.signature)
             # Raises for a key of low order, to which nothing can be sealed.
             X25519PrivateKey.generate().exchange(
                 X25519PublicKey.from_public_bytes(card.sealing_key)
             )
             check_shape(card.certificate)
+            card.verify(card._statement(), card.signature)
         except DAMAGED:
             raise ProtocolError(_NOT_A_CARD) from None
-        if not genuine:
+        except InvalidSignature:
             raise ProtocolError(
                 f"The card of {card.name} was changed after it was made. Ask its owner for a copy."
-            )
+            ) from None
         return card
 
     def to_json(self) -> str:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from cryptography.exceptions import InvalidSignature
+
 from protocol.certificates import subject_of
 from protocol.errors import ProtocolError
 from protocol.keys import DAMAGED, FORMAT_VERSION, Card, check_version
@@ -34,9 +36,11 @@ class Roster:
         canonical = json.dumps(self._to_dict(), sort_keys=True).encode()
         return hashlib.sha256(b"veilfed roster\0" + canonical).hexdigest()
 
-    def verify(self, name: str, message: bytes, signature: bytes) -> bool:
-        """Whether the site of that name signed the message."""
-        return name in self.sites and self.sites[name].verify(message, signature)
+    def verify(self, name: str, message: bytes, signature: bytes) -> None:
+        """Raises `InvalidSignature` unless the site of that name signed the message."""
+        if name not in self.sites:
+            raise InvalidSignature
+        self.sites[name].verify(message, signature)
 
     def to_json(self) -> str:
         return json.dumps(self._to_dict(), indent=2) + "\n"

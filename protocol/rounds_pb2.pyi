@@ -145,9 +145,19 @@ class SealedKey(_message.Message):
     def __init__(self, box: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
 
 class Signature(_message.Message):
-    __slots__ = ("site", "signature")
+    __slots__ = ("site", "signature", "next")
     SITE_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     site: str
     signature: bytes
-    def __init__(self, site: _Optional[str] = ..., signature: _Optional[bytes] = ...) -> None: ...
+    next: Shape
+    def __init__(self, site: _Optional[str] = ..., signature: _Optional[bytes] = ..., next: _Optional[_Union[Shape, _Mapping]] = ...) -> None: ...
+
+class Shape(_message.Message):
+    __slots__ = ("size", "share")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    share: float
+    def __init__(self, size: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...

@@ -6,7 +6,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from secure_agg import masks, shamir
-from secure_agg.errors import Aborted, PeerError, SecureAggError
+from secure_agg.errors import Aborted, PeerError, SecureAggError, signature_or
 from secure_agg.masks import Mask
 from secure_agg.messages_pb2 import (
     Confirmation,
@@ -98,8 +98,8 @@ class CoordinatorSum:
 
     def add_confirmation(self, site: str, confirmation: Confirmation) -> None:
         self._admit(_CONFIRMATION, site)
-        if not self._verify(site, self._agreed, confirmation.signature):
-            raise PeerError(f"The confirmation from {site} is no signature on the survivor list.")
+        with signature_or(f"The confirmation from {site} is no signature on the survivor list."):
+            self._verify(site, self._agreed, confirmation.signature)
         self._received[_CONFIRMATION][site] = confirmation.signature
 
     def confirmations(self) -> Confirmations:

@@ -1,5 +1,10 @@
 """What can go wrong in a masked sum."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cryptography.exceptions import InvalidSignature
+
 
 class SecureAggError(Exception):
     """The base of this package's errors. Raised as it is for a mistake of the caller's."""
@@ -15,3 +20,12 @@ class Aborted(SecureAggError):
 
 class NotFinite(SecureAggError):
     """A value to encode is NaN or infinite."""
+
+
+@contextmanager
+def signature_or(refusal: str) -> Iterator[None]:
+    """Around the check of a peer's signature."""
+    try:
+        yield
+    except InvalidSignature:
+        raise PeerError(refusal) from None

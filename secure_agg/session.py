@@ -8,13 +8,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from secure_agg.errors import PeerError, SecureAggError
+from secure_agg.errors import PeerError, SecureAggError, signature_or
 from secure_agg.fixed_point import ring_dtype
 from secure_agg.messages_pb2 import Keys
 from secure_agg.threshold import check_threshold
 
 Sign = Callable[[bytes], bytes]
-Verify = Callable[[str, bytes, bytes], bool]
+# Takes a site, a message and a signature, and raises `InvalidSignature` unless it holds.
+Verify = Callable[[str, bytes, bytes], None]
 
 KEY_BYTES = 32
 MAX_NOTE_BYTES = 4096
@@ -82,11 +83,11 @@ class Session:
         if lengths != {KEY_BYTES} or len(keys.note) > MAX_NOTE_BYTES:
             raise PeerError(f"The keys of {site} have the wrong length.")
         statement = self.keys_statement(site, keys)
-        if not verify(site, statement, keys.signature):
-            raise PeerError(
-                f"The keys of {site} are not signed for this sum: they were replaced, or "
-                "that site was shown another round, model, cohort or threshold."
-            )
+        with signature_or(
+            f"The keys of {site} are not signed for this sum: they were replaced, or "
+            "that site was shown another round, model, cohort or threshold."
+        ):
+            verify(site, statement, keys.signature)
         return statement
 
     def transcript(self, statements: Mapping[str, bytes]) -> bytes:

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from secure_agg import masks, shamir
-from secure_agg.errors import PeerError, SecureAggError
+from secure_agg.errors import PeerError, SecureAggError, signature_or
 from secure_agg.messages_pb2 import (
     Confirmation,
     Confirmations,
@@ -187,8 +187,8 @@ class SiteSum:
                 f"fewer than the threshold of {self.session.threshold}."
             )
         for signer in signers:
-            if not self._verify(signer, self._agreed, signatures[signer]):
-                raise PeerError(f"{signer} did not sign the survivor list that {self.name} saw.")
+            with signature_or(f"{signer} did not sign the survivor list that {self.name} saw."):
+                self._verify(signer, self._agreed, signatures[signer])
 
     def _open(self, sender: str, box: bytes) -> bytes:
         try:

@@ -32,12 +32,16 @@ if TYPE_CHECKING:
     from veilfed.simulation.budget import budget as budget
     from veilfed.simulation.simulation import simulate as simulate
     from veilfed.simulation.studies import evaluate as evaluate
+    from veilfed.simulation.studies import run_study as run_study
     from veilfed.simulation.studies import statistics as statistics
     from veilfed.sweeps.sweep import sweep as sweep
-    from veilfed.workloads.studies.results import read_results as read_results
+    from veilfed.workloads.base import Contribution as Contribution
+    from veilfed.workloads.studies.study import Query as Query
+    from veilfed.workloads.studies.study import Study as Study
+    from veilfed.workloads.studies.study import Sum as Sum
+    from veilfed.workloads.study_results import read_results as read_results
     from veilfed.workloads.training.strategies.base import Strategy as Strategy
     from veilfed.workloads.training.work import Average as Average
-    from veilfed.workloads.training.work import Contribution as Contribution
     from veilfed.workloads.training.work import Work as Work
 
 __version__ = "0.2.0.dev0"
@@ -45,7 +49,11 @@ SOFTWARE = f"veilfed {__version__}"
 
 _HOMES = {
     "Average": "workloads.training.work",
-    "Contribution": "workloads.training.work",
+    "Contribution": "workloads.base",
+    "Query": "workloads.studies.study",
+    "Study": "workloads.studies.study",
+    "Sum": "workloads.studies.study",
+    "run_study": "simulation.studies",
     "Plan": "plan.plan",
     "Strategy": "workloads.training.strategies.base",
     "VeilfedError": "errors",
@@ -70,7 +78,7 @@ _HOMES = {
     "load_model": "models.prediction",
     "load_plan": "plan.loading",
     "predict": "models.prediction",
-    "read_results": "workloads.studies.results",
+    "read_results": "workloads.study_results",
     "statistics": "simulation.studies",
     "simulate": "simulation.simulation",
     "sweep": "sweeps.sweep",

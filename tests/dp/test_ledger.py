@@ -6,6 +6,7 @@ import os
 import re
 
 import pytest
+from cryptography.exceptions import InvalidSignature
 
 from dp import ledger as ledger_module
 from dp.errors import LedgerError, RestoredLedgerError
@@ -38,7 +39,7 @@ def test_the_format_can_be_checked_without_this_package(path):
         entry = json.loads(line)
         assert (entry["version"], entry["index"], entry["previous"]) == (1, index, previous)
         signed = b"veilfed ledger line\n" + line[: line.rindex(b',"signature":')] + b"}"
-        assert KEY.verify(signed, bytes.fromhex(entry["signature"]))
+        KEY.verify(signed, bytes.fromhex(entry["signature"]))
         previous = hashlib.sha256(line).hexdigest()
     assert (open_ledger(path).length, open_ledger(path).head) == (4, previous)
 
@@ -57,7 +58,8 @@ def test_no_byte_of_a_line_can_change(path):
     for place in range(len(line)):
         for bit in (1, 32):
             changed = line[:place] + bytes([line[place] ^ bit]) + line[place + 1 :]
-            assert signed_entry(changed, KEY.verify) is None
+            with pytest.raises(InvalidSignature):
+                signed_entry(changed, KEY.verify)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,11 +22,12 @@ ROSTER = Roster.create(HUB.card, [B.card, A.card], SIZES)
 
 def test_a_signature_holds_for_one_signer_and_one_message():
     signature = A.sign(b"text")
-    assert ROSTER.verify("a", b"text", signature)
-    assert not ROSTER.verify("a", b"other", signature)
-    assert not ROSTER.verify("b", b"text", signature)
-    assert not ROSTER.verify("nobody", b"text", signature)
-    assert not ROSTER.verify("a", b"text", b"")
+    ROSTER.verify("a", b"text", signature)
+    for name, text in ("a", b"other"), ("b", b"text"), ("nobody", b"text"):
+        with pytest.raises(InvalidSignature):
+            ROSTER.verify(name, text, signature)
+    with pytest.raises(InvalidSignature):
+        ROSTER.verify("a", b"text", b"")
 
 
 def test_a_sealed_box_opens_for_one_party_in_one_context():

@@ -73,7 +73,10 @@ def test_a_run_that_was_left_halfway_resumes(name):
     assert veilfed.audit_folder(name).ok
     for folder in folders:
         assert veilfed.audit_folder(folder, coordinator=name).ok
-        assert (folder / "model.safetensors").is_file()
+        assert (folder / f"{'sums' if 'count' in name else 'model'}.safetensors").is_file()
+    if "count" in name:
+        found = veilfed.read_results(name)
+        assert abs(found["count"]["value"] - 180) < 4 * found["noise_deviation"]
 
 
 def test_a_run_that_was_left_halfway_hands_out_its_model():

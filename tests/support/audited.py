@@ -11,16 +11,15 @@ from dp.ledger import Ledger
 from dp.randomness import Randomness
 from protocol.keys import Identity
 from tests.support.federation import Federation, blobs, silence, small_plan
+from veilfed.agreement.entries import Consent
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.site_ledger import Consent
 from veilfed.data.loading import load_records
 from veilfed.deployment.approval import approve
 from veilfed.deployment.home import Home
 from veilfed.deployment.identity import keygen
-from veilfed.deployment.jobs import job_for
 from veilfed.deployment.rosters import agree, make_roster
 from veilfed.federation.coordinator.coordinator import Coordinator
-from veilfed.federation.outcome import save_outcome
+from veilfed.federation.job import job_for
 from veilfed.federation.site.site import Site
 from veilfed.simulation.local_link import LocalLink
 
@@ -79,7 +78,7 @@ class Deployment:
             approve(
                 PLAN, roster, digest=digest, purpose=MARKUP, by="officer", home=self.path / name
             )
-        job = job_for(agree(PLAN, roster), None, None)
+        job = job_for(agree(PLAN, roster))
         sites = {name: made._site(job, name) for name in SITES}
         with closing(LocalLink({name: site.handle for name, site in sites.items()})) as link:
             identity, folder = Identity.load(self.path / "hub"), RunFolder(self.path / out)
@@ -103,8 +102,8 @@ class Deployment:
             load_records(blobs(200), job.plan.task),
             folder,
             Randomness.system(),
-            approval=Consent("officer", MARKUP),
-            on_finish=lambda outcome: save_outcome(job, outcome, folder, job.learner),
+            consent=Consent("officer", MARKUP),
+            on_finish=lambda outcome: job.workload.save(outcome, folder),
         )
 
 

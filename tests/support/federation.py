@@ -1,13 +1,16 @@
 """Small federations on made-up data."""
 
 import json
+from collections import namedtuple
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from protocol import rounds_pb2 as wire
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.federation.noise.local import LocalNoise
 from veilfed.plan.loading import load_plan
 from veilfed.simulation.local_link import LocalLink
 from veilfed.simulation.simulation import Simulation
@@ -53,8 +56,8 @@ class Federation:
 
     def __init__(self, path, plan=None, data=None, seed=1, test=None, **options):
         data = data or site_data()
-        first_x = next(iter(data.values()))[0]
-        test = blobs(300, features=first_x.shape[1]) if test is None else test
+        if test is None:
+            test = blobs(300, features=next(iter(data.values()))[0].shape[1])
         self.simulation = Simulation(
             plan or small_plan(), seed=seed, data=data, test=test, **options
         )
@@ -83,7 +86,7 @@ class Federation:
             return self.simulation.coordinator(self.folder).run(link)
 
     def model(self):
-        return flat_model(self.folder.model, self.job.learner.layout)
+        return flat_model(self.folder.model, self.job.workload.learner.layout)
 
     def spends(self, site):
         return entries(self.folder.ledger(site), "spend")
@@ -110,3 +113,29 @@ def silence(site, step, round_number=1):
         return None if now == (site, step, round_number, 1) else handle(packet)
 
     return carry
+
+
+class SpyingNoise(LocalNoise):
+    """Keeps each site's vector and weight before rounding. `change` may put in another vector."""
+
+    def __init__(self, job, change=lambda turn, vector: vector):
+        super().__init__(job.workload)
+        self.change, self.sent, job.noise = change, [], self
+
+    def contribution(self, work, spend, turn):
+        sent, signals = super().contribution(work, spend, turn)
+        self.vector_before = self.change(turn, sent.vector)
+        return replace(sent, vector=self.vector_before.astype(np.float32)), signals
+
+    def vector(self, work, spend, turn, attempt, weights):
+        vector = super().vector(work, spend, turn, attempt, weights)
+        update, weight = self.vector_before.astype(np.float64), spend.declared["weight"]
+        self.sent.append(Sent(turn.round, update, weight, self.grid(attempt, turn.state)))
+        return vector
+
+
+Sent = namedtuple("Sent", "round update weight grid")
+
+
+def first_payload(job):
+    return job.workload.pack(job.workload.for_sites(job.workload.first_state()))

@@ -5,7 +5,6 @@ import hashlib
 import random
 
 import numpy as np
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_agg.coordinator import CoordinatorSum
@@ -24,11 +23,7 @@ def roster_key(name):
 # Every site checks the same signatures, and here they all live in one process.
 @functools.lru_cache(maxsize=256)
 def verify(name, message, signature):
-    try:
-        roster_key(name).public_key().verify(signature, message)
-    except InvalidSignature:
-        return False
-    return True
+    roster_key(name).public_key().verify(signature, message)
 
 
 def make_session(n, colluders=None, threshold=None, size=9, ring=np.uint32, binding=b"round 1"):

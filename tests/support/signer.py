@@ -11,4 +11,4 @@ class Signer:
         self.sign, self.public = key.sign, key.public_key().public_bytes_raw()
 
     def verify(self, message, signature):
-        return verify_signature(self.public, message, signature)
+        verify_signature(self.public, message, signature)

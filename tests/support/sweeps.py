@@ -3,7 +3,9 @@
 import numpy as np
 
 from tests.support.federation import blobs
-from veilfed.simulation.worker_main import serve
+from veilfed import SOFTWARE
+from veilfed.errors import VeilfedError
+from veilfed.simulation.workers import guarded
 
 PLAN = """
 rounds = 2
@@ -37,17 +39,18 @@ def write_plan(folder):
 
 
 class InlineWorkers:
-    """One worker in this process, which keeps the requests that it served."""
+    """One worker in this process, which keeps the tasks that it did."""
 
     def __init__(self):
         self.requests = []
 
-    def present(self):
-        return ["inline"]
-
-    def call(self, worker, request):
-        self.requests.append(request)
-        return serve(request)
+    def each(self, tasks):
+        for place, task in enumerate(tasks):
+            self.requests.append(task)
+            try:
+                yield place, guarded(SOFTWARE, task)
+            except VeilfedError as error:
+                yield place, error
 
     def close(self):
         pass

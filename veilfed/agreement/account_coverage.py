@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature
 
 from dp.account import Balance, Budget, largest, read_balance, salvage, total
 from dp.errors import DpError
@@ -18,6 +20,7 @@ from dp.ledger import MAX_LINE_BYTES, read_lines, signed_entry
 from protocol.keys import Card, verify_signature
 from veilfed.agreement.home_folder import HomeFolder
 from veilfed.errors import VeilfedError
+from veilfed.plan.plan import Plan
 from veilfed.plan.task import comparable
 from veilfed.text import rounded_up
 
@@ -39,11 +42,10 @@ class SpentRun:
         return len(self.lines) > 1
 
     def signed_by(self, keys: Iterable[bytes]) -> bool:
-        return any(
-            signed_entry(line, partial(verify_signature, key))
-            for key in keys
-            for line in self.lines
-        )
+        for key, line in product(keys, self.lines):
+            with suppress(InvalidSignature):
+                return bool(signed_entry(line, partial(verify_signature, key)))
+        return False
 
 
 def covering_balance(home: HomeFolder, card: Card) -> Balance:
@@ -166,3 +168,15 @@ def _spends(lines: Iterable[bytes]) -> Iterator[tuple[str, Budget, bytes]]:
                 guarantee = entry["epsilon_guarantee"]
                 cost = (0, 0) if guarantee is None else (guarantee, entry["delta"])
                 yield str(entry["ledger"]), Budget(*map(float, cost)), line
+
+
+def check_unit(home: HomeFolder, account: Balance, plan: Plan, group: str | None) -> None:
+    """Costs for different units add up to a guarantee for neither. One per site holds for all."""
+    unit = unit_name(plan.unit, plan.task.id)
+    for run, other in charged_units(home, account, group).items():
+        if unit != "site" and comparable(other) != comparable(unit):
+            raise VeilfedError(
+                f"The plan protects one {unit}, and run {run[:16]} protects one {other}, so their "
+                f"costs do not add up to a guarantee for either. Ask for a plan per {other}. If "
+                "the two are the same here, allow it with `veilfed account --policy units=mixed`."
+            )

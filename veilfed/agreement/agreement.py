@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from protocol.roster import Roster
+from veilfed.plan.as_study import stored_text
 from veilfed.plan.defaults import with_defaults
 from veilfed.plan.plan import Plan
 
@@ -31,7 +32,7 @@ class Agreement:
     def create(
         cls, plan: Plan, roster: Roster, files: Mapping[str, str], seed: int | None = None
     ) -> Self:
-        text = with_defaults(plan, roster.sizes).model_dump_json(indent=2) + "\n"
+        text = stored_text(with_defaults(plan, roster.sizes))
         return cls(text, roster, dict(files), seed, plan.folder)
 
     @cached_property

@@ -1,26 +1,43 @@
-"""The fields that an audit reads from each kind of entry. A signature does not vouch for a form."""
+"""Every field of a site's ledger and of the coordinator's log, for writers and readers alike."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from dp.ledger import Ledger
 from dp.terms import Terms
+from protocol.keys import Identity
+from veilfed import SOFTWARE
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.run_folder import RunFolder
 
+Whole = Annotated[int, Field(strict=True, ge=0)]
+Number = Annotated[float, Field(strict=True)]
+Amount = Annotated[float, Field(strict=True, ge=0)]
 # A ledger's length and the hash of its last line, as the coordinator saw them.
-Head = tuple[Annotated[int, Field(ge=0)], str]
+Head = tuple[Whole, str]
 
 
-class _Entry(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+class _Fields(BaseModel):
+    # A field that is not listed here would leave a site unannounced.
+    model_config = ConfigDict(allow_inf_nan=False, extra="forbid")
 
+
+class _Entry(_Fields):
+    version: int
     ledger: str
     index: int
+    previous: str
     time: str
+    software: str
+    signature: str
 
 
 class _InAttempt(_Entry):
-    round: int
-    attempt: int
+    round: Whole
+    attempt: Whole
 
     @property
     def when(self) -> tuple[int, int]:
@@ -29,7 +46,6 @@ class _InAttempt(_Entry):
 
 class ApprovalEntry(_Entry):
     kind: Literal["approval"]
-    software: str
     site: str
     run: str
     roster: str
@@ -42,38 +58,42 @@ class ApprovalEntry(_Entry):
 
 class EnterEntry(_InAttempt):
     kind: Literal["enter"]
+    share: Amount | None = None  # of the budget, for a study's query
+    key: str | None = None  # the digest of the sites' shared key
+    cpu: Amount | None = None
+    memory: Amount | None = None
 
 
-class Signals(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
+class SignalFields(_Fields):
     scored: str | None = None
-    counts: list[tuple[float, float]] | None = None
-    accuracy: float | None = None
-    deviation: float | None = None
-    cosine: float | None = None
+    counts: list[tuple[Number, Number]] | None = None
+    accuracy: Number | None = None
+    deviation: Amount | None = None
+    doubt: Amount | None = None
+    cosine: Number | None = None
 
 
-class ReleaseFields(BaseModel):
-    """Without privacy the noise multiplier is 0, which the accountant's own `Release` refuses."""
+class ReleaseFields(_Fields):
+    """Without privacy the noise multiplier is 0, which the accountant's `Release` refuses."""
 
     records: Literal["train", "validation"]
-    sampling_rate: float
-    noise_multiplier: float
-    steps: int = Field(ge=1)
+    sampling_rate: Amount
+    noise_multiplier: Amount
+    steps: Whole = Field(ge=1)
 
 
 class SpendEntry(_InAttempt):
     kind: Literal["spend"]
-    epsilon: float | None
-    epsilon_guarantee: float | None
-    fallback_epsilon: float | None = None
-    delta: float
+    epsilon: Amount | None
+    epsilon_guarantee: Amount | None
+    fallback_epsilon: Amount | None = None
+    delta: Amount
     releases: list[ReleaseFields]
-    signals: Signals = Signals()
+    binding: str | None = None
+    signals: SignalFields = Field(default_factory=SignalFields)
     engine: str | None = None
-    quality: float | None = None
-    weight: float | None = None
+    quality: Amount | None = None
+    weight: Amount | None = None
     lowered_by: str | None = None
     left: list[str] = []
 
@@ -107,11 +127,16 @@ class AttemptEntry(_InAttempt):
     heads: dict[str, Head]
     test: dict[str, float | None] | None = None
     validation_accuracy: float | None = None
+    overflowed: int | None = None
+    bytes_up: int
+    bytes_down: int
+    seconds: float | None = None  # only in logs of 0.1.0
 
 
 class EndEntry(_Entry):
     kind: Literal["end"]
     reason: str
+    rounds: int
 
 
 class LogCloseEntry(_Entry):
@@ -120,6 +145,7 @@ class LogCloseEntry(_Entry):
     rounds: int
     model: str | None
     result: str | None = None
+    trained: list[str] = []  # the tensors that `result` covers
     site_models: str | None
     summary: str
     heads: dict[str, Head]
@@ -134,3 +160,55 @@ LOG_ENTRY: TypeAdapter[Any] = TypeAdapter(
         Field(discriminator="kind"),
     ]
 )
+
+
+FINISHED = "finished"
+
+
+@dataclass(frozen=True)
+class Consent:
+    approver: str
+    purpose: str
+
+
+def open_log(agreement: Agreement, identity: Identity, folder: RunFolder) -> Ledger:
+    log = _open(agreement, identity, folder.log, LOG_ENTRY)
+    if not log.length:
+        log.append("start", run=agreement.digest)
+    return log
+
+
+def open_ledger(
+    agreement: Agreement, identity: Identity, folder: RunFolder, terms: Terms, consent: Consent
+) -> Ledger:
+    ledger = _open(agreement, identity, folder.ledger(identity.name), SITE_ENTRY)
+    if not ledger.length:
+        ledger.append(
+            "approval",
+            site=identity.name,
+            run=agreement.digest,
+            roster=agreement.roster.digest,
+            unit=agreement.plan.unit,
+            simulated=agreement.simulated,
+            approver=consent.approver,
+            purpose=consent.purpose,
+            terms=terms.to_fields(),
+        )
+    return ledger
+
+
+def approved_terms(ledger: Ledger) -> Terms:
+    """The terms on the ledger hold for the whole run, whatever a later release would calibrate."""
+    return Terms.from_fields(next(ledger.entries())["terms"])
+
+
+def _open(agreement: Agreement, own: Identity, path: Path, schema: TypeAdapter[Any]) -> Ledger:
+    return Ledger(
+        path,
+        own.sign,
+        own.card.verify,
+        SOFTWARE,
+        name=agreement.digest,
+        sync=not agreement.simulated,  # nothing leaves a simulation
+        schema=schema.validate_python,
+    )

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -56,3 +57,11 @@ def read_json(path: Path, version: int = 1) -> dict[str, Any]:
             f"version {version}. Upgrade veilfed."
         )
     return content
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise VeilfedError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,10 +1,9 @@
 """Digests of the files that a plan names, so that approving the plan also approves them."""
 
-import hashlib
 import json
 from pathlib import Path
 
-from veilfed.agreement.files import read_text
+from veilfed.agreement.files import read_text, sha256_of
 from veilfed.errors import VeilfedError
 from veilfed.plan.model import LoraPlan
 from veilfed.plan.plan import Plan
@@ -18,12 +17,9 @@ TOKENIZER_FILES = ("config.json", "*token*.json", "vocab.*", "merges.txt", "*.mo
 def pinned_files(plan: Plan) -> dict[str, str]:
     """SHA-256 by name. Names are as the plan has them, so every party finds the same."""
     models = [plan.model, *plan.site_models.values()]
-    references = [reference for model in models for reference in (model.factory, model.loss)]
-    if plan.aggregation.own_strategy:
-        references.append(plan.aggregation.strategy)
     files = {
         path.relative_to(plan.folder).as_posix(): path
-        for reference in filter(None, references)
+        for reference in plan.own_code
         for path in source_files(plan.folder, reference).values()
     }
     for name in filter(None, [plan.aggregation.public_data, *(model.weights for model in models)]):
@@ -36,15 +32,7 @@ def pinned_files(plan: Plan) -> dict[str, str]:
     if plan.task.text_column and (tokenizer := plan.task.text_column.tokenizer):
         folder = _folder_or_hub("tokenizer", tokenizer, plan.folder, TOKENIZER_FILES)
         files |= _files_in(folder, tokenizer, TOKENIZER_FILES)
-    return {name: file_digest(path) for name, path in sorted(files.items())}
-
-
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise VeilfedError(f"Cannot read {path}, which the plan names: {error.strerror}.") from None
+    return {name: sha256_of(path) for name, path in sorted(files.items())}
 
 
 def base_model_folder(lora: LoraPlan, plan_folder: Path) -> Path:

@@ -5,10 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError
 
-from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import describe_error
-from veilfed.plan.quorum import quorum_for
 from veilfed.plan.section import Section
 
 # Weakest first.
@@ -30,11 +29,9 @@ class Policy(Section):
         except ValidationError as error:
             raise VeilfedError(f"policy: {describe_error(error, cls)}") from None
 
-    def check(self, agreement: Agreement) -> None:
-        plan = agreement.plan
-        quorum = quorum_for(plan, agreement.roster.sizes)
-        noise = plan.privacy.noise if plan.privacy.enabled else "none"
-        protection = plan.aggregation.protection
+    def check(self, terms: RunTerms) -> None:
+        quorum, protection = terms.quorum, terms.protection
+        noise = terms.plan.privacy.noise if terms.private else "none"
         offers = {
             "noise": (noise, NOISES.index(noise) >= NOISES.index(self.noise)),
             "protection": (

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cryptography.exceptions import InvalidSignature
 
 from protocol.errors import ProtocolError
 from protocol.keys import Identity
 from protocol.roster import Roster
 from veilfed import SOFTWARE
 from veilfed.agreement.agreement import Agreement
-from veilfed.agreement.files import read_json, read_text, write_atomically, write_json
+from veilfed.agreement.files import read_json, read_text, sha256_of, write_atomically, write_json
 from veilfed.errors import VeilfedError
 
 FORMAT_VERSION = 1
@@ -33,6 +34,15 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.path / "model.safetensors"
+
+    @property
+    def sums(self) -> Path:
+        return self.path / "sums.safetensors"
+
+    @property
+    def result(self) -> Path:
+        """The model, or a study's sums. 0.1.0 gave both the model's name."""
+        return self.sums if self.sums.exists() and not self.model.exists() else self.model
 
     @property
     def model_key(self) -> Path:
@@ -67,16 +77,13 @@ class RunFolder:
         """Where a simulated site leaves the models that the coordinator does not have."""
         return RunFolder(self.path / "sites" / site)
 
-    def model_digest(self, key: bytes | None = None) -> str | None:
-        if not self.model.is_file():
-            return None
-        with self.model.open("rb") as file:
-            return keyed(hashlib.file_digest(file, "sha256").hexdigest(), key)
+    def file_digest(self, key: bytes | None = None) -> str | None:
+        return keyed(sha256_of(self.result), key) if self.result.is_file() else None
 
-    def find_model(self) -> Path | None:
-        """The global model: this folder's own or, after an encrypted simulation, a site's."""
-        paths = [self.model, *sorted(self.path.glob(f"sites/*/{self.model.name}"))]
-        return next((path for path in paths if path.is_file()), None)
+    def find_result(self) -> Path | None:
+        """This folder's own or, after an encrypted simulation, a site's."""
+        folders = [self, *map(RunFolder, sorted(self.path.glob("sites/*")))]
+        return next((folder.result for folder in folders if folder.result.is_file()), None)
 
     def personal_model(self, private: bool) -> Path:
         name = "personal" if private else "personal-NOT-FOR-SHARING"
@@ -162,22 +169,28 @@ def open_own_folder(folder: RunFolder, agreement: Agreement, identity: Identity)
 
 
 def folder_owner(folder: RunFolder, agreement: Agreement) -> str | None:
-    """The site of the roster that has marked this folder, if one has."""
+    """The site that has marked this folder, if one has. A coordinator never gets this signature."""
     try:
         mark = read_json(folder.path / OWNER_FILE)
-        card, signature = agreement.roster.sites[mark["site"]], bytes.fromhex(mark["signature"])
-    except (VeilfedError, KeyError, TypeError, ValueError):
+        agreement.roster.verify(
+            mark["site"], _statement(agreement), bytes.fromhex(mark["signature"])
+        )
+    except (VeilfedError, KeyError, TypeError, ValueError, InvalidSignature):
         return None
-    return card.name if card.verify(_statement(agreement), signature) else None
+    return mark["site"]
 
 
 def _statement(agreement: Agreement) -> bytes:
     return b"veilfed own folder\0" + agreement.digest.encode()
 
 
-def result_digest(model: np.ndarray, key: bytes | None = None) -> str:
-    """Of the trained values alone, which every party has to the bit. Its file may differ."""
-    return keyed(hashlib.sha256(np.ascontiguousarray(model, "<f4").data).hexdigest(), key)
+def result_digest(tensors: Mapping[str, np.ndarray], key: bytes | None = None) -> str:
+    """Of the trained tensors or the sums alone, which every party has to the bit."""
+    state = hashlib.sha256()
+    for name, array in sorted(tensors.items()):
+        state.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        state.update(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+    return keyed(state.hexdigest(), key)
 
 
 def summary_digest(summary: Mapping[str, Any]) -> str:
@@ -187,11 +200,8 @@ def summary_digest(summary: Mapping[str, Any]) -> str:
 
 def site_models_digest(folder: RunFolder) -> str | None:
     """One digest over all the models that simulated sites left in the folder."""
-    digests = {}
-    for path in folder.path.glob("sites/*/*.safetensors"):
-        with path.open("rb") as file:
-            name = path.relative_to(folder.path).as_posix()
-            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    paths = folder.path.glob("sites/*/*.safetensors")
+    digests = {path.relative_to(folder.path).as_posix(): sha256_of(path) for path in paths}
     return _digest(digests) if digests else None
 
 

@@ -1,15 +1,18 @@
-"""A site's privacy terms, worked out from the plan and the declared sizes alone."""
+"""What a run releases, worked out once from the plan's text and the declared sizes.
+
+The gate, the coordinator, the audit and the statement all read this one object.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 from dp.accountant import calibrate
 from dp.mechanism import Mechanism
 from dp.terms import Terms
-from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
-from veilfed.workloads.training.terms import private_steps, weighting_class
 
 # By default a site's validation budget is spread over no more releases than this.
 VALIDATION_RELEASES = 50
@@ -18,58 +21,69 @@ FAILED_ATTEMPT_SHARE = 0.02
 LUCK = 1.5
 # Without privacy nothing is spent, so no site ever retires.
 NO_CAP = 10**9
+# As a ledger names the vector under each protection.
+VECTORS = {
+    "none": "unmasked vector",
+    "masks": "masked vector",
+    "masks+he": "masked, encrypted vector",
+}
 
 
-def release_cap(plan: Plan, sites: Mapping[str, int]) -> int:
-    """How many releases a site makes before it retires."""
-    if not plan.privacy.enabled:
-        return NO_CAP
-    if plan.privacy.max_releases:
-        return plan.privacy.max_releases
-    chance = quorum_for(plan, sites).cohort / len(sites)
-    expected = plan.rounds * chance
-    joins = min(plan.rounds, math.ceil(expected + LUCK * math.sqrt(expected * (1 - chance))))
-    return joins + math.ceil(FAILED_ATTEMPT_SHARE * joins)
+@dataclass(frozen=True)
+class Demand:
+    """What a workload asks of each site."""
+
+    # From a declared size: the chance that a sum takes a given unit, and the sums in a release.
+    sums: Callable[[int], tuple[float, int]]
+    sensitivity: float
+    releases: int | None  # by default, enough for the rounds that a site can expect to join
+    validation_share: float = 0.0
+    weighting: str = "size"
+    signals: tuple[str, ...] = ()  # beside the accuracy: "cosine", "load"
 
 
-def sampling_rate(plan: Plan, sizes: Mapping[str, int], site: str) -> float:
-    """The chance that a step takes a given record or person."""
-    declared = sum(sizes.values()) / len(sizes) if plan.one_step_rounds else sizes[site]
-    return plan.training.sampling_rate(declared)
-
-
-def local_steps(plan: Plan, declared_size: int) -> int:
-    return 1 if plan.one_step_rounds else plan.training.steps_for(declared_size)
-
-
-def site_terms(plan: Plan, sizes: Mapping[str, int], site: str) -> Terms:
+class RunTerms:
     """`plan` is an agreement's, with its defaults filled in."""
-    privacy, quorum, cap = plan.privacy, quorum_for(plan, sizes), release_cap(plan, sizes)
-    steps = private_steps(plan, local_steps(plan, sizes[site]))
-    rate, sensitivity = sampling_rate(plan, sizes, site), privacy.clip
-    if plan.unit == "site":
-        # The coordinator picks the cohort, so the sampling of sites amplifies nothing.
-        rate, steps = 1.0, 1
-        # One record can turn a clipped update around. Twice the clip covers any change at all.
-        sensitivity *= 2
 
-    def noise(rate: float, steps: int) -> float:
-        return calibrate(privacy.epsilon, privacy.delta, rate, steps) if privacy.enabled else 0.0
+    def __init__(self, plan: Plan, sizes: Mapping[str, int], demand: Demand) -> None:
+        self.plan, self.sizes, self.demand = plan, sizes, demand
+        self.private, self.quorum = plan.privacy.enabled, quorum_for(plan, sizes)
+        self.cap = (demand.releases or self._usual_cap()) if self.private else NO_CAP
+        self.noise = "shared" if plan.shares_noise else "local"
+        self.noise += ", whole site" * (plan.unit == "site")
+        self.protection = plan.aggregation.protection
+        self.coordinator_sees_sums = self.protection != "masks+he"
+        self.vector = VECTORS[self.protection]
+        # All that may leave a site in a round, beside its keys and its ledger.
+        self.leaves = (self.vector, *["accuracy"] * bool(demand.validation_share), *demand.signals)
 
-    shares = quorum.honest if plan.shares_noise else 1
-    train = Mechanism("train", rate, noise(rate, cap * steps), sensitivity, shares)
-    if not validates(plan):
-        return Terms(privacy.delta, cap, train, steps)
-    every = privacy.validate_every or math.ceil(min(cap, plan.rounds) / VALIDATION_RELEASES)
-    validation = Mechanism("validation", 1.0, noise(1.0, math.ceil(cap / every)), 1.0)
-    return Terms(privacy.delta, cap, train, steps, validation, every)
+    def site(self, name: str) -> Terms:
+        privacy, cap, demand = self.plan.privacy, self.cap, self.demand
+        rate, steps = demand.sums(self.sizes[name])
+        shares = self.quorum.honest if self.plan.shares_noise else 1
+        train = Mechanism("train", rate, self._noise(rate, cap * steps), demand.sensitivity, shares)
+        if not demand.validation_share:
+            return Terms(privacy.delta, cap, train, steps)
+        rounds = min(cap, self.plan.rounds)
+        every = privacy.validate_every or math.ceil(rounds / VALIDATION_RELEASES)
+        validation = Mechanism("validation", 1.0, self._noise(1.0, math.ceil(cap / every)), 1.0)
+        return Terms(privacy.delta, cap, train, steps, validation, every)
 
+    @cached_property
+    def any_site(self) -> Terms:
+        """For what all sites have alike: a study's terms, or the noise that they share."""
+        return self.site(next(iter(self.sizes)))
 
-def validates(plan: Plan) -> bool:
-    """Whether sites hold out validation records and release accuracy."""
-    if plan.privacy.validation_share == 0 and weighting_class(plan).uses_signals:
-        raise VeilfedError(
-            "FedDAAW weights sites by their validation accuracy, but privacy.validation_share "
-            'is 0. Raise it, or use strategy = "fedavg".'
-        )
-    return plan.privacy.validation_share > 0 and plan.unit != "site"
+    def distinct_sites(self) -> list[Terms]:
+        """One for each declared size. This raises for a budget that cannot be met."""
+        return [self.site(name) for name in {size: n for n, size in self.sizes.items()}.values()]
+
+    def _noise(self, rate: float, steps: int) -> float:
+        privacy = self.plan.privacy
+        return calibrate(privacy.epsilon, privacy.delta, rate, steps) if self.private else 0.0
+
+    def _usual_cap(self) -> int:
+        rounds, chance = self.plan.rounds, self.quorum.cohort / len(self.sizes)
+        expected = rounds * chance
+        joins = min(rounds, math.ceil(expected + LUCK * math.sqrt(expected * (1 - chance))))
+        return joins + math.ceil(FAILED_ATTEMPT_SHARE * joins)

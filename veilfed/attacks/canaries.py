@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from dp.randomness import Randomness
 from dp.terms import Terms
-from veilfed.agreement.terms import site_terms
 from veilfed.attacks.bounds import Guesses, gaussian_bound, plain_bound
 from veilfed.attacks.choices import Attack, Unfit
 from veilfed.attacks.observed import ObservedSimulation
@@ -25,9 +24,10 @@ from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import Quorum
 from veilfed.simulation.partitions import SimulatedData
 from veilfed.simulation.simulation import Simulation, declared_size
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
 
 MOST_STEPS = 100_000
 GRADIENT_OVER_CLIP = 100.0
@@ -80,23 +80,24 @@ class _Alternating(Strategy):
 
 def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
     """Audit the terms of the smallest site, whose records are sampled most often."""
-    plan, sizes = original.plan, original.job.sizes
+    plan, sizes = original.plan, original.job.terms.sizes
     if not plan.privacy.enabled:
         raise Unfit(Attack.CANARIES, "privacy is off, so there is no epsilon to test")
-    if plan.unit == "site":
+    if not plan.clips_units:
         raise Unfit(Attack.CANARIES, "a canary would be a whole site, and a run only one trial")
     audited = min(sizes, key=sizes.__getitem__)
-    terms = site_terms(plan, sizes, audited)
+    terms = original.job.terms.site(audited)
     if terms.cap * terms.steps > MOST_STEPS:
         raise Unfit(
             Attack.CANARIES,
             f"{audited} may take {terms.cap * terms.steps:,} steps, over the limit of "
             f"{MOST_STEPS:,}. Audit a shorter run, with --set rounds=N",
         )
-    # With local noise everyone else may collude, and one other site can stand for them all.
-    quorum = original.job.quorum if plan.shares_noise else Quorum(2, 2, 0)
+    # Where one site's noise is enough, all others may collude, and one can stand for them all.
+    pooled = terms.train.noise_shares > 1
+    quorum = original.job.terms.quorum if pooled else Quorum(2, 2, 0)
     names = [f"site-{index}" for index in range(quorum.cohort)]
-    honest = names[: quorum.min_sites - quorum.colluders if plan.shares_noise else 1]
+    honest = names[: quorum.min_sites - quorum.colluders if pooled else 1]
 
     held = Randomness.seeded(seed).derive("canaries").uniform(canaries) < 0.5
     rows = ROWS_OF_A_PERSON if plan.unit == "person" else 1
@@ -104,7 +105,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     sites = dict.fromkeys(names, _records(np.array([canaries]), rows))
     sites[honest[0]] = _records(np.flatnonzero(held), rows)
     declared = [declared_size(records.units) for records in sites.values()]
-    size = float(np.mean(declared)) if plan.shares_noise else declared[0]
+    size = float(np.mean(declared)) if pooled else declared[0]
     stand_in = _stand_in(plan, terms, quorum, max(1, round(terms.train.sampling_rate * size)))
 
     def loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -112,7 +113,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
 
     data = SimulatedData(sites, sites[names[-1]], {}, stand_in.task)
     run = ObservedSimulation(stand_in, seed=seed, model=_Table(canaries + 1), loss=loss, data=data)
-    run.job.strategy = _Alternating(run.plan, run.job.learner)
+    run.training.strategy = _Alternating(run.plan, run.training.learner)
     # The fewest survivors bring the least noise.
     run.absent = names[quorum.min_sites :]
     sums: dict[str, Any] = defaultdict(float)
@@ -128,7 +129,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     guesses = _guess(scores, known, held)
     return CanaryAudit(
         audited,
-        site_terms(run.plan, run.job.sizes, honest[0]).train.sampling_rate,
+        run.job.terms.site(honest[0]).train.sampling_rate,
         terms.cap * terms.steps,
         guesses.members + guesses.outsiders,
         claim["epsilon"],

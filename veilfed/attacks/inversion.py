@@ -19,6 +19,7 @@ from dp.sgd.objective import Loss, trainable
 from veilfed.attacks.choices import Attack, Unfit
 from veilfed.attacks.observed import ObservedSimulation, Watcher
 from veilfed.data.records import Records, join_records
+from veilfed.data.tasks import task_for
 from veilfed.models.assembly import assemble
 from veilfed.models.forward import as_tensor, task_loss
 from veilfed.plan.plan import Plan
@@ -95,7 +96,7 @@ def invert_updates(
     network = assemble(plan, seed, model).model.eval()
     if loss is None and plan.model.loss is not None:
         loss = load_reference(plan.folder, plan.model.loss)
-    loss = loss or partial(task_loss, original.job.task)
+    loss = loss or partial(task_loss, task_for(plan.task))
 
     def recover(update: np.ndarray, row: int) -> np.ndarray:
         target = torch.tensor(line_up.targets[row : row + 1])

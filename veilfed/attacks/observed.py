@@ -3,21 +3,51 @@
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from dp.gate import Spend
 from protocol import rounds_pb2 as wire
 from protocol.link import Packet
 from secure_agg.fixed_point import Grid
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.data.records import Records
-from veilfed.federation.site.site import Site
+from veilfed.federation.attempt import Attempt
+from veilfed.federation.noise.base import Noise
+from veilfed.federation.steps import Payload
+from veilfed.federation.weights import Weights
 from veilfed.simulation.local_link import Handler
 from veilfed.simulation.simulation import Simulation
+from veilfed.workloads.base import SiteWork, Turn
+from veilfed.workloads.training.workload import Training
 
 # Gets a site's name, the round, and the values of its vector, decoded from fixed point.
 Watcher = Callable[[str, int, np.ndarray], None]
+
+
+class WatchedNoise:
+    """Stands in a job for its noise mode, and shows each vector as it leaves the gate."""
+
+    def __init__(self, noise: Noise, watcher: Watcher) -> None:
+        self._noise, self._watcher = noise, watcher
+        self._last: dict[str, tuple[Attempt, Grid]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._noise, name)
+
+    def vector(
+        self, work: SiteWork, spend: Spend, turn: Turn, attempt: Attempt, weights: Weights
+    ) -> np.ndarray:
+        vector = self._noise.vector(work, spend, turn, attempt, weights)
+        self._last[turn.site] = attempt, self.grid(attempt, turn.state)
+        self.show(self._watcher, turn.site, vector.data)
+        return vector
+
+    def show(self, watcher: Watcher, site: str, vector: Payload) -> None:
+        attempt, grid = self._last[site]
+        values = attempt.values_of(np.frombuffer(vector, attempt.ring))
+        watcher(site, attempt.round, grid.decode(values))
 
 
 class ObservedSimulation(Simulation):
@@ -29,26 +59,19 @@ class ObservedSimulation(Simulation):
 
     def play(self) -> dict[str, Any]:
         """Run, and keep only the summary."""
-        self._grids: dict[str, tuple[int, Grid]] = {}
+        watcher = self.on_release or (lambda *_: None)
+        self._watched = WatchedNoise(self.job.noise, watcher)
+        self.job.noise = cast(Noise, self._watched)
         with tempfile.TemporaryDirectory(prefix="veilfed-") as scratch:
             return self.run(RunFolder(Path(scratch) / "run"))
 
+    @property
+    def training(self) -> Training:
+        return cast(Training, self.job.workload)
+
     def final_losses(self, records: Records) -> np.ndarray:
-        return self._learner.losses(self._final, self._learner.prepare(records))
-
-    def site(self, name: str, scratch: Path, folder: RunFolder) -> Site:
-        site = super().site(name, scratch, folder)
-        release = site._release
-
-        # A deployed site must have no way to hand out its unmasked vector, so there is no hook.
-        def watched(now: Any) -> np.ndarray:
-            vector = release(now)
-            self._grids[name] = now.attempt.round, now.grid
-            self._show(self.on_release, name, vector)
-            return vector
-
-        site._release = watched  # type: ignore[method-assign]
-        return site
+        learner = self.training.learner
+        return learner.losses(self.final["model"], learner.prepare(records))
 
     def handler(self, name: str, scratch: Path, folder: RunFolder) -> Handler:
         if name in self.absent:
@@ -58,13 +81,7 @@ class ObservedSimulation(Simulation):
         def watched(request: Packet) -> Packet | None:
             reply = handle(request)
             if reply and self.on_upload and wire.Reply.FromString(reply.header).HasField("upload"):
-                vector = np.frombuffer(reply.payload, self.job.compressor.ring)
-                self._show(self.on_upload, name, vector)
+                self._watched.show(self.on_upload, name, reply.payload)
             return reply
 
         return watched
-
-    def _show(self, watcher: Watcher | None, site: str, vector: np.ndarray) -> None:
-        if watcher:
-            round_number, grid = self._grids[site]
-            watcher(site, round_number, grid.decode(vector[: self.job.compressor.size]))

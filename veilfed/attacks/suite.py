@@ -64,7 +64,7 @@ def attack(
     if picture is not None:
         _check_picture(Path(picture), only)
     plan, seed = load_plan(plan, overrides), secrets.randbits(48) if seed is None else seed
-    if plan.counts:
+    if plan.study_table:
         raise VeilfedError("This plan trains no model, so there is none to attack.")
     original = Simulation(plan, seed=seed, model=model, loss=loss, data=data, test=test)
     runners: dict[Attack, Callable[[], Any]] = {

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import (
+    FINISHED,
     LOG_ENTRY,
     AttemptEntry,
     BeginEntry,
@@ -14,30 +15,30 @@ from veilfed.agreement.entries import (
     StartEntry,
 )
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import RunTerms
 from veilfed.audit.signed_file import SignedFile
 from veilfed.audit.site_ledger import SiteLedger, same_figure
 from veilfed.data.tasks import task_for
-from veilfed.federation.results import round_results
 from veilfed.plan.plan import Plan
-from veilfed.plan.quorum import quorum_for
 from veilfed.text import listed
+from veilfed.workloads.weighting import round_results
 
 
 class CoordinatorLog(SignedFile):
     """Reads the whole log when made. A run that was finished twice has two closing entries."""
 
-    def __init__(self, agreement: Agreement, folder: RunFolder) -> None:
+    def __init__(self, agreement: Agreement, terms: RunTerms, folder: RunFolder) -> None:
         super().__init__(
             "coordinator", folder.log, agreement.roster.coordinator.verify, agreement.digest
         )
-        self._agreement = agreement
+        self._terms = terms
         self.notes: list[str] = []
         self.attempts: list[AttemptEntry] = []
         self.close: LogCloseEntry | None = None
         self.summaries: set[str] = set()
         self._begun, self._ended = (0, 0), False
         self._heads: dict[str, list[tuple[int, Head]]] = {}
-        for entry in self.entries(LOG_ENTRY):
+        for entry, _ in self.entries(LOG_ENTRY):
             if entry.index == 0 and not (
                 isinstance(entry, StartEntry) and entry.run == agreement.digest
             ):
@@ -76,8 +77,17 @@ class CoordinatorLog(SignedFile):
             if fault := self._misstatement(attempt, sound):
                 self.report(attempt.index + 1, f"in round {attempt.round}, {fault}")
                 break
+        done = [attempt.round for attempt in self.attempts if attempt.outcome == "done"]
+        if done != list(range(1, len(done) + 1)):
+            self.report(None, "its finished rounds do not run from 1 up, each once")
         if not self.close:
             return
+        plan, finished = self._terms.plan, self.close.reason == FINISHED
+        # Only a study may be done before its last round.
+        too_soon = finished and len(done) < (1 if plan.study else plan.rounds)
+        if self.close.rounds != len(done) or too_soon:
+            reason = f"it closes as {self.close.reason!r:.80} after {self.close.rounds} rounds"
+            self.report(self.close.index + 1, f"{reason}, but shows {len(done)} of {plan.rounds}")
         closes = {site: ledger.close for site, ledger in sound.items() if ledger.close}
         results = Counter(close.result for close in closes.values() if close.result)
         usual = self.close.result or next((digest for digest, _ in results.most_common(1)), None)
@@ -89,21 +99,23 @@ class CoordinatorLog(SignedFile):
         files = {self.close.model, *(close.model for close in closes.values())} - {None}
         if others:
             self.report(self.close.index + 1, f"{listed(others)} got another final model")
-        elif len(files) > 1 and not _has_fixed_tensors(self._agreement.plan):
+        elif len(files) > 1 and not _has_fixed_tensors(plan):
             self.report(self.close.index + 1, "the parties signed different final models")
         elif len(files) > 1:
             self.notes.append(
-                "The parties' model files differ. Each makes the tensors that are not trained by "
-                "itself, and other hardware rounds those differently."
+                "The parties' model files differ in tensors that were not trained. Each party "
+                "makes those itself, and other hardware rounds them differently. No site vouches "
+                "for the coordinator's, so use a site's own file."
             )
 
     def _misstatement(self, attempt: AttemptEntry, sound: dict[str, SiteLedger]) -> str | None:
-        plan, sizes = self._agreement.plan, self._agreement.roster.sizes
+        plan, sizes = self._terms.plan, self._terms.sizes
         if not attempt.weights.keys() <= attempt.chances.keys() <= sizes.keys():
             return "it names a site outside the cohort or the roster"
         if attempt.outcome == "failed":
-            return "it gives weights to an attempt that failed" if attempt.weights else None
-        if len(attempt.weights) < quorum_for(plan, sizes).min_sites:
+            figures = attempt.weights or attempt.test or attempt.validation_accuracy is not None
+            return "it gives figures for an attempt that failed" if figures else None
+        if len(attempt.weights) < self._terms.quorum.min_sites:
             return "it counts fewer sites than a sum needs"
         signed = {s: sound[s].signed.get(attempt.when) for s in attempt.weights if s in sound}
         spends = {site: spend.model_dump() for site, spend in signed.items() if spend}
@@ -111,6 +123,8 @@ class CoordinatorLog(SignedFile):
             return None  # a ledger is at fault, and has been reported
         if any(spend["weight"] is None for spend in spends.values()):
             return "it counts a site that sent no update"
+        if len({spend["binding"] for spend in spends.values()}) > 1:
+            return "its sites were given different models, queries or cohorts"
         due = round_results(task_for(plan.task), spends)
         if not all(same_figure(attempt.weights[s], due["weights"][s]) for s in spends):
             return "its weights are not those that the sites signed"

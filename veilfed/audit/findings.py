@@ -1,18 +1,19 @@
 """What an audit found."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dp.account import Balance
+from dp.accountant import Release
 from dp.terms import Terms
 from veilfed.agreement.agreement import Agreement
-from veilfed.agreement.entries import ApprovalEntry, AttemptEntry
-from veilfed.reports.description import Description, describe, simulated
+from veilfed.agreement.entries import FINISHED, ApprovalEntry, AttemptEntry
+from veilfed.agreement.terms import RunTerms
 from veilfed.text import count, printable, rounded_up
 
 Verdict = Literal["verified", "unfinished", "failed"]
 # "unknown" is an attempt whose end the audited files do not tell.
-Outcome = Literal["counted", "dropped", "failed", "unknown"]
+Fate = Literal["counted", "dropped", "failed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Spent:
     cosine: float | None
     quality: float | None
     lowered_by: str | None
-    outcome: Outcome = "unknown"
+    outcome: Fate = "unknown"
     chance: float | None = None
     weight: float | None = None
     engine: str | None = None
@@ -55,7 +56,7 @@ class SiteAudit:
     name: str
     approval: ApprovalEntry | None = None
     spends: list[Spent] = field(default_factory=list)
-    steps: dict[str, int] = field(default_factory=lambda: {"train": 0, "validation": 0})
+    releases: list[Release] = field(default_factory=list)  # one total for each mechanism
     epsilon: float | None = None
     guarantee: float | None = None
     fallback: float | None = None
@@ -79,6 +80,7 @@ class Audit:
     """The audit of one run, from the coordinator's folder or from one site's own."""
 
     agreement: Agreement
+    terms: RunTerms
     own_site: str | None
     sites: dict[str, SiteAudit]
     attempts: list[AttemptEntry]
@@ -97,7 +99,7 @@ class Audit:
 
     @property
     def private(self) -> bool:
-        return self.agreement.plan.privacy.enabled
+        return self.terms.private
 
     @property
     def epsilon(self) -> float | None:
@@ -120,19 +122,11 @@ class Audit:
 
     @property
     def ended_early(self) -> bool:
-        return self.ending not in (None, "finished")
+        return self.ending not in (None, FINISHED)
 
     @property
-    def terms(self) -> set[Terms]:
+    def site_terms(self) -> set[Terms]:
         return {site.approval.terms for site in self.sites.values() if site.approval}
-
-    @property
-    def description(self) -> Description:
-        described = describe(self.agreement.plan, self.agreement.roster.sizes, list(self.terms))
-        early = f"The run did not reach its last round. The reason given is {self.ending!r}."
-        more = [early] * self.ended_early
-        more += [simulated(self.agreement.plan)] * self.agreement.simulated
-        return replace(described, warnings=described.warnings + more)
 
     @property
     def headline(self) -> str:

@@ -1,5 +1,7 @@
 """Holding a site's lifetime account, its runs and the copies of its last spends to each other."""
 
+from cryptography.exceptions import InvalidSignature
+
 from dp.account import Balance, Budget, Reservation
 from dp.errors import DpError
 from dp.ledger import line_hash, signed_entry
@@ -74,8 +76,11 @@ def _check_last_spend(result: Audit, home: HomeFolder, ledger: SiteLedger) -> No
     path = home.last_spend_file(result.agreement.digest)
     if ledger.problems or not path.is_file() or not (line := read_last_spend(path)):
         return
-    entry = signed_entry(line, result.agreement.roster.sites[ledger.party].verify)
-    if entry is None or entry["ledger"] != result.agreement.digest:
+    try:
+        entry = signed_entry(line, result.agreement.roster.sites[ledger.party].verify)
+    except InvalidSignature:
+        entry = {}
+    if entry.get("ledger") != result.agreement.digest:
         reason = "this is no line that the site signed in this run."
         result.problems.append(Finding(ledger.party, str(path), reason))
     elif line_hash(line) not in ledger.heads:

@@ -2,7 +2,14 @@
 
 from pathlib import Path
 
-from veilfed.agreement.run_folder import RunFolder, site_models_digest, summary_digest
+import safetensors
+
+from veilfed.agreement.run_folder import (
+    RunFolder,
+    result_digest,
+    site_models_digest,
+    summary_digest,
+)
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger, same_figure
@@ -23,18 +30,33 @@ def check_results(
     _compare(result, log.party, folder.path / "sites", found, log.close.site_models)
 
 
+def check_trained(result: Audit, folder: RunFolder, log: CoordinatorLog) -> None:
+    """The sites signed the trained values. The coordinator's file must hold just those."""
+    if not (log.close and log.close.result and folder.file_digest() == (log.close.model or "")):
+        return  # a file that is missing or changed is reported as such
+    try:
+        with safetensors.safe_open(folder.result, "numpy") as file:
+            names = file.keys() if result.agreement.plan.study_table else log.close.trained
+            found = result_digest({name: file.get_tensor(name) for name in names})
+    except (safetensors.SafetensorError, TypeError, ValueError):
+        found = None
+    if found != log.close.result:
+        reason = "it does not hold the result that the sites signed."
+        result.problems.append(Finding(log.party, str(folder.result), reason))
+
+
 def check_model(
     result: Audit, party: str, folder: RunFolder, signed: str | None, keyed: bool = False
 ) -> None:
     key = None
-    if keyed and folder.model.is_file():
+    if keyed and folder.result.is_file():
         if not folder.model_key.is_file():
             reason = "it is missing, and the model cannot be checked without it."
             result.problems.append(Finding(party, str(folder.model_key), reason))
             return
         with folder.model_key.open("rb") as file:
             key = file.read(1024)
-    _compare(result, party, folder.model, folder.model_digest(key), signed)
+    _compare(result, party, folder.result, folder.file_digest(key), signed)
 
 
 def _compare(result: Audit, party: str, path: Path, found: str | None, signed: str | None) -> None:

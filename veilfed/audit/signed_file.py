@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from dp.errors import LedgerError
-from dp.ledger import EMPTY_HEAD, Chain, LineError, Verify, sized_lines
+from dp.ledger import EMPTY_HEAD, Chain, Entry, LineError, Verify, sized_lines
 from veilfed.audit.findings import Finding
 
 
@@ -24,18 +24,19 @@ class SignedFile:
     def length(self) -> int:
         return len(self.heads) - 1
 
-    def entries(self, form: TypeAdapter[Any]) -> Iterator[Any]:
+    def entries(self, form: TypeAdapter[Any]) -> Iterator[tuple[Any, Entry]]:
+        """Each entry as the schema reads it, and as it was written."""
         if not self.path.exists():
             return
         chain, size = Chain(self.path, self._verify), 0
         try:
             for line, taken in sized_lines(self.path):
-                entry = form.validate_python(chain.follow(line))
+                entry = form.validate_python(written := chain.follow(line))
                 if entry.ledger != self._run:
                     raise LineError(self.path, chain.length, "it is a line of another run")
                 self.heads.append(chain.head)
                 size += taken
-                yield entry
+                yield entry, written
             self.torn = self.path.stat().st_size > size
             return
         except LineError as error:

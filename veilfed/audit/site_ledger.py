@@ -1,10 +1,12 @@
 """Holding one site's ledger to the plan, and recomputing its epsilon from its releases."""
 
 import math
+from typing import Any
 
-from dp.accountant import MAX_STEPS
+from dp.accountant import epsilon
 from dp.errors import DpError
-from dp.terms import Terms
+from dp.history import History
+from dp.ledger import Entry
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import (
     SITE_ENTRY,
@@ -14,7 +16,7 @@ from veilfed.agreement.entries import (
     SpendEntry,
 )
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.terms import site_terms
+from veilfed.agreement.terms import RunTerms
 from veilfed.audit.findings import SiteAudit, Spent
 from veilfed.audit.signed_file import SignedFile
 
@@ -41,43 +43,37 @@ def same_figure(recorded: object, recomputed: float | None) -> bool:
 class SiteLedger(SignedFile):
     """Reads the whole ledger when made. `entered` is the last attempt that the site entered."""
 
-    def __init__(self, agreement: Agreement, folder: RunFolder, site: str) -> None:
+    def __init__(self, agreement: Agreement, terms: RunTerms, folder: RunFolder, site: str) -> None:
         super().__init__(
             site, folder.ledger(site), agreement.roster.sites[site].verify, agreement.digest
         )
-        self._agreement = agreement
-        self.result = SiteAudit(site, epsilon=0.0 if agreement.plan.privacy.enabled else None)
+        self._agreement, self._terms = agreement, terms
+        self.result = SiteAudit(site, epsilon=0.0 if terms.private else None)
         self.entered = (0, 0)
         self.close: SiteCloseEntry | None = None
-        self._retried: set[tuple[int, int]] = set()
         self.signed: dict[tuple[int, int], SpendEntry] = {}
-        self._may_spend = False
-        for entry in self.entries(SITE_ENTRY):
+        self._history: History | None = None
+        for entry, written in self.entries(SITE_ENTRY):
             try:
-                self._take_in(entry)
+                self._take_in(entry, written)
             except (_Breach, DpError) as breach:
-                self.report(entry.index + 1, str(breach))
+                self.report(entry.index + 1, str(breach)[0].lower() + str(breach)[1:])
                 break
-        if self.torn and self.result.closed is not None:
+        if self.torn and self.close:
             self.report(self.length + 1, "text was added after the closing entry")
-        for spend in self.result.spends:
-            if (spend.round, spend.attempt) in self._retried:
-                spend.outcome = "failed"
         self.result.lines, self.result.head = self.length, self.heads[-1]
 
-    def _take_in(self, entry: ApprovalEntry | EnterEntry | SpendEntry | SiteCloseEntry) -> None:
-        approval = self.result.approval
-        if self.result.closed is not None:
-            raise _Breach("there is an entry after the closing one")
-        if isinstance(entry, ApprovalEntry) != (approval is None):
-            raise _Breach("a ledger has one approval, and it comes first")
-        if isinstance(entry, ApprovalEntry):
-            self._approve(entry)
-        elif isinstance(entry, EnterEntry):
+    def _take_in(self, entry: Any, written: Entry) -> None:
+        if self._history is None:
+            if not isinstance(entry, ApprovalEntry):
+                raise _Breach("a ledger has one approval, and it comes first")
+            return self._approve(entry)
+        self._history.follow(written)
+        if isinstance(entry, EnterEntry):
             self._enter(entry)
-        elif isinstance(entry, SpendEntry) and approval:
-            self._spend(entry, approval.terms)
-        elif isinstance(entry, SiteCloseEntry):
+        elif isinstance(entry, SpendEntry):
+            self._spend(entry, self._history)
+        else:
             self.close, self.result.closed = entry, entry.reason
 
     def _approve(self, entry: ApprovalEntry) -> None:
@@ -85,7 +81,7 @@ class SiteLedger(SignedFile):
         plan, privacy = agreement.plan, agreement.plan.privacy
         if (entry.run, entry.roster) != (agreement.digest, agreement.roster.digest):
             raise _Breach("this is the ledger of another run: it approves another plan or roster")
-        planned = site_terms(plan, agreement.roster.sizes, self.party)
+        planned = self._terms.site(self.party)
         compared: dict[str, tuple[object, object]] = {
             "site": (entry.site, self.party),
             "unit": (entry.unit, plan.unit),
@@ -105,43 +101,35 @@ class SiteLedger(SignedFile):
         for name, (approved, expected) in compared.items():
             if approved != expected:
                 raise _Breach(f"the approval gives {name} as {approved!r}, not {expected!r}")
-        if not all(1 <= n <= MAX_STEPS for n in (terms.cap, terms.steps, terms.validate_every)):
-            raise _Breach("the approval's cap, steps or validation interval is out of range")
-        guarantee = terms.guarantee
+        history, guarantee = History(terms), terms.guarantee
         if guarantee is not None and guarantee > privacy.epsilon:
             raise _Breach(
                 f"the approval allows epsilon {guarantee:.4f}, and the plan {privacy.epsilon:g}"
             )
-        self.result.approval = entry
+        self.result.approval, self._history = entry, history
         self.result.guarantee, self.result.fallback = guarantee, terms.fallback_guarantee
 
     def _enter(self, entry: EnterEntry) -> None:
-        if entry.when <= self.entered or not 1 <= entry.round <= self._agreement.plan.rounds:
-            raise _Breach(
-                f"round {entry.round}, attempt {entry.attempt} was entered twice, out of order or "
-                "outside the plan"
-            )
-        if entry.round == self.entered[0]:
-            self._retried.add(self.entered)
-        self.entered, self._may_spend = entry.when, True
+        if not 1 <= entry.round <= self._agreement.plan.rounds:
+            raise _Breach(f"round {entry.round} is outside the plan")
+        if (entry.cpu, entry.memory) != (None, None) and "load" not in self._terms.leaves:
+            raise _Breach("the site's load left it, which the plan does not provide for")
+        if entry.round == self.entered[0] and self.entered in self.signed:
+            self.result.spends[-1].outcome = "failed"
+        self.entered = entry.when
 
-    def _spend(self, entry: SpendEntry, terms: Terms) -> None:
-        result = self.result
-        if entry.when != self.entered or not self._may_spend:
-            raise _Breach("each spend needs an attempt of its own, entered just before")
-        self._may_spend = False
-        taken = {
-            records: sum(r.steps for r in entry.releases if r.records == records)
-            for records in result.steps
-        }
-        steps = {records: result.steps[records] + taken[records] for records in taken}
-        if terms.private:
-            _check_releases(entry, terms, taken, steps["validation"], len(result.spends) + 1)
-        train = terms.epsilon_after(steps["train"], 0)
-        validation = terms.epsilon_after(0, steps["validation"])
-        epsilon = None if train is None or validation is None else max(train, validation)
+    def _spend(self, entry: SpendEntry, history: History) -> None:
+        result, terms, made = self.result, history.terms, history.made()
+        self._check_what_left(entry)
+        train, validation = (
+            epsilon([r for r in made if r.records == records], terms.delta)
+            if terms.private
+            else None
+            for records in ("train", "validation")
+        )
+        spent = None if train is None or validation is None else max(train, validation)
         figures = {
-            "epsilon": (entry.epsilon, epsilon),
+            "epsilon": (entry.epsilon, spent),
             "epsilon_guarantee": (entry.epsilon_guarantee, result.guarantee),
             "fallback_epsilon": (entry.fallback_epsilon, result.fallback),
         }
@@ -152,13 +140,13 @@ class SiteLedger(SignedFile):
                 )
         if entry.delta != terms.delta:
             raise _Breach(f"it records delta {entry.delta:g}, and {terms.delta:g} was approved")
-        result.steps, result.epsilon, self.signed[entry.when] = steps, epsilon, entry
+        result.releases, result.epsilon, self.signed[entry.when] = made, spent, entry
         result.spends.append(
             Spent(
                 entry.round,
                 entry.attempt,
                 entry.time,
-                epsilon,
+                spent,
                 train,
                 validation,
                 entry.left,
@@ -172,15 +160,17 @@ class SiteLedger(SignedFile):
             )
         )
 
-
-def _check_releases(
-    entry: SpendEntry, terms: Terms, taken: dict[str, int], validations: int, releases: int
-) -> None:
-    if list(map(vars, entry.releases)) != terms.events(taken["train"], taken["validation"]):
-        raise _Breach("its releases do not have the approved sampling rate and noise")
-    if releases > terms.cap or taken["train"] > terms.steps or validations > terms.validation_cap:
-        raise _Breach("it goes past the approved number of releases or steps")
-    if entry.left and not taken["train"]:
-        raise _Breach("an update left the site, but no training step is recorded")
-    if (entry.signals.accuracy, entry.signals.counts) != (None, None) and not taken["validation"]:
-        raise _Breach("an accuracy left the site, but no validation release is recorded")
+    def _check_what_left(self, entry: SpendEntry) -> None:
+        signals, noised = entry.signals, {release.records for release in entry.releases}
+        has_accuracy = (signals.accuracy, signals.counts) != (None, None)
+        left = {
+            *entry.left,
+            *["accuracy"] * has_accuracy,
+            *["cosine"] * (signals.cosine is not None),
+        }
+        for item in sorted(left - set(self._terms.leaves)):
+            raise _Breach(f"{item!r} left the site, which the plan does not provide for")
+        if entry.left and "train" not in noised:
+            raise _Breach("an update left the site, but no training step is recorded")
+        if has_accuracy and "validation" not in noised:
+            raise _Breach("an accuracy left the site, but no validation release is recorded")

@@ -10,10 +10,11 @@ from veilfed.audit.arguments import check_site_home, coordinator_folder, digest_
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
 from veilfed.audit.lifetime import check_account, read_account
-from veilfed.audit.results import check_model, check_results
+from veilfed.audit.results import check_model, check_results, check_trained
 from veilfed.audit.site_ledger import SiteLedger
 from veilfed.errors import VeilfedError
 from veilfed.text import listed
+from veilfed.workloads.registry import terms_of
 
 
 def audit_folder(
@@ -71,9 +72,10 @@ def _audit_run(
     if own_site and own_site not in agreement.roster.sites:
         raise VeilfedError(f"{folder.path} holds a run that {own_site} has no part in.")
     names = [own_site] if own_site else list(agreement.roster.sites)
-    ledgers = [SiteLedger(agreement, folder, site) for site in names]
+    terms = terms_of(agreement)
+    ledgers = [SiteLedger(agreement, terms, folder, site) for site in names]
     sites = {ledger.party: ledger.result for ledger in ledgers}
-    result = Audit(agreement, own_site, sites, [], None, [], [], account)
+    result = Audit(agreement, terms, own_site, sites, [], None, [], [], account)
     _check_digest(result, folder, roster_digest)
 
     if own_site is None and coordinator is not None:
@@ -135,12 +137,12 @@ def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> Non
 
 
 def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> None:
-    log = CoordinatorLog(result.agreement, folder)
+    log = CoordinatorLog(result.agreement, result.terms, folder)
     for ledger in ledgers:
         log.cross_check(ledger)
     # With a site's own folder, the other sites' figures come from the coordinator's copies.
     rest = result.agreement.roster.sites.keys() - result.sites.keys()
-    copies = [SiteLedger(result.agreement, folder, site) for site in sorted(rest)]
+    copies = [SiteLedger(result.agreement, result.terms, folder, site) for site in sorted(rest)]
     for copy in copies:
         log.cross_check(copy)
         result.problems += copy.problems
@@ -152,6 +154,7 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
         log.fall_short(f"{folder.summary.name} is written only after the closing entry")
     result.attempts, result.ending = log.attempts, log.close.reason if log.close else None
     result.problems += log.problems
+    check_trained(result, folder, log)
     if result.own_site or not log.close:
         return
     sound = [ledger for ledger in ledgers if not ledger.problems]
@@ -170,7 +173,7 @@ def _check_own_ending(result: Audit, folder: RunFolder, ledger: SiteLedger) -> N
         check_model(result, ledger.party, folder, ledger.close.model, ledger.close.keyed)
     if ledger.close or ledger.problems:
         return
-    if folder.model.exists():
+    if folder.result.exists():
         ledger.fall_short(
             "the final model is there and the closing entry is not. "
             "If the site was killed just as the run ended, start it again"
@@ -194,9 +197,7 @@ def _ask_opacus(result: Audit, folder: RunFolder) -> None:
     for site in result.sites.values():
         if site.approval is None or site.epsilon is None:
             continue
-        terms = site.approval.terms
-        releases = terms.releases(site.steps["train"], site.steps["validation"])
-        bounds = opacus_bounds(tuple(releases), terms.delta)
+        bounds = opacus_bounds(tuple(site.releases), site.approval.terms.delta)
         if bounds is None:
             result.notes.append(f"Opacus's accountant gives no answer for {site.name}'s releases.")
             continue

@@ -24,7 +24,7 @@ COMMANDS = {
         experiment.sweep,
         experiment.predict,
     ),
-    "Study": (studies.stats, studies.evaluate),
+    "Study": (studies.stats, studies.evaluate, studies.study),
     "Deploy": (
         account.keygen,
         deploy.roster,

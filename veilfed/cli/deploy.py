@@ -67,11 +67,11 @@ def approve(
     from veilfed.deployment.approval import Review
     from veilfed.deployment.home import checked_note
     from veilfed.deployment.rosters import spoken
-    from veilfed.reports.description import terms_in_words
+    from veilfed.reports.description import describe
 
     checked_note("--purpose", purpose)
     review = Review(plan, roster, by=by, group=group, home=home)
-    print_description(terms_in_words(review.agreement, review.site))
+    print_description(describe(review.run_terms, [review.terms]))
     console.print(text(review.budget_in_words()))
     console.print(f"Plan, as on a statement: {plan_digest(review.agreement)}", end="\n\n")
     console.print(text(f"Digest: {spoken(review.agreement.digest)}", "bold"))
@@ -162,7 +162,7 @@ def site(
             return
         end = run_site(plan, roster, data=data, connect=connect, proxy=proxy, wait=wait, home=home)
     console.print(text(f"The run {end['state']}, after {end['round']} of {end['rounds']} rounds."))
-    console.print(text(f"The model and this site's ledger are in {end['folder']}"))
+    console.print(text(f"The result and this site's ledger are in {end['folder']}"))
     if "unshareable_model" in end:
         console.print(text(f"Its personal model, not for sharing: {end['unshareable_model']}"))
     if end["state"] != "finished":

@@ -1,4 +1,4 @@
-"""`veilfed stats` and `evaluate`, and showing their estimates."""
+"""`veilfed stats`, `evaluate` and `study`, and showing their estimates."""
 
 import json
 import math
@@ -25,12 +25,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print every estimate as JS
 WITHHELD = "too few"
 
 
-def read_finished(run: Path, *plan_options: object) -> Mapping[str, Any]:
-    from veilfed.workloads.studies.results import read_results
+def read_finished(run: Path, *plan_options: object, plan: Path | None = None) -> Mapping[str, Any]:
+    from veilfed.workloads.study_results import read_results
 
     if any(option is not None for option in plan_options):
         raise VeilfedError(f"{run} is a folder, which is only read. Other options need a plan.")
-    return read_results(run)
+    return read_results(run, plan)
 
 
 def require_out(plan: Path, out: Path | None) -> Path:
@@ -47,7 +47,8 @@ def show(results: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(results, indent=2))
         return
-    (_show_evaluation if results["kind"] == "evaluation" else _show_statistics)(results)
+    kinds = {"statistics": _show_statistics, "evaluation": _show_evaluation, "study": _show_study}
+    kinds[results["kind"]](results)
     where = "simulated sites" if results["simulated"] else "sites"
     lines = [
         f"Counted {results['unit']}s at {results['sites_counted']} of {results['sites']} {where}."
@@ -56,8 +57,18 @@ def show(results: Mapping[str, Any], as_json: bool) -> None:
         lines.append("Privacy: none. This run added no noise.")
     else:
         lines.append(privacy_line(results["simulated"], results["epsilon"], results["delta"]))
+    if results["epsilon"] is not None and "confidence" in results:
         lines.append(f"Brackets hold {results['confidence']:.0%} intervals for the noise.")
     console.print(text("\n".join(lines)))
+
+
+def _show_study(results: Mapping[str, Any]) -> None:
+    if results["result"] is None:
+        raise VeilfedError(
+            "veilfed loads no code because a run folder names it. Add --plan PLAN for the study's "
+            "result, or --json for its sums alone."
+        )
+    console.print(text(json.dumps(results["result"], indent=2, ensure_ascii=False)))
 
 
 def _show_statistics(results: Mapping[str, Any]) -> None:
@@ -167,3 +178,24 @@ def evaluate(
 
     overrides = parse_overrides(settings or [])
     show(run(source, out, model=model, by=by, seed=seed, overrides=overrides), as_json)
+
+
+def study(
+    source: Source,
+    out: NewFolder = None,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With a run: the plan beside its code.")
+    ] = None,
+    seed: Seed = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read the result of a study of your own, or simulate one from a plan."""
+    if source.is_dir():
+        return show(read_finished(source, out, seed, settings, plan=plan), as_json)
+    out = require_out(source, out)
+
+    from veilfed.plan.loading import parse_overrides
+    from veilfed.simulation.studies import run_study
+
+    show(run_study(source, out, seed=seed, overrides=parse_overrides(settings or [])), as_json)

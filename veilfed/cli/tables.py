@@ -5,7 +5,7 @@ from rich import box
 
 from veilfed.audit.findings import Audit, HomeAudit
 from veilfed.cli.terminal import console, errors, text
-from veilfed.reports.description import Description
+from veilfed.reports.description import Description, describe_audit
 from veilfed.reports.tables import (
     TextTable,
     history_table,
@@ -101,4 +101,4 @@ def _print_run(audit: Audit, every_round: bool) -> None:
     for table in round_tables(audit, None if every_round else MOST_ROUNDS, width):
         print_table(table)
     print_table(sites_table(audit))
-    _print_list(audit.description.warnings + audit.notes)
+    _print_list(describe_audit(audit).warnings + audit.notes)

@@ -3,18 +3,16 @@
 from dp.account import Balance, Budget, Reservation
 from dp.errors import AccountError, BudgetError
 from protocol.certificates import check_dates
-from veilfed.agreement.account_coverage import charged_units, unit_name
+from veilfed.agreement.account_coverage import check_unit
 from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.entries import Consent, open_ledger
 from veilfed.agreement.policy import Policy
 from veilfed.agreement.run_folder import open_own_folder
-from veilfed.agreement.site_ledger import Consent, open_ledger
-from veilfed.agreement.terms import site_terms
 from veilfed.deployment.home import Home, Place, checked_note, person
 from veilfed.deployment.rosters import SPOKEN_DIGITS, agree, spoken
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource
-from veilfed.plan.plan import Plan
-from veilfed.plan.task import comparable
+from veilfed.workloads.registry import terms_of
 
 
 def approve(
@@ -46,7 +44,8 @@ class Review:
         self._home, self._who, self._group = Home.at(home), person(by), group
         self.agreement = agreement = agree(plan, roster)
         self.site = member_name(self._home, agreement)
-        self._terms = site_terms(agreement.plan, agreement.roster.sizes, self.site)
+        self.run_terms = terms_of(agreement)
+        self.terms = self.run_terms.site(self.site)
         privacy = agreement.plan.privacy
         self._cost = Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
 
@@ -68,9 +67,9 @@ class Review:
         balance = self._home.checked_balance()
         try:
             policy = Policy.from_fields(balance.policy)
-            policy.check(self.agreement)
+            policy.check(self.run_terms)
             if self._cost and policy.units == "same":
-                _check_unit(self._home, balance, self.agreement.plan, self._group)
+                check_unit(self._home, balance, self.agreement.plan, self._group)
             balance.check(self.agreement.roster.nonce, self._cost, self._group)
         except (VeilfedError, AccountError, BudgetError) as error:
             self.refuse(str(error))
@@ -97,20 +96,8 @@ class Review:
         )
         folder = self._home.run(run)
         open_own_folder(folder, self.agreement, self._home.identity)
-        approval = Consent(self._who, purpose)
-        open_ledger(self.agreement, self._home.identity, folder, self._terms, approval)
-
-
-def _check_unit(home: Home, balance: Balance, plan: Plan, group: str | None) -> None:
-    """Costs for different units add up to a guarantee for neither. One per site holds for all."""
-    unit = unit_name(plan.unit, plan.task.id)
-    for run, other in charged_units(home, balance, group).items():
-        if plan.unit != "site" and comparable(other) != comparable(unit):
-            raise VeilfedError(
-                f"The plan protects one {unit}, and run {run[:16]} protects one {other}, so their "
-                f"costs do not add up to a guarantee for either. Ask for a plan per {other}. If "
-                "the two are the same here, allow it with `veilfed account --policy units=mixed`."
-            )
+        consent = Consent(self._who, purpose)
+        open_ledger(self.agreement, self._home.identity, folder, self.terms, consent)
 
 
 def member_name(home: Home, agreement: Agreement) -> str:
@@ -144,7 +131,7 @@ def reservation_for(balance: Balance, agreement: Agreement) -> Reservation:
     return reservation
 
 
-def approval_for(balance: Balance, agreement: Agreement) -> Consent:
+def consent_for(balance: Balance, agreement: Agreement) -> Consent:
     entry = next(
         entry
         for entry in balance.history

@@ -17,14 +17,15 @@ from protocol.switchboard import RECONNECT_GRACE_SECONDS
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.connection import check_seconds, settings_for
 from veilfed.deployment.home import Home, Place, running_in
-from veilfed.deployment.jobs import job_for
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, spoken
 from veilfed.deployment.status import Status, reporting, spending
 from veilfed.errors import VeilfedError
-from veilfed.federation.coordinator.coordinator import Coordinator, Metrics, Patience
-from veilfed.federation.job import Job
+from veilfed.federation.coordinator.coordinator import Coordinator, Patience
+from veilfed.federation.job import Job, job_for
+from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource
+from veilfed.workloads.base import Metrics
 
 # One round's noised accuracy swings widely at small sites, so the status shows a mean.
 AVERAGED_ACCURACIES = 10
@@ -68,6 +69,7 @@ def run_coordinator(
     evaluate, folder = None if test is None else _evaluator(job, test), RunFolder(Path(out))
     if end_now and not folder.checkpoint.exists():
         raise VeilfedError(f"{folder.path} holds no finished round, so there is no run to end.")
+    settings = settings_for(agreement, protection_for(job).payload_limit())
     folder.open_for(agreement)
     latest: Status = {}
     accuracies: deque[float] = deque(maxlen=AVERAGED_ACCURACIES)
@@ -92,7 +94,6 @@ def run_coordinator(
             evaluate=evaluate,
             on_attempt=attempted,
         )
-        settings = settings_for(agreement, job.payload_limit)
         grace = min(deadline, RECONNECT_GRACE_SECONDS)
         with (
             Server(identity, settings, address, folder.path, grace) as server,
@@ -113,19 +114,12 @@ def run_coordinator(
 def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
     from veilfed.data.loading import load_records
 
-    if job.encrypted:
+    if not job.terms.coordinator_sees_sums:
         raise VeilfedError(
-            'With protection = "masks+he" the coordinator never sees the model, so it cannot '
-            "test it. Leave --test out; progress then comes from the sites' noised counts."
+            "With encryption the coordinator never sees the model, so it cannot test it. "
+            "Leave --test out; progress then comes from the sites' noised counts."
         )
-    records = job.learner.prepare(load_records(test, job.plan.task, job.plan.folder))
-
-    def evaluate(model: np.ndarray) -> Metrics:
-        with np.errstate(all="ignore"):
-            metrics = job.task.metrics(job.learner.outputs(model, records), records.targets)
-        return {name: value for name, value in metrics.items() if np.isfinite(value)}
-
-    return evaluate
+    return job.workload.tester(load_records(test, job.plan.task, job.plan.folder))
 
 
 def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:

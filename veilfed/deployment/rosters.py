@@ -13,11 +13,11 @@ from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.files import read_text, write_atomically
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.terms import site_terms
 from veilfed.deployment.home import Place
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
+from veilfed.workloads.registry import terms_of
 
 # 128 bits: an organiser who searches for two agreements that read alike needs 2^64 tries.
 SPOKEN_DIGITS = 32
@@ -39,7 +39,7 @@ def make_roster(
         check_dates(card.certificate, card.name)
     sizes = {card.name: size for card, size in zip(cards, sites.values(), strict=True)}
     agreement = _agreement(load_plan(plan), Roster.create(hub, cards, sizes))
-    site_terms(agreement.plan, sizes, cards[0].name)  # a plan that cannot run fails here
+    terms_of(agreement).site(cards[0].name)  # a plan that cannot run fails here
     write_atomically(Path(out), agreement.roster.to_json())
     return agreement.digest
 

@@ -17,24 +17,26 @@ from protocol.dialing import Dialer
 from protocol.errors import ProtocolError
 from protocol.link import Packet
 from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.entries import FINISHED
 from veilfed.agreement.policy import Policy
 from veilfed.agreement.run_folder import RunFolder, open_own_folder
 from veilfed.data.loading import load_records
 from veilfed.data.records import Records
-from veilfed.deployment.approval import approval_for, is_withdrawn, member_name, reservation_for
+from veilfed.deployment.approval import consent_for, is_withdrawn, member_name, reservation_for
 from veilfed.deployment.connection import check_seconds, dialer_for
 from veilfed.deployment.home import Home, Place, running_in
-from veilfed.deployment.jobs import job_for, own_learner
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, read_roster
-from veilfed.deployment.status import ENDED_EARLY, FINISHED, Status, reporting, spending
+from veilfed.deployment.status import ENDED_EARLY, Status, reporting, spending
 from veilfed.errors import VeilfedError
-from veilfed.federation.outcome import save_outcome
+from veilfed.federation.job import job_for
+from veilfed.federation.protection import protection_for
 from veilfed.federation.site.site import Site
 from veilfed.plan.loading import PlanSource
 from veilfed.workloads.pacing import Pacer, Unpaced, loading_allowance
+from veilfed.workloads.registry import terms_of
 
-CHECKED_UNITS = 4
+CHECKED_UNITS = 16
 WAIT_SECONDS = 7 * 86_400.0
 # With the model in hand, a site stays this long for a coordinator that crashed before it had
 # stored the site's last ledger line.
@@ -97,16 +99,11 @@ def check_site(
     unit = "people" if agreement.plan.task.id else "records"
     declared = agreement.roster.sizes[name]
     on_pass(f"Data: {records.units:,} {unit} fit the plan. The roster declares {declared:,}.")
-    learner = own_learner(job_for(agreement, model, loss, name), name)
-    sample = records.select_units(np.arange(min(records.units, CHECKED_UNITS)), 1)
-    sample = learner.prepare(sample)
-    learner.gradient_sum(learner.start(), sample, agreement.plan.privacy.clip, 0)
-    if sample.units and getattr(learner, "left_out", 0) == sample.units:
-        raise VeilfedError(
-            f"The model failed on all {sample.units} {unit} that were tried, so this site would "
-            "add only noise. Check the data's values against the plan and the model."
-        )
-    on_pass(f"Model: a trial step over {learner.start().size:,} parameters ran, and was discarded.")
+    workload, secret = job_for(agreement, model, loss, name).workload, Randomness.system()
+    sample = records.select_units(np.arange(min(records.units, CHECKED_UNITS)))
+    on_pass(
+        f"{workload.at_site(name, sample, secret, secret, Unpaced()).trial()}, and was discarded."
+    )
     _approved_folder(place, agreement)
     on_pass("Approval: this run is approved.")
     pacer.wait()
@@ -131,7 +128,7 @@ def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
     if is_withdrawn(balance, agreement):
         raise VeilfedError(WITHDRAWN)
     if not reservation.closed:
-        Policy.from_fields(balance.policy).check(agreement)
+        Policy.from_fields(balance.policy).check(terms_of(agreement))
     if reservation.released and not folder.ledger(name).exists():
         raise RestoredLedgerError(_LOST_LEDGER.format(folder.ledger(name)))
     open_own_folder(folder, agreement, home.identity)
@@ -149,7 +146,7 @@ class _SiteProcess:
         pacer = _pacer_for(agreement, partial(home.count_overrun, agreement.digest))
         records = _load(data, agreement, home.identity.name, pacer)
         self._job = job_for(agreement, model, loss, home.identity.name)
-        self._learner = learner = own_learner(self._job, home.identity.name)
+        save = self._job.workload.save
         balance, private = home.open_account().balance(), home.private_folder(agreement.digest)
         self._site = site = Site(
             self._job,
@@ -157,10 +154,9 @@ class _SiteProcess:
             records,
             folder,
             Randomness.system(),
-            approval=approval_for(balance, agreement),
-            on_finish=lambda outcome: save_outcome(self._job, outcome, folder, learner, private),
+            consent=consent_for(balance, agreement),
+            on_finish=lambda outcome: save(outcome, folder, home.identity.name, private),
             private=private,
-            learner=None if learner is self._job.learner else learner,
             pacer=pacer,
         )
         if self._last_spend.exists():
@@ -172,7 +168,7 @@ class _SiteProcess:
         self._account_size = 0
 
     def serve(self, dialer: Dialer, wait: float) -> Status:
-        settings = replace(dialer.settings, payload_limit=self._job.payload_limit)
+        settings = replace(dialer.settings, payload_limit=protection_for(self._job).payload_limit())
         gate = self._site.gate
         linger = 0.0 if gate.closed else min(wait, LINGER_SECONDS)
         client = Client(replace(dialer, settings=settings), lambda: linger if gate.closed else wait)
@@ -185,7 +181,7 @@ class _SiteProcess:
             return self._status() | {"connected": connected}
 
         started = {"run": self._agreement.digest, "releases": gate.releases}
-        log.info("started", extra=started | {"engine": self._learner.engine})
+        log.info("started", extra=started | {"engine": self._site.parts.work.engine})
         with reporting(self._folder, look):
             try:
                 goodbye = client.serve(self._handle)
@@ -256,6 +252,9 @@ class _SiteProcess:
             },
         }
         if gate.closed:
-            done = json.loads(self._site.ledger.last_line)["rounds"]
-            status |= {"round": done, "state": FINISHED if done == rounds else ENDED_EARLY}
+            close = json.loads(self._site.ledger.last_line)
+            # Only a study may be done before its last round.
+            early = self._agreement.plan.study and close["reason"] == FINISHED
+            state = FINISHED if early or close["rounds"] == rounds else ENDED_EARLY
+            status |= {"round": close["rounds"], "state": state}
         return status

@@ -11,6 +11,7 @@ from dp.account import Reservation
 from dp.ledger import Entry
 from protocol.certificates import expiry
 from veilfed.agreement.account_coverage import covering_balance, mixed_units
+from veilfed.agreement.entries import FINISHED
 from veilfed.agreement.files import read_json, write_json
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.home import Home, Place, is_running
@@ -19,7 +20,7 @@ from veilfed.plan.plan import Plan
 
 STATUS_FILE = "status.json"
 SECONDS_BETWEEN_WRITES = 0.5
-FINISHED, ENDED_EARLY = "finished", "ended early"
+ENDED_EARLY = "ended early"
 
 Status = dict[str, Any]
 

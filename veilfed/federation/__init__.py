@@ -1,1 +1,1 @@
-"""What a site and a coordinator do in a round, whatever carries their messages."""
+"""What a site and a coordinator do in a round, whatever carries the packets."""

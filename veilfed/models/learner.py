@@ -165,8 +165,16 @@ class TorchLearner:
         self._move_to(at)
         if self._is_lora:
             lora.save_adapter(self._model, path.with_name(f"{path.stem}-adapter"))
-        state = lora.adapter_tensors(self._model) if self._is_lora else self._model.state_dict()
-        write_tensors(path, state, metadata)
+        write_tensors(path, self._saved_tensors(), metadata)
+
+    def trained_tensors(self, at: np.ndarray) -> dict[str, np.ndarray]:
+        """The vector's parts, under the names that `save` gives them."""
+        slots = {p.data_ptr(): slot for p, slot in zip(self._parameters, self.layout, strict=True)}
+        saved = {name: slots.get(t.data_ptr()) for name, t in self._saved_tensors().items()}
+        return {name: at[s.start : s.stop].reshape(s.shape) for name, s in saved.items() if s}
+
+    def _saved_tensors(self) -> dict[str, torch.Tensor]:
+        return lora.adapter_tensors(self._model) if self._is_lora else self._model.state_dict()
 
     def _adopt(self, model: nn.Module) -> None:
         self._model = model
@@ -180,7 +188,7 @@ class TorchLearner:
         self._parameters = trainable(self._trained)
         self._sizes = [parameter.numel() for parameter in self._parameters]
         training, deployed = self._plan.training, self._rows_a_round is not None
-        clips_units = self._plan.privacy.enabled and self._plan.unit != "site"
+        clips_units = self._plan.clips_units
         self._engine = Engine(
             self._trained,
             self._loss,

@@ -56,10 +56,12 @@ def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:
 def _trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
     """The run's own plan, with any code taken from the user's plan instead; and the weights."""
     place = path.parent if path.is_file() else path
-    file = path if path.is_file() else RunFolder(path).find_model()
+    file = path if path.is_file() else RunFolder(path).find_result()
     # A simulated site's models lie in sites/NAME under the run folder.
     simulated = place.absolute().parent.name == "sites" and not RunFolder(place).holds_run
     agreement = RunFolder(place.absolute().parents[1] if simulated else place).read_agreement()
+    if agreement.plan.study_table:
+        raise VeilfedError(f"{path} holds a study, not a model. Give the folder of a training run.")
     personal = simulated and path.is_file() and path != RunFolder(place).model
     stored = agreement.plan.for_site(place.name) if personal else agreement.plan
     if file is None:

@@ -1,56 +1,54 @@
-"""A plan that counts is one round, in which every site sums over all of its records once."""
+"""Any plan can carry a study: what only training needs is dropped from it."""
+
+from typing import Any
 
 from pydantic import ValidationError
 
 from veilfed.errors import VeilfedError
 from veilfed.plan.model import ModelPlan
 from veilfed.plan.plan import Plan
-from veilfed.plan.settings import AggregationPlan, TrainingPlan
 from veilfed.plan.studies import MAX_GROUPS, EvaluationPlan
 from veilfed.plan.task import Column, TaskPlan
 
-# No declared size is larger, so the sampling rate is 1.
-EVERY_RECORD = 10**9
+_KEPT_KEYS = {
+    "training": {"device"},
+    "privacy": {"enabled", "epsilon", "delta", "noise", "max_rows"},
+    "aggregation": {"protection", "key_holder", "colluders", "min_sites"},
+}
 
 
-def as_one_sum(plan: Plan) -> Plan:
-    """Replace what only training needs, so that a training plan can also be used for counting.
-
-    A plan that trains is returned as it is, and so is one that has been through here before.
-    """
-    counting = plan.statistics or plan.evaluation
-    if counting is None:
+def as_study(plan: Plan) -> Plan:
+    """A plan that trains is returned as it is, and so is one that has been through here before."""
+    if plan.study_table is None:
         return plan
-    if plan.statistics and plan.evaluation:
-        raise VeilfedError("A plan has [statistics] or [evaluation], not both. Remove one.")
+    if sum(table is not None for table in (plan.statistics, plan.evaluation, plan.study)) > 1:
+        raise VeilfedError("A plan has one of [statistics], [evaluation] and [study]. Keep one.")
     if plan.unit == "site":
-        raise VeilfedError('Counts cannot hide a whole site. Remove privacy.unit = "site".')
+        raise VeilfedError('A study cannot hide a whole site. Remove privacy.unit = "site".')
     if plan.evaluation and plan.model.weights is None:
         raise VeilfedError(
             'An evaluation needs a model: give --model RUN, or add weights = "FILE" under [model].'
         )
-    kept = {"protection", "key_holder", "colluders"}
-    # A threshold that was chosen for a smaller cohort is not safe for all sites.
-    kept |= set() if plan.aggregation.cohort else {"min_sites"}
-    aggregation = plan.aggregation.model_dump(include=kept) | {"strategy": "fedavg"}
-    # The learning rate plays no part, but stating one turns off the defaults for training.
-    training = {"local_steps": 1, "batch_size": EVERY_RECORD, "learning_rate": 1}
-    changes = {
-        "rounds": 1,
-        "aggregation": AggregationPlan.model_validate(aggregation),
-        "training": TrainingPlan.model_validate(training | {"device": plan.training.device}),
-        "site_models": {},
-    }
+    changes: dict[str, Any] = {"rounds": plan.study.queries if plan.study else 1, "site_models": {}}
+    for name, keys in _KEPT_KEYS.items():
+        # A threshold that was chosen for a smaller cohort is not safe for all sites.
+        table, kept = getattr(plan, name), keys - {"min_sites"} if plan.aggregation.cohort else keys
+        changes[name] = table.model_validate(table.model_dump(include=kept, exclude_unset=True))
     if plan.evaluation:
         changes["task"] = _with_subgroup(plan.task, plan.evaluation)
         changes["model"] = plan.model.model_copy(update={"fresh": ()})
     else:
         changes |= {"task": _invertible(plan.task), "model": ModelPlan.model_validate({})}
-    return (
-        plan.model_copy(update=changes)
-        .with_values("privacy", clip=1.0, validation_share=0.0, max_releases=counting.attempts)
-        .with_values("simulation", validation=0.0)
-    )
+    return plan.model_copy(update=changes).with_values("simulation", validation=0.0)
+
+
+def stored_text(plan: Plan) -> str:
+    """With every default written out, but for the keys that a study does not read."""
+    unread: dict[str, Any] = {}
+    if plan.study_table:
+        unread = {n: vars(getattr(plan, n)).keys() - keys for n, keys in _KEPT_KEYS.items()}
+        unread |= dict.fromkeys(["site_models", *["model"] * (plan.evaluation is None)], True)
+    return plan.model_dump_json(indent=2, exclude=unread) + "\n"
 
 
 def model_task(plan: Plan) -> TaskPlan:

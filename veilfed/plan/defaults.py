@@ -10,12 +10,13 @@ is set to reach that level, and where a stable rate falls short, sites take more
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from veilfed.plan.model import builtin_for
 from veilfed.plan.plan import Plan
+from veilfed.plan.quorum import quorum_for
 
 EVALUATIONS = 50
 ONE_STEP_ROUNDS = 150
@@ -52,6 +53,8 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     model = plan.model
     if not (model.name or model.factory or model.lora):
         plan = plan.with_values("model", name=builtin_for(plan.task))
+    if plan.study_table:
+        return plan
     if plan.one_step_rounds and "rounds" not in plan.model_fields_set:
         plan = plan.model_copy(update={"rounds": ONE_STEP_ROUNDS})
     plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / EVALUATIONS))
@@ -69,8 +72,8 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.one_step_rounds and plan.training.optimizer == "sgd":
         plan = _unless_stated(plan, momentum=ONE_STEP_MOMENTUM)
     mean_size = sum(sizes.values()) / len(sizes)
-    if plan.privacy.enabled and plan.unit != "site":
-        plan = _private_training(plan, profile, mean_size, len(sizes))
+    if plan.clips_units:
+        plan = _private_training(plan, profile, mean_size, sizes)
     else:
         plan = _plain_training(plan, profile, mean_size)
     if plan.training.optimizer == "adam":
@@ -86,13 +89,15 @@ def _suits_adam(plan: Plan) -> bool:
     return unclipped and plain_mean and "momentum" not in plan.training.model_fields_set
 
 
-def _private_training(plan: Plan, profile: Profile, mean_size: float, sites: int) -> Plan:
-    privacy = plan.privacy
+def _private_training(
+    plan: Plan, profile: Profile, mean_size: float, names: Collection[str]
+) -> Plan:
+    privacy, sites = plan.privacy, len(names)
     # The shift whose zero-concentrated bound gives this budget: near enough for a default.
     tail = -math.log(privacy.delta)
     mu = math.sqrt(2 * (tail + privacy.epsilon)) - math.sqrt(2 * tail)
     cohort = min(plan.aggregation.cohort or sites, sites)
-    signal = mu * mean_size * sites / math.sqrt(_noise_copies(plan, cohort) * sites / cohort)
+    signal = mu * mean_size * sites / math.sqrt(_noise_copies(plan, names, cohort) * sites / cohort)
     distance = profile.weight_noise * signal / privacy.clip  # learning rate times steps
     stable = max(profile.clipped_rate / privacy.clip, _plain_rate(plan, profile))
 
@@ -123,13 +128,11 @@ def _momentum_share(plan: Plan) -> float:
     return math.sqrt(1 - plan.training.momentum**2)
 
 
-def _noise_copies(plan: Plan, cohort: int) -> float:
+def _noise_copies(plan: Plan, sites: Collection[str], cohort: int) -> float:
     """The variance in a round's sum, as a multiple of pooled DP-SGD's."""
     if not plan.shares_noise:
         return cohort
-    colluders = plan.aggregation.colluders or 1
-    min_sites = plan.aggregation.min_sites or (cohort + colluders) // 2 + 1
-    return cohort / max(1, min_sites - colluders)
+    return cohort / quorum_for(plan, sites).honest
 
 
 def _unless_stated(plan: Plan, **values: Any) -> Plan:

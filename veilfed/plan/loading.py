@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from veilfed.errors import VeilfedError
-from veilfed.plan.as_study import as_one_sum
+from veilfed.plan.as_study import as_study
 from veilfed.plan.plan import Plan
 
 MAX_PLAN_BYTES = 4 * 2**20
@@ -52,7 +52,7 @@ def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) ->
     if "folder" in tables:
         raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
     try:
-        return as_one_sum(Plan.model_validate({**tables, "folder": folder}))
+        return as_study(Plan.model_validate({**tables, "folder": folder}))
     except ValidationError as error:
         raise VeilfedError(f"{name}: {describe_error(error, Plan)}") from None
 

@@ -9,7 +9,7 @@ from veilfed.plan.model import ModelPlan
 from veilfed.plan.section import Section
 from veilfed.plan.settings import AggregationPlan, PrivacyPlan, TrainingPlan
 from veilfed.plan.simulation import SimulationPlan
-from veilfed.plan.studies import EvaluationPlan, StatisticsPlan
+from veilfed.plan.studies import EvaluationPlan, OwnStudyPlan, StatisticsPlan, StudyTable
 from veilfed.plan.task import TaskPlan
 
 MAX_ROUNDS = 1_000_000
@@ -27,6 +27,7 @@ class Plan(Section):
     simulation: SimulationPlan = Field(default_factory=SimulationPlan)
     statistics: StatisticsPlan | None = None
     evaluation: EvaluationPlan | None = None
+    study: OwnStudyPlan | None = None
     # Where the plan's paths start. Each party has its own, so it is no part of the agreement.
     folder: Path = Field(default=Path(), exclude=True)
 
@@ -43,9 +44,22 @@ class Plan(Section):
         return self.privacy.max_rows if self.task.id and self.privacy.enabled else None
 
     @property
-    def counts(self) -> bool:
-        """Whether the run is one sum of counts, which trains nothing."""
-        return self.statistics is not None or self.evaluation is not None
+    def study_table(self) -> StudyTable | None:
+        """None for a plan that trains."""
+        return self.statistics or self.evaluation or self.study
+
+    @property
+    def own_code(self) -> list[str]:
+        """The user's functions and classes that the plan names, each as "module:name"."""
+        models = [self.model, *self.site_models.values()]
+        names = [name for model in models for name in (model.factory, model.loss)]
+        names += [self.aggregation.strategy, self.study.name if self.study else None]
+        return sorted({name for name in names if name and ":" in name})
+
+    @property
+    def clips_units(self) -> bool:
+        """Whether each record's or person's own gradient is clipped and noised."""
+        return self.privacy.enabled and self.unit != "site"
 
     @property
     def one_step_rounds(self) -> bool:

@@ -1,27 +1,37 @@
-"""The [statistics] and [evaluation] tables. A plan with either counts, and trains nothing."""
+"""The [statistics], [evaluation] and [study] tables. A plan with one of them trains nothing."""
 
 from itertools import pairwise
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from veilfed.plan.section import Section
 from veilfed.plan.task import Value
+from veilfed.plan.user_code import check_reference
 
 MAX_BINS = 1000
 MAX_GROUPS = 100
+MAX_QUERIES = 1000
 # Finer towards 0 and 1, where the scores of rare and of common outcomes crowd together.
 PROBABILITY_EDGES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98, 0.99)
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class CountingPlan(Section):
-    # The noise is calibrated for this many releases, so each spare attempt makes it larger.
+class StudyTable(Section):
+    # The noise is calibrated for asking everything this often, so each spare attempt adds to it.
     attempts: int = Field(default=1, ge=1, le=100)
 
 
-class StatisticsPlan(CountingPlan):
+class OwnStudyPlan(StudyTable):
+    """A subclass of `veilfed.Study`, in a file beside the plan."""
+
+    name: Annotated[str, AfterValidator(check_reference)]
+    queries: int = Field(default=1, ge=1, le=MAX_QUERIES)
+    options: dict[str, Value | list[Value]] = Field(default_factory=dict)
+
+
+class StatisticsPlan(StudyTable):
     """Counts, histograms, means and quantiles of the task's columns and its label."""
 
     columns: list[str] | None = Field(default=None, min_length=1)
@@ -29,7 +39,7 @@ class StatisticsPlan(CountingPlan):
     quantiles: tuple[Share, ...] = Field((0.25, 0.5, 0.75), max_length=MAX_BINS)
 
 
-class EvaluationPlan(CountingPlan):
+class EvaluationPlan(StudyTable):
     """How well the model in `model.weights` does on the sites' records."""
 
     by: str | None = None

@@ -3,18 +3,17 @@
 This reads the plan and never runs code that the plan names, so it is safe on a stranger's folder.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from dp.terms import Terms
-from veilfed.agreement.agreement import Agreement
-from veilfed.agreement.terms import site_terms
+from veilfed.agreement.terms import RunTerms
+from veilfed.audit.findings import Audit
 from veilfed.plan.plan import Plan
-from veilfed.plan.quorum import Quorum, quorum_for
+from veilfed.plan.quorum import Quorum
 from veilfed.reports.membership import at_most, most_found, site_guarantees
 from veilfed.text import count, listed, rounded_up
-from veilfed.workloads.training.terms import WEIGHTINGS, weighting_class
 
 UNITS = {
     "record": "one record",
@@ -52,27 +51,27 @@ class Description:
         return {heading: sentences for heading, sentences in headed.items() if sentences}
 
 
-def terms_in_words(agreement: Agreement, site: str) -> Description:
-    """What `site` agrees to."""
-    plan, sizes = agreement.plan, agreement.roster.sizes
-    return describe(plan, sizes, [site_terms(plan, sizes, site)])
-
-
-def describe(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> Description:
+def describe(run: RunTerms, terms: Sequence[Terms]) -> Description:
     """Where the sites' terms differ, the weakest is stated."""
-    quorum = quorum_for(plan, sizes)
     fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
     return Description(
-        plan_warnings(plan, sizes, terms),
-        _work(plan),
-        _guarantee(plan, terms),
-        _leaves(plan),
-        _trust(plan, quorum, fallback),
-        _unprotected(plan),
+        plan_warnings(run, terms),
+        _work(run.plan),
+        _guarantee(run.plan, terms),
+        _leaves(run),
+        _trust(run.plan, run.quorum, fallback),
+        _unprotected(run),
     )
 
 
-def simulated(plan: Plan) -> str:
+def describe_audit(audit: Audit) -> Description:
+    described = describe(audit.terms, list(audit.site_terms))
+    early = f"The run did not reach its last round. The reason given is {audit.ending!r}."
+    more = [early] * audit.ended_early + [_simulated(audit.terms.plan)] * audit.agreement.simulated
+    return replace(described, warnings=described.warnings + more)
+
+
+def _simulated(plan: Plan) -> str:
     if not plan.privacy.enabled:
         return "This is a simulation. One machine held all the data."
     return (
@@ -93,12 +92,8 @@ def privacy_line(simulated: bool, guarantee: float, delta: float) -> str:
     return f"Privacy: {figures}."
 
 
-def weighting_rule(plan: Plan) -> str:
-    return next(name for name, rule in WEIGHTINGS.items() if rule is weighting_class(plan))
-
-
-def plan_warnings(plan: Plan, sizes: Mapping[str, int], terms: Sequence[Terms]) -> list[str]:
-    privacy, quorum, warnings = plan.privacy, quorum_for(plan, sizes), []
+def plan_warnings(run: RunTerms, terms: Sequence[Terms]) -> list[str]:
+    plan, sizes, privacy, quorum, warnings = run.plan, run.sizes, run.plan.privacy, run.quorum, []
     fallback = max((t.fallback_guarantee or 0 for t in terms), default=0)
     update = "noised update" if privacy.enabled else "update"
     if not privacy.enabled:
@@ -131,6 +126,9 @@ def _work(plan: Plan) -> list[str]:
     aim = f"train one model, in {count(plan.rounds, 'round')}, to predict{target}"
     if plan.statistics:
         aim = "add up statistics of their records"
+    elif plan.study:
+        queries = "one sum" if plan.rounds == 1 else f"up to {plan.rounds:,} sums"
+        aim = f"run the study {plan.study.name!r}, which asks for {queries} over their records"
     elif plan.evaluation:
         aim = f"measure how well a given model predicts{target}"
     sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
@@ -183,8 +181,8 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     return sentences
 
 
-def _leaves(plan: Plan) -> list[str]:
-    private, rule = plan.privacy.enabled, weighting_rule(plan)
+def _leaves(run: RunTerms) -> list[str]:
+    plan, private = run.plan, run.private
     noised = "exact, with no noise"
     if private:
         noised = "clipped and noised"
@@ -199,21 +197,25 @@ def _leaves(plan: Plan) -> list[str]:
         f"In each round that it joins: its update to the model, {noised}, {cover}. The same "
         "vector holds its weight and any totals that the strategy needs."
     ]
-    if plan.counts:
+    if plan.study:
+        leaves = [
+            f"For each query: one sum of what the study makes of each row, {noised}, {cover}."
+        ]
+    elif plan.study_table:
         subject = "its columns' values" if plan.statistics else "how the model does on its records"
         leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
-    if plan.privacy.validation_share and plan.unit != "site":
+    if "accuracy" in run.leaves:
         leaves.append(
             f"{'Noised' if private else 'Exact'} counts of right and wrong answers on the "
             f"{plan.privacy.validation_share:.0%} of its {plan.unit}s that it keeps for "
             "validation, and the accuracy and the weight that follow from them."
         )
-    if rule != "size" and not plan.one_step_rounds:
+    if "cosine" in run.leaves:
         leaves.append(
             f"One number for how far {'private ' if private else ''}training turned the model's "
             "first layer (a cosine)."
         )
-    if rule == "feddaaw-paper":
+    if "load" in run.leaves:
         leaves.append(
             "The load on its processor and memory, with no noise and outside any guarantee."
         )
@@ -247,9 +249,7 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
             "A coordinator that follows the protocol sees neither the sums nor the model, unless a "
             "site gives it the key that all sites hold."
         )
-    code = [plan.model.factory, plan.model.loss, plan.aggregation.strategy]
-    code += [name for model in plan.site_models.values() for name in (model.factory, model.loss)]
-    if named := sorted({name for name in code if name and ":" in name}):
+    if named := plan.own_code:
         trust.append(
             f"The plan's own code ({', '.join(named)}). It runs at each site with access to the "
             "records, so read it before approving."
@@ -263,11 +263,12 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
     return trust
 
 
-def _unprotected(plan: Plan) -> list[str]:
-    holders = "Every site gets"
-    if plan.aggregation.protection != "masks+he":
-        holders = "The coordinator and every site get"
-    result = "the summed table" if plan.counts else "the trained model"
+def _unprotected(run: RunTerms) -> list[str]:
+    plan = run.plan
+    holders = (
+        "The coordinator and every site get" if run.coordinator_sees_sums else "Every site gets"
+    )
+    result = "the sums" if plan.study_table else "the trained model"
     return [
         "The plan (columns, ranges, categories and classes), the sites' names and their declared "
         "sizes are known to all parties.",

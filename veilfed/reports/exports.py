@@ -8,6 +8,7 @@ from typing import Any
 from dp.account import Balance
 from veilfed.agreement.agreement import plan_digest
 from veilfed.audit.findings import Audit, HomeAudit, SiteAudit, Spent
+from veilfed.reports.description import describe_audit
 from veilfed.text import printable
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ def to_dict(audit: Audit | HomeAudit) -> dict[str, Any]:
         }
     agreement, plan = audit.agreement, audit.agreement.plan
     return common | {
-        "warnings": audit.description.warnings,
+        "warnings": describe_audit(audit).warnings,
         "notes": audit.notes,
         "plan": plan_digest(agreement),
         "run": agreement.digest,

@@ -8,8 +8,7 @@ from typing import Any
 from dp.terms import Terms
 from secure_agg.threshold import least_threshold
 from veilfed.agreement.agreement import Agreement, plan_digest
-from veilfed.agreement.terms import site_terms
-from veilfed.plan.quorum import quorum_for
+from veilfed.agreement.terms import RunTerms
 from veilfed.reports.description import Description, describe
 from veilfed.reports.tables import TextTable, evenly_spaced
 from veilfed.text import count, listed, rounded_up
@@ -66,10 +65,12 @@ class Threshold:
 class Forecast:
     """`final` says that the roster is the real one, so that the run's digest is already known."""
 
-    def __init__(self, agreement: Agreement, traffic: Traffic, final: bool) -> None:
+    def __init__(
+        self, agreement: Agreement, terms: RunTerms, traffic: Traffic, final: bool
+    ) -> None:
         self.agreement, self.traffic, self.final = agreement, traffic, final
         self.plan, self._sizes = agreement.plan, agreement.roster.sizes
-        self.quorum = quorum_for(self.plan, self._sizes)
+        self._terms, self.quorum = terms, terms.quorum
         by_size: dict[int, list[str]] = {}
         for site, size in self._sizes.items():
             by_size.setdefault(size, []).append(site)
@@ -77,7 +78,7 @@ class Forecast:
 
     @property
     def description(self) -> Description:
-        described = describe(self.plan, self._sizes, [site.terms for site in self.sites])
+        described = describe(self._terms, [site.terms for site in self.sites])
         return replace(described, warnings=described.warnings + self._too_small())
 
     def thresholds(self) -> list[Threshold]:
@@ -118,7 +119,7 @@ class Forecast:
 
     def _site(self, sites: list[str], size: int) -> SiteForecast:
         plan, cohort = self.plan, self.quorum.cohort
-        terms = site_terms(plan, self._sizes, sites[0])
+        terms = self._terms.site(sites[0])
         rate = terms.train.sampling_rate
         noise = terms.train.noise_multiplier * terms.train.sensitivity / plan.privacy.clip
         if plan.shares_noise or plan.unit == "site":
@@ -132,7 +133,7 @@ class Forecast:
             steps = terms.steps * min(terms.cap, plan.rounds * cohort / len(self._sizes))
         if not terms.private:
             return SiteForecast(sites, size, terms, batch, None, None)
-        if plan.counts:
+        if plan.study_table:
             return SiteForecast(sites, size, terms, batch, noise / batch, None)
         over_the_run = noise / batch * math.sqrt(self.traffic.parameters / steps)
         return SiteForecast(sites, size, terms, batch, noise / batch, over_the_run)
@@ -209,6 +210,8 @@ class Forecast:
             f"The plan has {count(self.plan.rounds, 'round')}. A site retires after joining "
             f"{cap:,}, failed attempts included, so the last row is its guarantee."
         )
+        if self.plan.study:
+            caption += " The other rows are for equal shares, and the study may choose others."
         return TextTable("Epsilon per round", ["Rounds joined", *names], rows, caption)
 
     def _threshold_table(self) -> TextTable:
@@ -238,6 +241,6 @@ class Forecast:
             f"For {self.traffic.parameters:,} parameters and {count(cohort, 'site')} a round. "
             "Keys, shares and ledger lines add a few kB a site, and about 1 kB for each peer."
         )
-        if self.plan.aggregation.protection == "masks+he":
+        if not self._terms.coordinator_sees_sums:
             caption += " Sites also get the sealed key, and one in each round the encrypted sum."
         return TextTable("Bytes per round", ["", "Sends", "Receives"], rows, caption)

@@ -17,7 +17,7 @@ from veilfed.audit.verification import audit_run
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.reports import participation, tables
-from veilfed.reports.description import UNITS, glossary
+from veilfed.reports.description import UNITS, describe_audit, glossary
 from veilfed.reports.forecast import Forecast
 from veilfed.reports.membership import at_most, best_accuracy, most_found, site_guarantees
 from veilfed.reports.tables import TextTable
@@ -54,14 +54,14 @@ def render_report(audit: Audit) -> str:
         audit.agreement,
         audit=audit,
         figures=_key_figures(audit),
-        description=audit.description,
+        description=describe_audit(audit),
         epsilon_chart=charts.epsilon_chart(audit),
         accuracy_chart=charts.accuracy_chart(audit),
         weights_chart=charts.weights_chart(audit),
         sites=tables.sites_table(audit),
         rounds=tables.round_tables(audit, 11, 8) if len(audit.sites) <= MOST_TABULATED else [],
         lifetime=audit.account and tables.lifetime_table(audit.account),
-        membership=_membership_table(audit.agreement.plan, audit.terms),
+        membership=_membership_table(audit.agreement.plan, audit.site_terms),
         rule=participation.rule_in_words(audit),
         weights=participation.weights_table(audit),
         setbacks=participation.setbacks_table(audit, 20),

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from veilfed.audit.findings import Audit, SiteAudit
-from veilfed.plan.quorum import quorum_for
-from veilfed.reports.description import weighting_rule
 from veilfed.reports.tables import TextTable, evenly_spaced
 from veilfed.text import count, rounded_up
 
@@ -36,13 +34,15 @@ _CAUSES = {
 
 def rule_in_words(audit: Audit) -> str:
     plan, sizes = audit.agreement.plan, audit.agreement.roster.sizes
-    cohort = quorum_for(plan, sizes).cohort
+    cohort = audit.terms.quorum.cohort
     drawn = f"Each round drew {cohort:,} of the {count(len(sizes), 'site')}. "
     if cohort == len(sizes):
         drawn = "Every available site was asked to join every round. "
+    if plan.study_table:
+        return drawn + "A study adds up what the sites send, with no weights."
     if plan.unit == "site":
         return drawn + "A site is the unit of privacy, so all had the same chance and weight."
-    rule = weighting_rule(plan)
+    rule = audit.terms.demand.weighting
     if rule == "feddaaw" and cohort < len(sizes):
         drawn += "A site's chance followed its signals and the releases that it had left. "
     return drawn + _RULES[rule]
@@ -71,7 +71,7 @@ def weights_table(audit: Audit) -> TextTable:
         "checked against the weights that the sites signed. "
         "A cosine of 1 means that the first layer did not turn."
     )
-    if quorum_for(audit.agreement.plan, sizes).cohort == len(sizes):
+    if audit.terms.quorum.cohort == len(sizes):
         # With no draw, a chance of 25% would read as one round in four.
         records = [{name: r[name] for name in r if name != "Chance"} for r in records]
     else:
@@ -151,7 +151,7 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         )
     plan = audit.agreement.plan
     lowered = [s for s in site.spends if s.quality is not None and s.quality < 0.995]
-    if weighting_rule(plan) == "feddaaw-paper":
+    if audit.terms.demand.weighting == "feddaaw-paper":
         reason = "Weighted by its accuracy."
     elif lowered:
         causes = Counter(_CAUSES[s.lowered_by] for s in lowered if s.lowered_by in _CAUSES)
@@ -161,7 +161,8 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         )
         reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
-        reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
+        equal = plan.unit == "site" or plan.study_table
+        reason = "Equal weight." if equal else "Full weight for its size."
     last = site.spends[-1].round
     if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
         reason += f" Retired at its cap in round {last}."

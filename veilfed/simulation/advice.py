@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from veilfed.agreement.agreement import Agreement
-from veilfed.agreement.terms import release_cap, site_terms
+from veilfed.agreement.terms import RunTerms
 from veilfed.data.tasks import task_for
 from veilfed.plan.model import LEAST_IMAGE_SIDE, MOST_IMAGE_CHANNELS
 from veilfed.plan.plan import Plan
@@ -26,13 +25,11 @@ def idle_keys(plan: Plan) -> list[str]:
     return found
 
 
-def before_training(agreement: Agreement) -> Iterator[str]:
-    plan, sizes = agreement.plan, agreement.roster.sizes
-    if plan.privacy.enabled:
-        one_a_size = {size: site for site, size in sizes.items()}.values()
-        terms = [site_terms(plan, sizes, site) for site in one_a_size]
-        yield from plan_warnings(plan, sizes, terms)
-    if plan.counts:
+def before_training(terms: RunTerms) -> Iterator[str]:
+    plan = terms.plan
+    if terms.private:
+        yield from plan_warnings(terms, terms.distinct_sites())
+    if plan.study_table:
         return
     if plan.simulation.test is not None and plan.simulation.test == plan.simulation.data:
         yield (
@@ -46,13 +43,13 @@ def before_training(agreement: Agreement) -> Iterator[str]:
         )
 
 
-def after_training(agreement: Agreement, summary: Mapping[str, Any]) -> Iterator[str]:
-    plan = agreement.plan
-    if plan.counts:
+def after_training(terms: RunTerms, summary: Mapping[str, Any]) -> Iterator[str]:
+    plan = terms.plan
+    if plan.study_table:
         return
     if summary["rounds"] < plan.rounds and summary["failed_attempts"] and plan.privacy.enabled:
         yield (
-            f"Failed attempts used up the sites' {release_cap(plan, agreement.roster.sizes):,} "
+            f"Failed attempts used up the sites' {terms.cap:,} "
             "releases. Raise privacy.max_releases, which adds noise to each, or have more sites."
         )
     # With personal models, the global one may lack the layers that stay at the sites.

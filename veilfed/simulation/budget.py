@@ -6,14 +6,12 @@ from typing import Any
 
 from protocol.keys import Identity
 from protocol.roster import MAX_SITES, Roster
-from secure_agg import he
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
-from veilfed.deployment.jobs import job_for
 from veilfed.deployment.rosters import agree
 from veilfed.errors import VeilfedError
-from veilfed.federation.job import Job
-from veilfed.federation.vectors import VectorFormat
+from veilfed.federation.job import Job, job_for
+from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.reports.forecast import Forecast, Traffic
@@ -37,9 +35,9 @@ def budget(
     if roster is not None and sizes:
         raise VeilfedError("A roster already declares the sizes. Give one of the two.")
     if roster is not None:
-        job = job_for(agree(plan, roster), None, None)
+        job = job_for(agree(plan, roster))
     elif sizes:
-        job = job_for(Agreement.create(plan, _stand_ins(sizes), pinned_files(plan)), None, None)
+        job = job_for(Agreement.create(plan, stand_in_roster(sizes), pinned_files(plan)))
     elif _has_data(plan):
         job = Simulation(plan, seed=seed).job
     else:
@@ -53,7 +51,7 @@ def budget(
             f"The noise depends on the sites' declared sizes, and {lack}. "
             "Give --roster FILE, or --size N once for each site."
         )
-    return Forecast(job.agreement, _traffic(job), final=roster is not None)
+    return Forecast(job.agreement, job.terms, _traffic(job), final=roster is not None)
 
 
 def _has_data(plan: Plan) -> bool:
@@ -63,7 +61,7 @@ def _has_data(plan: Plan) -> bool:
     )
 
 
-def _stand_ins(sizes: Sequence[int]) -> Roster:
+def stand_in_roster(sizes: Sequence[int]) -> Roster:
     if len(sizes) > MAX_SITES:
         raise VeilfedError(f"A roster holds at most {MAX_SITES:,} sites, not {len(sizes):,}.")
     named = {f"site-{number}": size for number, size in enumerate(sizes, 1)}
@@ -72,7 +70,10 @@ def _stand_ins(sizes: Sequence[int]) -> Roster:
 
 
 def _traffic(job: Job) -> Traffic:
-    cohort = list(job.sizes)[: job.quorum.cohort]
-    vectors = VectorFormat(job, job.attempt(1, 1, cohort, b""))
-    up = he.encrypted_bytes(vectors.size) if job.encrypted else vectors.size * vectors.ring.itemsize
-    return Traffic(job.learner.layout[-1].stop, up, job.site_state.bytes)
+    """Of the first round."""
+    workload, cohort = job.workload, list(job.terms.sizes)[: job.terms.quorum.cohort]
+    state = workload.first_state()
+    shape, down = workload.shape(state), len(workload.pack(workload.for_sites(state)))
+    assert shape
+    up = protection_for(job).vector_bytes(job.attempt((1, 1), cohort, b"", shape).size)
+    return Traffic(len(state["model"]) if "model" in state else shape.size, up, down)

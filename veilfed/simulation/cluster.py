@@ -1,21 +1,40 @@
-"""The workers of a Dask cluster that is already running."""
+"""The choice of workers, and those of a Dask cluster that is already running."""
 
 import logging
 import re
-import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
+from veilfed import SOFTWARE
 from veilfed.errors import VeilfedError
-from veilfed.simulation.worker_main import serve
-from veilfed.simulation.workers import WorkerLost
+from veilfed.simulation.workers import (
+    LOST,
+    LocalWorkers,
+    Resident,
+    Task,
+    WorkerLost,
+    Workers,
+    guarded,
+)
 
-CONNECT_SECONDS = 10
-_CHECK_SECONDS = 1
+CONNECT_SECONDS, PATIENCE_SECONDS = 10, 120
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9A-Fa-f:]+\]):(?P<port>\d{1,5})")
 
 
+def open_workers(jobs: int | None, scheduler: str | None) -> Workers:
+    """A Dask scheduler's workers, or else `jobs` local processes (by default one a core)."""
+    if scheduler is None:
+        return LocalWorkers(jobs)
+    if jobs is not None:
+        raise VeilfedError("Give jobs or a scheduler, not both: a cluster has its own workers.")
+    return DaskWorkers(scheduler)
+
+
 class DaskWorkers:
-    """Each call goes to one named worker, since a worker may hold simulated sites."""
+    """The scheduler places tasks, and retries those of a lost worker. A resident is an actor."""
 
     def __init__(self, address: str) -> None:
         # Given no address, Dask would start a cluster of its own.
@@ -28,7 +47,7 @@ class DaskWorkers:
             from distributed import Client
         except ImportError:
             raise VeilfedError("A scheduler needs Dask: pip install 'veilfed[dask]'.") from None
-        # It logs a traceback for a lost scheduler, which `present` reports in one line.
+        # It logs a traceback for a lost scheduler, which we report in one line.
         logging.getLogger("distributed.batched").setLevel(logging.WARNING)
         self._address = address
         try:
@@ -39,36 +58,59 @@ class DaskWorkers:
                 "the address."
             ) from None
 
-    def present(self) -> list[str]:
-        try:
-            if self._client.status == "running":
-                return sorted(self._client.nthreads())
-        except (OSError, RuntimeError, AttributeError, CancelledError):
-            pass  # Which one comes depends on how far the client has got in closing.
-        raise VeilfedError(
-            f"The Dask scheduler at {self._address} is gone. Start it and try again."
-        )
+    def each(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        from distributed import KilledWorker, as_completed
 
-    def call(self, worker: str, request: bytes) -> bytes:
-        from distributed import KilledWorker
-
-        self.present()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            future = self._client.submit(serve, request, workers=[worker], pure=False)
-        try:
-            # A task tied to a lost worker would wait for ever.
-            while True:
+        if not tasks:
+            return
+        with self._connected():
+            futures = self._client.map(partial(guarded, SOFTWARE), tasks, pure=False)
+            places = {future.key: place for place, future in enumerate(futures)}
+            for future in as_completed(futures, loop=self._client.loop):
                 try:
-                    return bytes(future.result(timeout=_CHECK_SECONDS))
-                except TimeoutError:
-                    if worker not in self.present():
-                        break
-        except (KilledWorker, CancelledError, OSError):
-            pass
-        finally:
-            future.release()
-        raise WorkerLost(f"The worker at {worker} was lost.")
+                    result = future.result()
+                except (VeilfedError, KilledWorker) as error:
+                    result = error if isinstance(error, VeilfedError) else WorkerLost(LOST)
+                future.release()
+                yield places[future.key], result
+
+    def residents(self, most: int) -> list[Resident]:
+        with self._connected():
+            start = partial(self._client.submit, _Actor, actor=True, pure=False)
+            futures = [start(workers=[name]) for name in sorted(self._client.nthreads())[:most]]
+            return [partial(self._visit, future, future.result()) for future in futures]
 
     def close(self) -> None:
         self._client.close()
+
+    def _visit(self, future: Any, actor: Any, function: Callable[..., Any]) -> Any:
+        """The actor lives as long as its future. A call to a lost one would wait for ever."""
+        with suppress(OSError, RuntimeError, CancelledError), self._client.as_current():
+            call = actor.run(SOFTWARE, function)
+            while future.status == "finished":
+                with suppress(TimeoutError):
+                    return call.result(timeout=1)
+        raise WorkerLost(LOST)
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            self._client.wait_for_workers(1, PATIENCE_SECONDS)
+            yield
+        except TimeoutError:
+            raise VeilfedError(
+                f"The scheduler has had no workers for {PATIENCE_SECONDS} seconds. Start some, "
+                "and give the same command again."
+            ) from None
+        except (OSError, RuntimeError, CancelledError):
+            raise VeilfedError(
+                f"The Dask scheduler at {self._address} is gone. Start it and try again."
+            ) from None
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._stays: dict[str, Any] = {}
+
+    def run(self, software: str, function: Callable[[dict[str, Any]], Any]) -> Any:
+        return guarded(software, function, self._stays)

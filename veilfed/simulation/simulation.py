@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol.keys import Identity
@@ -21,22 +19,20 @@ from protocol.roster import Roster
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.terms import site_terms
-from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.federation.coordinator.coordinator import Coordinator, Metrics
-from veilfed.federation.outcome import Outcome, save_outcome
+from veilfed.federation.coordinator.coordinator import Coordinator
+from veilfed.federation.job import job_for
 from veilfed.federation.site.site import Site
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.model import for_module
 from veilfed.simulation import advice
+from veilfed.simulation.cluster import open_workers
 from veilfed.simulation.local_link import Handler, LocalLink
 from veilfed.simulation.partitions import SimulatedData, counted_data, split_sites
-from veilfed.simulation.sites import SiteHost
-from veilfed.simulation.worker_link import SpreadLink
-from veilfed.simulation.workers import open_workers
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.threads import cores_for_sites
+from veilfed.simulation.sites import handler_for, simulated_site
+from veilfed.simulation.worker_link import WorkerLink
+from veilfed.workloads.base import Metrics, Outcome, State
+from veilfed.workloads.registry import terms_of
 
 log = logging.getLogger(__name__)
 
@@ -94,10 +90,10 @@ class Simulation:
         self.randomness = Randomness.seeded(seed)
         ready = isinstance(data, SimulatedData)
         self.data = data if ready else split_sites(plan, self.randomness, data, test)
-        if plan.counts:
+        if plan.study_table:
             self.data = counted_data(plan, self.data, has_test=test is not None)
         plan = plan.model_copy(update={"task": self.data.task})
-        if model is not None:
+        if model is not None and not plan.study_table:
             plan = plan.model_copy(update={"model": for_module(plan.model)})
         self.identities = {site: Identity.generate(site) for site in self.data.sites}
         self.coordinator_identity = Identity.generate("coordinator")
@@ -108,15 +104,11 @@ class Simulation:
         )
         agreement = Agreement.create(plan, roster, pinned_files(plan), seed)
         self.plan = plan = agreement.plan
-        for site in {size: site for site, size in roster.sizes.items()}.values():
-            site_terms(plan, roster.sizes, site)
-        self._host = SiteHost(agreement, model, loss)
-        self._learner, self.job = self._host.learner, self._host.job
-        for note in self._learner.notes:
-            log.warning("%s", note)
+        terms_of(agreement).distinct_sites()
+        self.job = job_for(agreement, model, loss)
         self._has_objects = model is not None or loss is not None
-        self._test = self._learner.prepare(self.data.test)
-        self._final: np.ndarray | None = None
+        self._test = None if plan.study_table else self.job.workload.tester(self.data.test)
+        self.final: State = {}
         self._personal: dict[str, Metrics] = {}
 
     def run_with_advice(
@@ -127,10 +119,10 @@ class Simulation:
         scheduler: str | None,
     ) -> dict[str, Any]:
         """For a run that the user asked for, and not one of a sweep's or an attack's many."""
-        for warning in (*self._idle_keys, *advice.before_training(self.job.agreement)):
+        for warning in (*self._idle_keys, *advice.before_training(self.job.terms)):
             log.warning("%s", warning)
         summary = self.run(folder, on_attempt, jobs, scheduler)
-        for warning in advice.after_training(self.job.agreement, summary):
+        for warning in advice.after_training(self.job.terms, summary):
             log.warning("%s", warning)
         return summary
 
@@ -141,10 +133,7 @@ class Simulation:
         jobs: int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
-        with (
-            cores_for_sites(self._learner, self.job.quorum.cohort) as threads,
-            ExitStack() as stack,
-        ):
+        with self.job.workload.side_by_side() as threads, ExitStack() as stack:
             link: Link
             if jobs is None and scheduler is None:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="veilfed-")))
@@ -153,11 +142,11 @@ class Simulation:
             else:
                 if self._has_objects:
                     raise VeilfedError(
-                        "Workers are sent no Python objects. Name the model and the loss in the "
-                        "plan, with model.factory and model.loss, or simulate in this process."
+                        "Workers build their own model and loss. Name them in the plan, with "
+                        "model.factory and model.loss, or simulate in this process."
                     )
                 workers = stack.enter_context(closing(open_workers(jobs, scheduler)))
-                link = SpreadLink(workers, self.job.agreement, partial(self._receive, folder))
+                link = WorkerLink(workers, self.job.agreement, partial(self._receive, folder))
                 stack.enter_context(closing(link)).place(self.identities, self.data.sites)
             return self.coordinator(folder, on_attempt).run(link, self._results)
 
@@ -169,47 +158,42 @@ class Simulation:
             self.coordinator_identity,
             folder,
             self.randomness.derive("coordinator"),
-            evaluate=lambda model: self._metrics(self._learner, model, self._test),
+            evaluate=self._test,
             on_attempt=on_attempt,
         )
 
     def site(self, name: str, scratch: Path, folder: RunFolder) -> Site:
         on_finish = partial(self._receive, folder, name)
-        return self._host.site(self.identities[name], self.data.sites[name], scratch, on_finish)
+        return simulated_site(
+            self.job, self.identities[name], self.data.sites[name], scratch, on_finish
+        )
 
     def handler(self, name: str, scratch: Path, folder: RunFolder) -> Handler:
-        return self._host.handler(self.site(name, scratch, folder))
+        return handler_for(self.job, self.site(name, scratch, folder))
 
     def _receive(self, folder: RunFolder, site: str, outcome: Outcome) -> None:
-        self._final, learner = outcome.model, self._host.own_learners.get(site, self.job.learner)
-        if self.job.encrypted or outcome.personal is not None:
-            save_outcome(self.job, outcome, folder.site(site), learner)
+        self.final, workload = outcome.state, self.job.workload
+        if outcome.personal is not None or not self.job.terms.coordinator_sees_sums:
+            folder.site(site).path.mkdir(parents=True, exist_ok=True)
+            workload.save(outcome, folder.site(site), site)
         if outcome.personal is not None and site in self.data.site_tests:
-            records = learner.prepare(self.data.site_tests[site])
-            self._personal[site] = self._metrics(learner, outcome.personal, records)
+            self._personal[site] = workload.tester(self.data.site_tests[site], site)(
+                outcome.personal
+            )
 
     def _results(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """What only a simulation can know: how the models do on each site's held-out records."""
-        learner, model = self._learner, self._final
-        assert model is not None
         by_site = {
-            site: self._metrics(learner, model, learner.prepare(records))
+            site: self.job.workload.tester(records)(self.final["model"])
             for site, records in self.data.site_tests.items()
         }
         personal = {site: self._personal[site] for site in by_site if site in self._personal}
         return {
             "seed": self.job.agreement.seed,
-            "test": summary["test"] or self._metrics(learner, model, self._test),
+            "test": summary["test"] or (self._test(self.final["model"]) if self._test else {}),
             "site_tests": _across_sites(by_site),
             "personal_tests": _across_sites(personal),
         }
-
-    def _metrics(self, learner: Learner, model: np.ndarray, records: Records) -> Metrics:
-        if self.plan.counts:
-            return {}
-        with np.errstate(all="ignore"):
-            metrics = self.job.task.metrics(learner.outputs(model, records), records.targets)
-        return {name: value for name, value in metrics.items() if np.isfinite(value)}
 
 
 def _across_sites(by_site: Mapping[str, Metrics]) -> dict[str, Any] | None:

@@ -1,65 +1,87 @@
-"""The simulated sites of one process: all of a simulation's, or a worker's part of them."""
+"""A simulated site, with its dropouts and its slow rounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
 
 from dp.randomness import Randomness
+from protocol import rounds_pb2 as wire
 from protocol.keys import Identity
-from veilfed.agreement.agreement import Agreement
+from protocol.link import Packet
+from veilfed.agreement.entries import Consent
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.site_ledger import Consent
 from veilfed.data.records import Records
 from veilfed.federation.job import Job
-from veilfed.federation.outcome import Outcome
+from veilfed.federation.protection import protection_for
 from veilfed.federation.site.site import Site
-from veilfed.models.learner import TorchLearner
-from veilfed.simulation.dropouts import Mishaps
+from veilfed.federation.steps import Step
+from veilfed.plan.simulation import SimulationPlan
 from veilfed.simulation.local_link import Handler
-from veilfed.workloads.studies.workload import CountingLearner
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.threads import LearnerPerThread
+from veilfed.workloads.base import Outcome
 
-APPROVAL = Consent("simulation", "An experiment on data that its author already holds.")
+CONSENT = Consent("simulation", "An experiment on data that its author already holds.")
 
 
-class SiteHost:
-    """All follows from the agreement and its seed, so a site does the same wherever it is held."""
+def simulated_site(
+    job: Job,
+    identity: Identity,
+    records: Records,
+    scratch: Path,
+    on_finish: Callable[[Outcome], None],
+) -> Site:
+    """All follows from the agreement and its seed, so a site does the same wherever it is held.
 
-    def __init__(self, agreement: Agreement, model: Any = None, loss: Any = None) -> None:
-        plan, seed = agreement.plan, agreement.public_seed
-        self._randomness = Randomness.seeded(seed)
-        self.learner: Any = (
-            CountingLearner(plan) if plan.counts else TorchLearner(plan, seed, model, loss)
-        )
-        self.job = Job(agreement, cast(Learner, LearnerPerThread(cast(TorchLearner, self.learner))))
-        self.own_learners = {s: TorchLearner(plan.for_site(s), seed) for s in plan.site_models}
+    Its own state goes under `scratch`; the run folder gets the coordinator's copy.
+    """
+    name, seed = identity.name, Randomness.seeded(job.agreement.public_seed)
+    folder, stream, pace = (
+        RunFolder(scratch / name),
+        seed.derive("site", name),
+        _luck(job, name).pace,
+    )
+    return Site(
+        job, identity, records, folder, stream, consent=CONSENT, on_finish=on_finish, pace=pace
+    )
 
-    def site(
-        self,
-        identity: Identity,
-        records: Records,
-        scratch: Path,
-        on_finish: Callable[[Outcome], None],
-    ) -> Site:
-        """Its own state goes under `scratch`; the run folder gets the coordinator's copy."""
-        name = identity.name
-        return Site(
-            self.job,
-            identity,
-            records,
-            RunFolder(scratch / name),
-            self._randomness.derive("site", name),
-            approval=APPROVAL,
-            on_finish=on_finish,
-            learner=self.own_learners.get(name),
-            pace=self._mishaps(name).pace,
-        )
 
-    def handler(self, site: Site) -> Handler:
-        """The site with the plan's dropouts and stragglers."""
-        return self._mishaps(site.name).afflict(site.handle, self.job.strategy.allows_partial_work)
+def handler_for(job: Job, site: Site) -> Handler:
+    """The site with the plan's dropouts and stragglers."""
+    return _luck(job, site.name).around(site.handle, job.workload.allows_partial_work)
 
-    def _mishaps(self, site: str) -> Mishaps:
-        stream = self._randomness.derive("mishaps", site)
-        return Mishaps(self.job.plan.simulation, stream, self.job.masked)
+
+def _luck(job: Job, site: str) -> "Unreliability":
+    stream = Randomness.seeded(job.agreement.public_seed).derive("mishaps", site)
+    return Unreliability(job.plan.simulation, stream, protection_for(job).steps)
+
+
+class Unreliability:
+    """A dropout vanishes at a random step. A straggler gets through a random share of its work."""
+
+    def __init__(self, plan: SimulationPlan, randomness: Randomness, steps: Sequence[Step]) -> None:
+        self._plan, self._randomness = plan, randomness
+        self._steps = [step.request for step in steps if step is not Step.SNAPSHOT]
+        self._computing = [step.request for step in steps if step.reply == "upload"]
+
+    def pace(self, round_number: int, attempt: int) -> float:
+        if not self._plan.stragglers:
+            return 1.0
+        coin, share = self._randomness.derive("straggler", round_number, attempt).uniform(2)
+        return float(share) if coin < self._plan.stragglers else 1.0
+
+    def around(
+        self, handle: Callable[[Packet], Packet], partial_work: bool
+    ) -> Callable[[Packet], Packet | None]:
+        """A straggler that may not hand in partial work pays for its update and misses the sum."""
+        if not (self._plan.dropouts or self._plan.stragglers):
+            return handle
+
+        def unreliable(packet: Packet) -> Packet | None:
+            request = wire.Request.FromString(packet.header)
+            step, when = request.WhichOneof("step"), (request.round, request.attempt)
+            coin, place = self._randomness.derive("dropout", *when).uniform(2)
+            if coin < self._plan.dropouts and step == self._steps[int(place * len(self._steps))]:
+                return None
+            reply = handle(packet)
+            late = step in self._computing and not partial_work and self.pace(*when) < 1
+            return None if late else reply
+
+        return unreliable

@@ -1,4 +1,4 @@
-"""Private statistics and model evaluation, with simulated sites."""
+"""Statistics, evaluation and the user's own studies, with simulated sites."""
 
 import logging
 from collections.abc import Mapping
@@ -12,9 +12,25 @@ from veilfed.plan.as_study import model_task
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
-from veilfed.workloads.studies.results import read_results, result_file
+from veilfed.simulation.simulation import simulate
+from veilfed.workloads.study_results import read_results, result_file
 
 log = logging.getLogger(__name__)
+
+
+def run_study(
+    plan: PlanSource,
+    out: Path | str,
+    *,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+) -> dict[str, Any]:
+    """Run the plan's [study] at simulated sites, and return what `read_results` gives."""
+    loaded = load_plan(plan, overrides)
+    if loaded.study is None:
+        raise VeilfedError('The plan has no [study] table. Add one, with name = "module:Class".')
+    return _simulate(loaded, out, seed=seed, data=data)
 
 
 def statistics(
@@ -74,9 +90,9 @@ def evaluate(
 
 def _trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
     agreement = folder.read_agreement()
-    if agreement.plan.counts:
+    if agreement.plan.study_table:
         raise VeilfedError(
-            f"{folder.path} holds counts, not a model. Give the folder of a training run."
+            f"{folder.path} holds a study, not a model. Give the folder of a training run."
         )
     return agreement, result_file(folder)
 
@@ -96,9 +112,5 @@ def _check_same_encoding(task: TaskPlan, trained: TaskPlan) -> None:
 
 
 def _simulate(plan: Plan, out: Path | str, **arguments: Any) -> dict[str, Any]:
-    RunFolder(Path(out)).check_unused()
-    # It brings in torch, so the quick checks come first.
-    from veilfed.simulation.simulation import simulate
-
     simulate(plan, out, **arguments)
-    return read_results(out)
+    return read_results(out, plan)

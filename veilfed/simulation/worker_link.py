@@ -1,81 +1,47 @@
 """A link to simulated sites that live in worker processes."""
 
-import io
-import secrets
-from collections import deque
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from protocol.keys import Identity
 from protocol.link import Packet
 from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.pinned_files import pinned_files
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.federation.outcome import Outcome
-from veilfed.simulation.workers import Message, Part, WorkerLost, Workers, ask, wait_for_workers
+from veilfed.federation.job import job_for
+from veilfed.simulation.sites import handler_for, simulated_site
+from veilfed.simulation.workers import WorkerLost, Workers
+from veilfed.workloads.base import Outcome
 
 # Sites in one call. It bounds the replies held in memory, whatever the cohort's size.
 SITES_A_CALL = 16
 
-Call = Callable[[str, list[str]], Message]
+Stays = dict[str, Any]
 
 
-def pack_records(records: Records) -> bytes:
-    inputs = records.inputs
-    arrays: dict[str, Any] = (
-        {f"x_{k}": v for k, v in inputs.items()} if isinstance(inputs, dict) else {"x": inputs}
-    )
-    if records.persons is not None:
-        arrays["persons"] = records.persons
-    file = io.BytesIO()
-    np.savez(file, targets=records.targets, **arrays)
-    return file.getvalue()
-
-
-def unpack_records(content: Part) -> Records:
-    with np.load(io.BytesIO(content), allow_pickle=False) as file:
-        named = {name[2:]: file[name] for name in file.files if name.startswith("x_")}
-        return Records(named or file["x"], file["targets"], file.get("persons"))
-
-
-class SpreadLink:
+class WorkerLink:
     """Each site stays with one worker, which holds its records, ledger and memory."""
 
     def __init__(
         self, workers: Workers, agreement: Agreement, on_finish: Callable[[str, Outcome], None]
     ) -> None:
-        self._workers, self._agreement, self._on_finish = workers, agreement, on_finish
-        self._key = secrets.token_hex(16)
-        self._busy: set[str] = set()
-        sizes = agreement.roster.sizes
-        self._used = wait_for_workers(workers)[: len(sizes)]
-        self._names, self._threads = frozenset(sizes), ThreadPoolExecutor(len(self._used))
+        sizes, self._on_finish = agreement.roster.sizes, on_finish
+        self._agreement = replace(agreement, folder=agreement.folder.absolute())
+        self._residents = workers.residents(len(sizes))
+        self._names, self._threads = frozenset(sizes), ThreadPoolExecutor(len(self._residents))
         # Dealt by size, so that each worker gets its part of the large sites.
         by_size = sorted(sizes, key=sizes.__getitem__)
-        self._home = {site: self._used[at % len(self._used)] for at, site in enumerate(by_size)}
+        self._home = {site: at % len(self._residents) for at, site in enumerate(by_size)}
 
     def place(self, identities: Mapping[str, Identity], records: Mapping[str, Records]) -> None:
-        agreement, begun = self._agreement, set()
-        whole = {
-            "plan": agreement.plan_json,
-            "roster": agreement.roster.to_json(),
-            "files": dict(agreement.files),
-            "seed": agreement.seed,
-            "folder": str(agreement.folder.absolute()),
-        }
-
-        def host(worker: str, sites: list[str]) -> Message:
-            fields = {"identities": [identities[site].to_json() for site in sites]}
-            first = {} if worker in begun else {"agreement": whole}
-            begun.add(worker)
-            parts = [pack_records(records[site]) for site in sites]
-            return ask(self._workers, worker, "host", {"key": self._key, **fields, **first}, parts)
-
-        for _ in self._on_each_worker(list(records), host):
+        sites = {site: (identities[site].to_json(), records[site]) for site in records}
+        for _ in self._on_each_worker(partial(_host, self._agreement), sites):
             pass
 
     def wait_for(self, enough: Callable[[frozenset[str]], bool], timeout: float) -> frozenset[str]:
@@ -84,52 +50,58 @@ class SpreadLink:
     def exchange(
         self, requests: Mapping[str, Packet], timeout: float
     ) -> Iterator[tuple[str, Packet]]:
-        def deliver(worker: str, sites: list[str]) -> Message:
-            # Sites are mostly sent the same model, which then travels once.
-            payloads = {id(requests[site].payload): requests[site].payload for site in sites}
-            places = {site: list(payloads).index(id(requests[site].payload)) for site in sites}
-            parts = [*(requests[site].header for site in sites), *payloads.values()]
-            return ask(self._workers, worker, "deliver", {"key": self._key, "sites": places}, parts)
-
-        for answer in self._on_each_worker(list(requests), deliver):
-            parts = iter(answer.parts)
-            for site, rounds, has_personal in answer.fields["finished"]:
-                model = np.frombuffer(next(parts), answer.fields["dtype"])
-                personal = np.frombuffer(next(parts), np.float32) if has_personal else None
-                self._on_finish(site, Outcome(rounds, model, personal))
-            for site in answer.fields["answered"]:
-                yield site, Packet(bytes(next(parts)), next(parts))
+        for replies, finished in self._on_each_worker(_deliver, requests):
+            for site, outcome in finished.items():
+                self._on_finish(site, outcome)
+            yield from replies.items()
 
     def close(self) -> None:
-        """Free the sites on workers that outlive this simulation, without waiting for busy ones."""
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in set(self._used) - self._busy:
-            with suppress(VeilfedError):
-                ask(self._workers, worker, "leave", {"key": self._key})
 
-    def _on_each_worker(self, sites: list[str], call: Call) -> Iterator[Message]:
-        queues: dict[str, deque[str]] = {worker: deque() for worker in self._used}
-        for site in sites:
-            queues[self._home[site]].append(site)
-        running: dict[Future[Message], str] = {}
+    def _on_each_worker(
+        self, function: Callable[..., Any], work: Mapping[str, Any]
+    ) -> Iterator[Any]:
+        own = [[s for s in work if self._home[s] == at] for at in range(len(self._residents))]
+        for start in range(0, max(map(len, own)), SITES_A_CALL):
+            calls = [
+                self._threads.submit(
+                    resident, partial(function, {site: work[site] for site in part})
+                )
+                for resident, sites in zip(self._residents, own, strict=True)
+                if (part := sites[start : start + SITES_A_CALL])
+            ]
+            try:
+                yield from (call.result() for call in as_completed(calls))
+            except WorkerLost as error:
+                raise VeilfedError(
+                    f"{error} Its sites went with it. The same seed repeats the simulation."
+                ) from None
 
-        def send(worker: str) -> None:
-            if count := min(SITES_A_CALL, len(queues[worker])):
-                batch = [queues[worker].popleft() for _ in range(count)]
-                self._busy.add(worker)
-                running[self._threads.submit(call, worker, batch)] = worker
 
-        for worker in self._used:
-            send(worker)
-        while running:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                worker = running.pop(future)
-                try:
-                    answer = future.result()
-                except WorkerLost as error:
-                    raise VeilfedError(
-                        f"{error} Its sites went with it. The same seed repeats the simulation."
-                    ) from None
-                self._busy.discard(worker)
-                send(worker)
-                yield answer
+def _host(agreement: Agreement, sites: Mapping[str, tuple[str, Records]], stays: Stays) -> None:
+    if not stays:
+        if pinned_files(agreement.plan) != agreement.files:
+            raise VeilfedError(
+                f"A worker has other files in {agreement.folder} than the plan was run with. "
+                "Put the plan's folder on a file system that all workers share."
+            )
+        # The folder goes when the worker drops this dict.
+        scratch = tempfile.TemporaryDirectory(prefix="veilfed-")
+        stays.update(job=job_for(agreement), scratch=scratch, handlers={}, finished={})
+    for name, (identity, records) in sites.items():
+        on_finish, scratch = partial(stays["finished"].__setitem__, name), stays["scratch"]
+        site = simulated_site(
+            stays["job"], Identity.from_json(identity), records, Path(scratch.name), on_finish
+        )
+        stays["handlers"][name] = handler_for(stays["job"], site)
+
+
+def _deliver(
+    requests: Mapping[str, Packet], stays: Stays
+) -> tuple[dict[str, Packet], dict[str, Outcome]]:
+    replies = {
+        site: Packet(reply.header, bytes(reply.payload))
+        for site, request in requests.items()
+        if (reply := stays["handlers"][site](request)) is not None
+    }
+    return replies, {site: stays["finished"].pop(site) for site in list(stays["finished"])}

@@ -1,165 +1,154 @@
-"""Other processes that do a simulation's work. They are sent JSON and bytes, never objects."""
+"""Other processes that do a simulation's work: loky's on this machine, or a Dask cluster's.
 
-import json
+Both libraries pickle what passes between the user's own processes. No peer or file is read so.
+"""
+
+import logging
 import os
-import struct
-import subprocess
-import sys
+import queue
+import signal
 import tempfile
-import time
-from collections.abc import Sequence
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import IO, Any, Protocol, Self
+from functools import partial
+from typing import Any, Protocol
+
+import psutil
+from loky import BrokenProcessPool, ProcessPoolExecutor, cpu_count
 
 from veilfed import SOFTWARE
-from veilfed.errors import VeilfedError
+from veilfed.errors import VeilfedError, one_kind_of_error
 
 MAX_WORKERS = 1024
-PATIENCE_SECONDS = 120
+# A task that takes its worker down this often is the cause, and counts as failed.
+MAX_LOSSES = 3
+LOST = "A worker ended unexpectedly, perhaps out of memory."
 
-_LENGTH = struct.Struct("<Q")
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_ENVIRONMENT = dict.fromkeys(
+    # The last keeps a user's own dp.py in the working folder off the import path.
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONSAFEPATH"),
+    "1",
+)
+# torch's thread count and generator belong to the process, and a Dask worker may have threads.
+_ONE_AT_A_TIME = threading.Lock()
 
-Part = bytes | memoryview
+Task = Callable[[], Any]
+# Runs a function on one worker, with a dict that stays there. Raises WorkerLost if it is gone.
+Resident = Callable[[Callable[[dict[str, Any]], Any]], Any]
 
 
 class WorkerLost(VeilfedError):
-    """The worker ended before it answered."""
-
-
-@dataclass(frozen=True)
-class Message:
-    fields: dict[str, Any]
-    parts: Sequence[Part] = ()
-
-    def to_bytes(self) -> bytes:
-        head = json.dumps([self.fields, [memoryview(part).nbytes for part in self.parts]]).encode()
-        return b"".join([_LENGTH.pack(len(head)), head, *self.parts])
-
-    @classmethod
-    def from_bytes(cls, raw: bytes) -> Self:
-        start = _LENGTH.size + _LENGTH.unpack_from(raw)[0]
-        fields, sizes = json.loads(raw[_LENGTH.size : start])
-        parts = []
-        for size in sizes:
-            # Copied, since arrays are laid over parts and want them aligned.
-            parts.append(raw[start : start + size])
-            start += size
-        return cls(fields, parts)
+    pass
 
 
 class Workers(Protocol):
-    def present(self) -> list[str]:
-        """The names of the workers there now. One that was lost may return under a new name."""
+    def each(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        """As they finish: a task's place, and its result or its VeilfedError."""
 
-    def call(self, worker: str, request: bytes) -> bytes:
-        """Wait for one worker's answer, or raise WorkerLost. One call a worker at a time."""
+    def residents(self, most: int) -> list[Resident]: ...
 
     def close(self) -> None: ...
 
 
-def open_workers(jobs: int | None, scheduler: str | None) -> Workers:
-    """A Dask scheduler's workers, or else `jobs` local processes (by default one a core)."""
-    if scheduler is None:
-        return LocalWorkers(_cores() if jobs is None else jobs)
-    if jobs is not None:
-        raise VeilfedError("Give jobs or a scheduler, not both: a cluster has its own workers.")
-    from veilfed.simulation.cluster import DaskWorkers
+def guarded(software: str, task: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs on a worker. Whatever goes wrong comes back as a VeilfedError."""
+    import torch
 
-    return DaskWorkers(scheduler)
-
-
-def wait_for_workers(workers: Workers) -> list[str]:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (present := workers.present()):
-        if time.monotonic() > deadline:
-            raise VeilfedError(
-                f"The scheduler has had no workers for {PATIENCE_SECONDS} seconds. Start some, "
-                "and give the same command again."
-            )
-        time.sleep(0.2)
-    return present
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def ask(
-    workers: Workers, worker: str, task: str, fields: dict[str, Any], parts: Sequence[Part] = ()
-) -> Message:
-    """Have a worker do one of `worker_main`'s tasks. An error there is raised here."""
-    request = Message({"task": task, "software": SOFTWARE, **fields}, parts)
-    answer = Message.from_bytes(workers.call(worker, request.to_bytes()))
-    if "error" in answer.fields:
-        raise VeilfedError(answer.fields["error"])
-    return answer
-
-
-def write_frame(pipe: IO[bytes], content: bytes) -> None:
-    pipe.write(_LENGTH.pack(len(content)))
-    pipe.write(content)
-    pipe.flush()
-
-
-def read_frame(pipe: IO[bytes]) -> bytes:
-    head = pipe.read(_LENGTH.size)
-    if len(head) == _LENGTH.size:
-        (size,) = _LENGTH.unpack(head)
-        if len(content := pipe.read(size)) == size:
-            return content
-    raise EOFError
+    if software != SOFTWARE:
+        raise VeilfedError(f"A worker runs {SOFTWARE}, not {software}. Install the same on all.")
+    with _ONE_AT_A_TIME:
+        # Sums then run in one order, so a result does not depend on the machine's cores.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with one_kind_of_error():
+                return task(*arguments)
+        except VeilfedError as error:
+            raise VeilfedError(str(error)) from None
+        except Exception:  # a user's own model or strategy can raise anything
+            raise VeilfedError(traceback.format_exc(limit=-5)) from None
+        finally:
+            torch.set_num_threads(threads)
 
 
 class LocalWorkers:
-    """Fresh interpreters on pipes, each started by its first call and again after a loss.
+    """An executor for each process, so that a loss is known to be one task's."""
 
-    Unlike multiprocessing's, they do not import the caller's script, and they end when it does.
-    """
-
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int | None) -> None:
+        count = cpu_count() if count is None else count
         if not 1 <= count <= MAX_WORKERS:
             raise VeilfedError(f"The number of jobs is {count}. Give 1 to {MAX_WORKERS:,}.")
-        self._names = [f"process {number}" for number in range(1, count + 1)]
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="veilfed-", ignore_cleanup_errors=True)
+        self._executors: dict[int, ProcessPoolExecutor] = {}
+        self._count, self._lock = count, threading.Lock()
 
-    def present(self) -> list[str]:
-        return self._names
+    def each(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for worker in range(self._count):
+            free.put(worker)
 
-    def call(self, worker: str, request: bytes) -> bytes:
-        if worker not in self._names:
-            raise WorkerLost("The workers were stopped.")
-        if worker not in self._processes:
-            self._processes[worker] = subprocess.Popen(
-                # -P keeps a user's own dp.py in the working folder off the import path.
-                [sys.executable, "-P", "-m", "veilfed.simulation.worker_main"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | _ONE_THREAD | {"TMPDIR": self._scratch.name},
-            )
-        process = self._processes[worker]
-        assert process.stdin and process.stdout
+        def run(place: int) -> tuple[int, Any]:
+            worker = free.get()
+            try:
+                for _ in range(MAX_LOSSES):
+                    with suppress(WorkerLost):
+                        return place, self._call(worker, tasks[place])
+                return place, WorkerLost(LOST)
+            except VeilfedError as error:
+                return place, error
+            finally:
+                free.put(worker)
+
+        threads = ThreadPoolExecutor(self._count)
         try:
-            write_frame(process.stdin, request)
-            return read_frame(process.stdout)
-        except (EOFError, OSError, ValueError):
-            self._end(worker)
-            raise WorkerLost(
-                f"Worker {worker} ended unexpectedly, perhaps out of memory."
-            ) from None
+            for future in as_completed(threads.submit(run, place) for place in range(len(tasks))):
+                yield future.result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # or Ctrl-C would wait for the rest
+
+    def residents(self, most: int) -> list[Resident]:
+        return [partial(self._call, n, _with_what_stays) for n in range(min(most, self._count))]
 
     def close(self) -> None:
-        self._names = []
-        for worker in list(self._processes):
-            self._end(worker)
+        with self._lock:
+            self._count = 0
+        for executor in list(self._executors.values()):
+            executor.shutdown(kill_workers=True)
         self._scratch.cleanup()
 
-    def _end(self, worker: str) -> None:
-        if process := self._processes.pop(worker, None):
-            # Leaving the block closes the pipes and waits.
-            with suppress(OSError), process:
-                process.kill()
+    def _call(self, worker: int, *task: Any) -> Any:
+        with self._lock:
+            if worker >= self._count:
+                raise VeilfedError("The workers were stopped.")
+            if worker not in self._executors:
+                settings = _ENVIRONMENT | {"TMPDIR": self._scratch.name}
+                self._executors[worker] = ProcessPoolExecutor(1, initializer=_start, env=settings)
+            future = self._executors[worker].submit(guarded, SOFTWARE, *task)
+        try:
+            return future.result()
+        except BrokenProcessPool:
+            self._executors.pop(worker).shutdown()
+            raise WorkerLost(LOST) from None
+
+
+_stays: dict[str, Any] = {}
+
+
+def _with_what_stays(function: Callable[[dict[str, Any]], Any]) -> Any:
+    return function(_stays)
+
+
+def _start() -> None:
+    # Ctrl-C, warnings about the data and standard output are the parent's.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.getLogger("veilfed").addHandler(logging.NullHandler())
+    os.dup2(2, 1)
+
+    def end_with(parent: psutil.Process) -> None:
+        parent.wait()
+        os._exit(0)
+
+    threading.Thread(target=end_with, args=[psutil.Process(os.getppid())], daemon=True).start()

@@ -109,7 +109,7 @@ def table_rows(plan: Plan, vary: Choices, baselines: bool) -> list[Row]:
     for baseline in (POOLED, POOLED_PRIVATE, ALONE) if baselines else ():
         alike: dict[str, list[Row]] = {}
         for row in federated:
-            if baseline != POOLED_PRIVATE or (row.plan.privacy.enabled and row.plan.unit != "site"):
+            if baseline != POOLED_PRIVATE or (row.plan.clips_units):
                 alike.setdefault(plan_json(baseline_plan(row.plan, baseline)), []).append(row)
         for first, *others in alike.values():
             shared = {

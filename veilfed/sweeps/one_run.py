@@ -15,16 +15,15 @@ from veilfed.data.records import join_records
 from veilfed.plan.plan import Plan
 from veilfed.simulation.partitions import SimulatedData, split_sites
 from veilfed.simulation.simulation import Simulation
-from veilfed.simulation.workers import Message
+from veilfed.sweeps.grid import Run
 
 
-def run(message: Message) -> Message:
-    """Answers with the figures, and the run folder as a zip file."""
-    asked = message.fields
-    plan = Plan.model_validate(json.loads(asked["plan_json"]) | {"folder": Path(asked["folder"])})
-    data = split_sites(plan, Randomness.seeded(asked["seed"]))
-    if asked["baseline"]:
-        plan, data = _one_site(plan, data, asked["site"])
+def do_run(run: Run, folder: Path) -> tuple[dict[str, Any], bytes]:
+    """The figures, and the run folder as a zip file: a worker may have another disk."""
+    plan = Plan.model_validate(json.loads(run.plan_json) | {"folder": folder})
+    data = split_sites(plan, Randomness.seeded(run.seed))
+    if run.baseline:
+        plan, data = _one_site(plan, data, run.site)
     curve: list[dict[str, float]] = []
 
     def note(entry: Entry) -> None:
@@ -33,13 +32,11 @@ def run(message: Message) -> Message:
 
     packed = io.BytesIO()
     with tempfile.TemporaryDirectory(prefix="veilfed-") as scratch:
-        summary = Simulation(plan, seed=asked["seed"], data=data).run(
-            RunFolder(Path(scratch)), note
-        )
+        summary = Simulation(plan, seed=run.seed, data=data).run(RunFolder(Path(scratch)), note)
         with zipfile.ZipFile(packed, "w") as archive:
             for path in Path(scratch).rglob("*"):
                 archive.write(path, path.relative_to(scratch))
-    return Message({"figures": _figures(summary) | {"curve": curve}}, [packed.getvalue()])
+    return _figures(summary) | {"curve": curve}, packed.getvalue()
 
 
 def _one_site(plan: Plan, data: SimulatedData, site: int | None) -> tuple[Plan, SimulatedData]:

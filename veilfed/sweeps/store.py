@@ -4,10 +4,8 @@ import io
 import logging
 import shutil
 import zipfile
-from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +13,13 @@ from veilfed import SOFTWARE
 from veilfed.agreement.files import read_json, write_json
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
-from veilfed.simulation.workers import (
-    MAX_WORKERS,
-    Message,
-    WorkerLost,
-    Workers,
-    ask,
-    wait_for_workers,
-)
+from veilfed.simulation.workers import Workers
 from veilfed.sweeps.grid import Run
+from veilfed.sweeps.one_run import do_run
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# A run that takes its worker down this often is the cause, and counts as failed.
-MAX_LOSSES = 3
-_LOOK_FOR_WORKERS_SECONDS = 2
 
 OnRun = Callable[[int, int], None]
 """Told how many of a stage's runs are settled, and how many there are."""
@@ -73,41 +62,22 @@ class SweepStore:
 
     def complete(self, runs: Iterable[Run], workers: Workers, on_run: OnRun) -> None:
         wanted = {run.key: run for run in runs}
-        waiting = deque(run for run in wanted.values() if not self._figures_file(run).is_file())
-        running: dict[Future[Message], tuple[str, Run]] = {}
-        losses: Counter[str] = Counter()
-        # Not a `with` block: after Ctrl-C that would wait for the runs under way.
-        threads = ThreadPoolExecutor(MAX_WORKERS)
-        try:
-            while waiting or running:
-                busy = {worker for worker, _ in running.values()}
-                present = workers.present() if running else wait_for_workers(workers)
-                for worker in [name for name in present if name not in busy][: len(waiting)]:
-                    run = waiting.popleft()
-                    fields = asdict(run) | {"folder": str(self._plan_folder.absolute())}
-                    running[threads.submit(ask, workers, worker, "run", fields)] = worker, run
-                for future in wait(running, _LOOK_FOR_WORKERS_SECONDS, FIRST_COMPLETED).done:
-                    _, run = running.pop(future)
-                    error = future.exception()
-                    losses[run.key] += isinstance(error, WorkerLost)
-                    if isinstance(error, WorkerLost) and losses[run.key] < MAX_LOSSES:
-                        waiting.append(run)
-                        continue
-                    if isinstance(error, VeilfedError):
-                        self.errors[run.key] = str(error)
-                    else:
-                        self._keep(run, future.result())
-                    on_run(len(wanted) - len(waiting) - len(running), len(wanted))
-        finally:
-            threads.shutdown(wait=False)
+        waiting = [run for run in wanted.values() if not self._figures_file(run).is_file()]
+        tasks = [partial(do_run, run, self._plan_folder.absolute()) for run in waiting]
+        for done, (place, result) in enumerate(workers.each(tasks), 1):
+            if isinstance(result, VeilfedError):
+                self.errors[waiting[place].key] = str(result)
+            else:
+                self._keep(waiting[place], *result)
+            on_run(len(wanted) - len(waiting) + done, len(wanted))
 
-    def _keep(self, run: Run, answer: Message) -> None:
+    def _keep(self, run: Run, figures: dict[str, Any], packed: bytes) -> None:
         folder = self.path / "runs" / run.key
         # Left by a sweep that was stopped at this very point.
         shutil.rmtree(folder, ignore_errors=True)
-        with zipfile.ZipFile(io.BytesIO(answer.parts[0])) as archive:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             archive.extractall(folder)
-        write_json(self._figures_file(run), {"version": FORMAT_VERSION, **answer.fields["figures"]})
+        write_json(self._figures_file(run), {"version": FORMAT_VERSION, **figures})
 
     def _figures_file(self, run: Run) -> Path:
         return self.path / "runs" / f"{run.key}.json"

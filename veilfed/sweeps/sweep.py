@@ -18,8 +18,9 @@ from veilfed.plan.loading import PlanSource, load_plan, plain
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
 from veilfed.simulation import advice
+from veilfed.simulation.cluster import open_workers
 from veilfed.simulation.partitions import split_sites
-from veilfed.simulation.workers import Workers, open_workers
+from veilfed.simulation.workers import Workers
 from veilfed.sweeps import files
 from veilfed.sweeps.grid import (
     Choices,
@@ -40,7 +41,7 @@ log = logging.getLogger(__name__)
 
 MAX_SIMULATIONS = 100_000
 
-Entry = dict[str, Any]
+Trial = dict[str, Any]
 """What is known of one row under one seed."""
 
 
@@ -84,8 +85,8 @@ def sweep(
 
 
 def _check_request(plan: Plan, vary: Choices, tune: Choices, seeds: int, settings: int) -> None:
-    if plan.counts:
-        raise VeilfedError("A sweep compares trained models. Remove [statistics] or [evaluation].")
+    if plan.study_table:
+        raise VeilfedError("A sweep compares trained models. Remove the plan's study.")
     if not 1 <= seeds <= MAX_SIMULATIONS // settings:
         raise VeilfedError(
             f"{seeds:,} seeds for {settings:,} settings: a sweep takes at least one seed, and at "
@@ -143,7 +144,7 @@ class _Trials:
         self._store, self._workers, self._on_run = store, workers, on_run
         self._rows, self._seeds = list(zip(rows, sites, strict=True)), seeds
 
-    def choose(self, candidates: list[Settings], metric: str) -> list[list[Entry]]:
+    def choose(self, candidates: list[Settings], metric: str) -> list[list[Trial]]:
         """The best candidate, and what each scored on validation records. No test is scored."""
         if len(candidates) == 1:
             return [[{"tuned": candidates[0], "validation": {}}] * len(self._seeds)] * len(
@@ -177,7 +178,7 @@ class _Trials:
             )
         return chosen
 
-    def test(self, chosen: list[list[Entry]]) -> list[list[Entry]]:
+    def test(self, chosen: list[list[Trial]]) -> list[list[Trial]]:
         runs = [
             [runs_of(row, choices[seed]["tuned"], seed, sites) for seed in self._seeds]
             for (row, sites), choices in zip(self._rows, chosen, strict=True)

@@ -1,0 +1,1 @@
+"""What a run asks of the sites, and what it makes of the sums: training, or a study."""

@@ -11,7 +11,8 @@ import safetensors.numpy
 from dp.randomness import KEY_BYTES, Randomness
 from veilfed.agreement.files import read_json, write_atomically, write_json
 from veilfed.errors import VeilfedError
-from veilfed.workloads.training.optimizers import Arrays
+
+Arrays = dict[str, np.ndarray]
 
 FORMAT_VERSION = 1
 _GROUPS = ("strategy", "proposed", "personal", "site")

@@ -1,12 +1,19 @@
-"""How signals become weights and chances of selection. The rules themselves are in `feddaaw`."""
+"""How signed signals become weights and chances of selection. The rules are in `feddaaw`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from dp.ledger import Entry
 from feddaaw import paper, selection, weights
+from feddaaw.checks import check_counts
+from feddaaw.errors import FeddaawError
+from feddaaw.signals import Signal, accuracy_from_counts
 from feddaaw.standing import Standing
+from veilfed.data.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -23,8 +30,7 @@ class BySize:
     """Declared size alone, and an even draw."""
 
     uses_size = True
-    uses_signals = False
-    uses_resources = False
+    signals: tuple[str, ...] = ()  # what a site sends for it, beside its accuracy
 
     def __init__(self, chance: float, rounds: int) -> None:
         self.chance = chance
@@ -51,7 +57,7 @@ class BySize:
 class BySignals(BySize):
     """The default FedDAAW rule."""
 
-    uses_signals = True
+    signals = ("cosine",)
 
     def scores_trained(self, own: Standing) -> bool:
         return weights.scores_trained(own, self.chance)
@@ -87,8 +93,7 @@ class AsInThePaper(BySize):
     """FedDAAW's full form."""
 
     uses_size = False
-    uses_signals = True
-    uses_resources = True
+    signals = ("cosine", "load")
 
     def scores_trained(self, own: Standing) -> bool:
         return True
@@ -99,3 +104,57 @@ class AsInThePaper(BySize):
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
         standings, sizes = [site.standing for site in sites], [site.size for site in sites]
         return paper.probabilities(standings, sizes, [site.resources for site in sites])
+
+
+WEIGHTINGS: dict[str, type[BySize]] = {
+    "size": BySize,
+    "feddaaw": BySignals,
+    "feddaaw-paper": AsInThePaper,
+}
+
+
+def read_signal(signals: Any) -> Signal:
+    """Raises FeddaawError unless `signals` has the form that a site gives them."""
+    if not isinstance(signals, dict):
+        raise FeddaawError("signals must be a table")
+    if signals.get("accuracy") is None:
+        return Signal(cosine=signals.get("cosine"))
+    if signals.get("scored") not in ("received", "trained"):
+        raise FeddaawError('an accuracy must be of the "received" or the "trained" model')
+    check_counts(signals.get("counts"))
+    return Signal(
+        signals["accuracy"],
+        signals.get("deviation", -1),
+        signals.get("doubt", -1),
+        signals["scored"] == "trained",
+        signals.get("cosine"),
+    )
+
+
+def round_results(task: Task, spends: Mapping[str, Entry]) -> dict[str, Any]:
+    total = sum(spend["weight"] for spend in spends.values()) or 1.0
+    return {
+        "weights": {site: spend["weight"] / total for site, spend in spends.items()},
+        "validation_accuracy": _validation_accuracy(task, spends.values()),
+    }
+
+
+def _validation_accuracy(task: Task, spends: Iterable[Entry]) -> float | None:
+    """Noised, and of the model that the round began with; None if no site scored that model.
+
+    The counts are added first: a small site's own accuracy is drawn towards chance by its noise.
+    """
+    scored = [
+        (signals["counts"], release["noise_multiplier"])
+        for spend in spends
+        for release in spend["releases"]
+        if release["records"] == "validation"
+        and (signals := spend["signals"]).get("accuracy") is not None
+        and signals["scored"] == "received"
+        and len(signals["counts"] or ()) == task.group_count
+    ]
+    if not scored:
+        return None
+    counts, noises = zip(*scored, strict=True)
+    accuracy, _, _ = accuracy_from_counts(np.sum(counts, axis=0), math.hypot(*noises), task.chance)
+    return min(max(accuracy, 0.0), 1.0)

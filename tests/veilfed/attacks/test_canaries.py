@@ -46,8 +46,8 @@ def no_clipping(patch):
 def noise_reused_each_round(patch):
     honest, first = Gate.release, {}
 
-    def release(self, randomness, compute):
-        return honest(self, first.setdefault(self, randomness), compute)
+    def release(self, randomness):
+        return honest(self, first.setdefault(self, randomness))
 
     patch(Gate, "release", release)
 
@@ -60,8 +60,8 @@ def noise_reused_each_step(patch):
 def noise_reused_at_each_site(patch):
     honest = Gate.release
 
-    def release(self, randomness, compute):
-        return honest(self, Randomness.seeded(self.entered[0]), compute)
+    def release(self, randomness):
+        return honest(self, Randomness.seeded(self.entered[0]))
 
     patch(Gate, "release", release)
 
@@ -69,6 +69,7 @@ def noise_reused_at_each_site(patch):
 def epsilon_reset_each_round(patch):
     """Noise is calibrated for one round, and the ledger forgets the earlier ones."""
     honest = Terms.epsilon_after
+    patch(Gate, "epsilon_with", lambda self, events: honest(self.terms, STEPS, 0))
     patch(terms, "calibrate", lambda *args: accountant.calibrate(*args[:-1], STEPS))
     patch(Terms, "epsilon_after", lambda self, steps, other: honest(self, min(steps, STEPS), other))
 

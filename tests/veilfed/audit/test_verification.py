@@ -8,6 +8,8 @@ import sys
 
 import dp_accounting
 import pytest
+import torch
+from safetensors.numpy import load_file, save_file
 
 from protocol.link import Packet
 from tests.support.audited import MARKUP, change_lines, plan_with_markup, sign_again
@@ -140,11 +142,15 @@ def extra_release(entries):
         (edit(0, "terms", "train", "sampling_rate", to=0.01), 1, "rate of train"),
         (edit(0, "terms", "validation", to=None), 1, "a validation release"),
         (edit(0, "simulated", to=False), 1, "simulated"),
-        (edit(3, "round", to=1), 4, "entered twice"),
+        (edit(3, "round", to=1), 4, "does not come after"),
         (lambda e: e.pop(1), 2, "attempt of its own"),
         (lambda e: e.pop(0), 1, "comes first"),
         (lambda e: e.append(e[1]), 13, "after the closing"),
-        (extra_release, 13, "past the approved"),
+        (extra_release, 12, "made all"),
+        (edit(2, "left", to=["masked vector", "rows"]), 3, "'rows' left the site"),
+        (edit(1, "cpu", to=0.5), 2, "load left it"),
+        (edit(2, "rows", to=203), 3, "rows is not valid"),
+        (edit(1, "share", to=0.01), 2, "no release with a share"),
         (lambda e: None, 3, "rewritten"),
     ],
 )
@@ -170,6 +176,65 @@ def test_a_coordinator_cannot_sign_other_figures_than_the_sites_did(troubled, ru
     sign_again(run.log, troubled.simulation.coordinator_identity, change)
     (problem,) = audit_folder(run.path).problems
     assert problem.party == "coordinator" and cause in problem.reason
+
+
+def without_attempts(entries):
+    entries[:] = [entry for entry in entries if entry["kind"] != "attempt"]
+
+
+def all_failed(entries):
+    for entry in entries:
+        if entry["kind"] == "attempt":
+            entry.update(outcome="failed", weights={})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (without_attempts, "but shows 0 of 4"),
+        (all_failed, "figures for an attempt that failed"),
+        (lambda entries: entries.insert(2, entries[2]), "each once"),
+        (edit(-1, "rounds", to=10), "after 10 rounds, but shows 4"),
+    ],
+)
+def test_a_coordinator_cannot_sign_other_rounds_than_were_run(troubled, run, change, cause):
+    sign_again(run.log, troubled.simulation.coordinator_identity, change)
+    assert any(cause in problem.reason for problem in audit_folder(run.path).problems)
+
+
+def test_a_run_that_ended_early_cannot_pass_for_finished(tmp_path):
+    federation = Federation(tmp_path, small_plan(privacy__max_releases=1))
+    federation.run()
+    identity = federation.simulation.coordinator_identity
+    sign_again(federation.folder.log, identity, edit(-1, "reason", to="finished"))
+    assert "but shows 1 of 3" in audit_folder(federation.folder.path).problems[0].reason
+
+
+def test_sites_that_were_given_different_models_fail_the_audit(tmp_path):
+    federation = Federation(tmp_path, small_plan(rounds=1, aggregation__protection="none"))
+    federation.run()
+    identity = federation.simulation.identities["s1"]
+    sign_again(federation.folder.ledger("s1"), identity, edit(2, "binding", to="00"))
+    heads = {site: [0, "0" * 64] for site in federation.sites}
+
+    def saw_nothing(entries):
+        for entry in entries:
+            entry.update({"heads": heads} if "heads" in entry else {})
+
+    sign_again(federation.folder.log, federation.simulation.coordinator_identity, saw_nothing)
+    assert "different models" in audit_folder(federation.folder.path).problems[0].reason
+
+
+def test_a_model_file_with_other_trained_values_than_the_sites_signed_fails(tmp_path):
+    federation = Federation(tmp_path, model=torch.nn.Linear(5, 2))
+    federation.run()
+    folder = federation.folder
+    assert audit_folder(folder.path).ok
+    save_file({name: 0 * t + 7 for name, t in load_file(folder.model).items()}, folder.model)
+    identity = federation.simulation.coordinator_identity
+    sign_again(folder.log, identity, edit(-1, "model", to=folder.file_digest()))
+    (problem,) = audit_folder(folder.path).problems
+    assert "does not hold the result that the sites signed" in problem.reason
 
 
 @pytest.mark.parametrize("victims", [["s2"], ["s0", "s1", "s2", "s3"]])
@@ -330,11 +395,11 @@ def test_opacus_agrees_and_would_object(run, monkeypatch):
 def test_markup_and_formulas_stay_text(troubled, run, command):
     hostile = MARKUP + "\x1b[2J\r\n"
     sign_again(
-        run.ledger("s1"), troubled.simulation.identities["s1"], edit(2, "left", to=[hostile])
+        run.ledger("s1"), troubled.simulation.identities["s1"], edit(2, "engine", to=hostile)
     )
     shutil.copy(run.ledger("s0"), run.ledger("[red]x"))
     rows = list(csv.DictReader(io.StringIO(command("audit", run.path, "--csv")[1])))
-    assert [row["left"].strip() for row in rows if "SUM" in row["left"]] == [f"'{MARKUP} [2J"]
+    assert [row["engine"].strip() for row in rows if "SUM" in row["engine"]] == [f"'{MARKUP} [2J"]
     sign_again(run.ledger("s1"), troubled.simulation.identities["s1"], edit(0, "site", to=hostile))
     _, out, err = command("audit", run.path)
     assert "[bold red]x[/]" in err and "[red]x: " in err and "\x1b" not in out + err

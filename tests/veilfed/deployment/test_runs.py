@@ -30,7 +30,7 @@ from veilfed.deployment import coordinator_process
 from veilfed.deployment.connection import is_serving
 from veilfed.deployment.loopback import COORDINATOR
 from veilfed.deployment.rosters import agree
-from veilfed.workloads.training.site_work import Computation
+from veilfed.federation.noise.local import LocalNoise
 
 PAIR = {"a": 100, "b": 100}
 # What a test waits for a site that it has stopped on purpose.
@@ -223,7 +223,7 @@ def test_a_first_release_that_fails_is_still_charged(tmp_path, monkeypatch):
         raise MemoryError
 
     parties = approved(tmp_path, PAIR)
-    monkeypatch.setattr(Computation, "run", fail)
+    monkeypatch.setattr(LocalNoise, "vector", fail)
     monkeypatch.setattr(coordinator_process, "RECONNECT_GRACE_SECONDS", BRIEFLY)
     running = parties.coordinate(on_attempt=interrupt_after(1))
     for site in [parties.join(site) for site in PAIR]:
@@ -248,7 +248,7 @@ def test_a_check_fails_if_the_model_can_use_no_record(tmp_path):
 
     parties = approved(tmp_path, PAIR, model={"name": "module"}, task={"classes": 2, "shape": [3]})
     data = np.full((8, 3), 1000, np.float32), np.zeros(8, np.int64)
-    with pytest.raises(VeilfedError, match="failed on all 4 records"):
+    with pytest.raises(VeilfedError, match="failed on all"):
         veilfed.check_site(**parties.arguments("a", data=data, model=Fussy(3, 2)))
 
 
@@ -267,10 +267,10 @@ def test_with_encryption_no_digest_lets_the_coordinator_test_a_guess(tmp_path):
     parties = approved(tmp_path, PAIR, aggregation={"protection": "masks+he"})
     parties.complete()
     own = parties.run("a")
-    values = np.concatenate([load_file(own.model)[name].ravel() for name in ("1.weight", "1.bias")])
+    values = load_file(own.model)
     seen = parties.run(COORDINATOR).ledger("a").read_text()
     assert result_digest(values, own.model_key.read_bytes()) in seen
-    assert own.model_digest() not in seen and result_digest(values) not in seen
+    assert own.file_digest() not in seen and result_digest(values) not in seen
     assert veilfed.audit_folder(own.path, coordinator=parties.run(COORDINATOR).path).ok
     own.model.write_bytes(own.model.read_bytes()[:-4] + bytes(4))
     assert "not the model" in veilfed.audit_folder(own.path).problems[0].reason

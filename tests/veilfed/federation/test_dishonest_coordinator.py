@@ -8,9 +8,11 @@ import pytest
 from protocol import rounds_pb2 as wire
 from protocol.link import Packet
 from secure_agg import he
-from tests.support.federation import Federation, entries, small_plan
+from tests.support.federation import Federation, entries, first_payload, small_plan
 from tests.support.tampering import Interrupted, answer, changed, run_until, step_of
+from veilfed.federation.noise.local import LocalNoise
 from veilfed.federation.protection import encryption
+from veilfed.workloads.base import Shape
 from veilfed.workloads.training.state import BOUND
 
 SITES = ["s0", "s1", "s2", "s3"]
@@ -80,7 +82,7 @@ def test_forging_a_peers_standing_to_change_a_weight(tmp_path):
 def test_replaying_an_old_round(tmp_path, restart):
     federation, name, _ = stopped_before(tmp_path, "announce", 3)
     site = federation.new_site(name) if restart else federation.sites[name]
-    model = federation.job.site_state.pack(federation.job.first_state())
+    model = first_payload(federation.job)
     old = [request for sender, request, _ in federation.received if sender == name]
     assert len(old) == 10
     for request in old:
@@ -100,11 +102,12 @@ def test_replaying_old_keys_in_a_new_round(tmp_path):
 
 def test_the_binding_differs_between_rounds_attempts_and_runs(tmp_path):
     federation = Federation(tmp_path)
-    job, model = federation.job, b"the same model"
-    first = job.attempt(1, 1, SITES, model).binding
-    others = [job.attempt(2, 1, SITES, model), job.attempt(1, 2, SITES, model)]
-    others.append(Federation(tmp_path / "again").job.attempt(1, 1, SITES, model))
-    assert first not in [attempt.binding for attempt in others]
+
+    def binding(job=federation.job, when=(1, 1), share=None):
+        return job.attempt(when, SITES, b"the same model", Shape(12, share)).binding
+
+    others = [binding(when=(2, 1)), binding(when=(1, 2)), binding(share=0.5)]
+    assert binding() not in [*others, binding(Federation(tmp_path / "again").job)]
 
 
 @pytest.mark.parametrize(
@@ -198,20 +201,21 @@ def test_each_new_attempt_is_paid_for_until_the_site_retires(tmp_path):
 def test_a_site_at_its_cap_refuses_more(tmp_path):
     federation, name, _ = stopped_before(tmp_path, "finish", 1, privacy__max_releases=1)
     request = wire.Request(round=2, attempt=1, announce={"cohort": SITES})
-    model = federation.job.site_state.pack(federation.job.first_state())
+    model = first_payload(federation.job)
     assert_refused(federation.sites[name], Packet(request.SerializeToString(), model), "all 1")
 
 
 @pytest.mark.parametrize("protection", ["masks", "masks+he"])
-def test_a_weight_that_the_signals_do_not_give(tmp_path, monkeypatch, protection):
+def test_a_weight_that_the_signals_do_not_give(tmp_path, protection):
     federation = Federation(tmp_path, small_plan(rounds=1, aggregation__protection=protection))
-    computation = federation.sites["s0"]._computation
-    encode = computation._encode
 
-    def boost(turn, contribution, weight):
-        return encode(turn, contribution, weight + (turn.attempt.number == 1))
+    class Boosting(LocalNoise):
+        def vector(self, work, spend, turn, attempt, weights):
+            vector = super().vector(work, spend, turn, attempt, weights)
+            vector[len(attempt.values_of(vector))] += (turn.site, turn.attempt) == ("s0", 1)
+            return vector
 
-    monkeypatch.setattr(computation, "_encode", boost)
+    federation.job.noise = Boosting(federation.job.workload)
     federation.run()
     first, second = federation.attempts()
     assert "weight total is not the one" in json.dumps(first)
@@ -219,11 +223,10 @@ def test_a_weight_that_the_signals_do_not_give(tmp_path, monkeypatch, protection
 
 
 def test_coarsening_the_grid_does_not_round_shared_noise_away(tmp_path):
-    federation, name, packet = stopped_before(tmp_path, "announce", privacy__noise="shared")
-    job, site = federation.job, federation.sites[name]
-    state = job.site_state.unpack(packet.payload) | {BOUND: np.array([1e20])}
-    assert not answer(site, Packet(packet.header, job.site_state.pack(state))).refusal
-    assert site.gate.terms.train.noise_std >= 8 * site._open.grid.step
+    job = Federation(tmp_path, small_plan(privacy__noise="shared")).job
+    state = job.workload.first_state() | {BOUND: np.array([1e20])}
+    grid = job.noise.grid(job.attempt((1, 1), SITES, b"", job.workload.shape(state)), state)
+    assert job.terms.site("s0").train.noise_std >= 8 * grid.step
 
 
 def test_sealing_a_key_of_its_own_to_a_site(tmp_path):

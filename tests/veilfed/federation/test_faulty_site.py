@@ -17,6 +17,7 @@ SPEND = {"round": 1, "attempt": 1, "epsilon": 1.0, "releases": []}
         ("enter", {"round": 1, "attempt": 2}),
         ("enter", {"round": "1", "attempt": 2}),
         ("padding", {}),
+        ("close", {"reason": "done", "rounds": 1, "records": 203}),
     ],
 )
 def test_a_line_out_of_place_ends_only_that_sites_part(tmp_path, protection, kind, fields):
@@ -24,6 +25,7 @@ def test_a_line_out_of_place_ends_only_that_sites_part(tmp_path, protection, kin
 
     def scribble(site, request, packet, handle):
         if (site, request.WhichOneof("step")) == ("s1", "confirmations"):
+            federation.sites[site].ledger._schema = lambda entry: None
             federation.sites[site].ledger.append(kind, **fields)
         return handle(packet)
 
@@ -36,7 +38,9 @@ def test_a_weight_that_does_not_follow_from_the_signals_is_not_logged(tmp_path):
     federation = Federation(tmp_path, small_plan(rounds=1))
     ledger = federation.sites["s1"].ledger
     append = ledger.append
-    ledger.append = lambda kind, **fields: append(kind, **fields | {"weight": 0.001})
+    ledger.append = lambda kind, **fields: append(
+        kind, **fields | {"weight": 0.001} if kind == "spend" else fields
+    )
     federation.run()
 
     (attempt,) = federation.attempts()
@@ -66,7 +70,7 @@ def test_a_snapshot_under_another_key_is_passed_over(tmp_path):
 
     def lose_the_key(site, request, packet, handle):
         if (site, request.WhichOneof("step"), request.round) == ("s3", "apply", 3):
-            federation.sites[site]._keyring[1].digest = bytes(32)
+            federation.sites[site].parts.protection._keyring.digest = bytes(32)
         return handle(packet)
 
     assert federation.run(lose_the_key)["failed_attempts"] == 0

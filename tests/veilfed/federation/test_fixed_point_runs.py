@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 
 from protocol.roster import Roster
-from tests.support.federation import Federation, site_data, small_plan
+from tests.support.federation import Federation, SpyingNoise, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.vectors import WEIGHT_UNITS
 from veilfed.models.learner import TorchLearner
-from veilfed.workloads.training.site_work import Computation
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Contribution
 
 ROUNDS = 12
 
@@ -20,20 +17,16 @@ def run_with_updates(tmp_path, monkeypatch, scales, **overrides):
 
     Returns the model, which starts at zero, and the sum of the exact weighted means.
     """
-    sent, encode, rng = {}, Computation._encode, np.random.default_rng(0)
-
-    def replace_update(self, turn, contribution, weight):
-        update = scales[turn.attempt.round - 1] * rng.normal(size=contribution.vector.size)
-        sent.setdefault(turn.attempt.round, []).append((update, weight / WEIGHT_UNITS))
-        return encode(self, turn, Contribution(update.astype(np.float32)), weight)
-
-    start = TorchLearner.start
+    rng, start = np.random.default_rng(0), TorchLearner.start
     monkeypatch.setattr(TorchLearner, "start", lambda self: 0 * start(self))
-    monkeypatch.setattr(Computation, "_encode", replace_update)
     plan = small_plan(rounds=len(scales), aggregation__strategy="fedavg", **overrides)
     federation = Federation(tmp_path, plan, site_data(features=50))
+    spy = SpyingNoise(
+        federation.job, lambda turn, own: scales[turn.round - 1] * rng.normal(size=own.size)
+    )
     federation.run()
-    exact = sum(sum(u * w for u, w in each) / sum(w for _, w in each) for each in sent.values())
+    rounds = [[each for each in spy.sent if each.round == n + 1] for n in range(len(scales))]
+    exact = sum(np.average([s.update for s in r], 0, [s.weight for s in r]) for r in rounds)
     return federation, np.linalg.norm(federation.model() - exact) / np.linalg.norm(exact)
 
 

@@ -53,10 +53,10 @@ def test_a_run_survives_fuzzed_packets(tmp_path, protection, direction):
     assert reasons
     # Only its recipient can tell that a box of shares is damaged, and has to leave the attempt.
     assert all(site == "s1" or "shares from s1 do not open" in why for site, why in reasons)
-    final = federation.simulation._final
+    final = federation.simulation.final["model"]
     records = federation.simulation.data.test
-    outputs = federation.job.learner.outputs(final, records)
-    assert federation.job.task.metrics(outputs, records.targets)["accuracy"] > 0.9
+    outputs = federation.job.workload.learner.outputs(final, records)
+    assert federation.job.workload.task.metrics(outputs, records.targets)["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_a_malformed_announcement_is_refused(tmp_path, spoil, reason):
 def test_an_impossible_bound_is_refused(tmp_path, bound):
     federation = Federation(tmp_path)
     name, packet = run_until(federation, "announce")
-    states = federation.job.site_state
-    payload = states.pack(states.unpack(packet.payload) | {BOUND: np.array([bound])})
+    states = federation.job.workload
+    payload = states.pack(states.unpack(packet.payload, whole=False) | {BOUND: np.array([bound])})
     assert "out of range" in answer(federation.sites[name], Packet(packet.header, payload)).refusal
 
 
@@ -130,7 +130,7 @@ def test_a_bad_upload_leaves_the_sum_as_if_it_never_came(tmp_path, protection, s
             return treat(handle(packet)) if uploads else handle(packet)
 
         federation.run(carry)
-        return federation.simulation._final, federation.attempts()[0]
+        return federation.simulation.final["model"], federation.attempts()[0]
 
     (model, attempt), (expected, _) = run("spoiled", spoil), run("lost", lambda reply: None)
     assert reason in attempt["dropped"]["s1"]

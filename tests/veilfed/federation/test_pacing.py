@@ -7,8 +7,8 @@ import pytest
 
 from dp.randomness import Randomness
 from tests.support.federation import Federation, blobs, site_data, small_plan
+from veilfed.agreement.entries import Consent
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.site_ledger import Consent
 from veilfed.data.records import Records
 from veilfed.federation.site.site import Site
 from veilfed.models.learner import TorchLearner
@@ -48,7 +48,7 @@ def answer_times(path, clock, rows_of_persons, **overrides):
         Records(*blobs(len(persons)), persons),
         RunFolder(path / "paced"),
         Randomness.seeded(0),
-        approval=Consent("officer", "A test"),
+        consent=Consent("officer", "A test"),
         on_finish=lambda outcome: None,
         pacer=pacer,
     )

@@ -5,39 +5,25 @@ import pytest
 from opacus.accountants import PRVAccountant
 
 from protocol import rounds_pb2 as wire
-from tests.support.federation import Federation, silence, site_data, small_plan
+from tests.support.federation import Federation, SpyingNoise, silence, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.vectors import WEIGHT_UNITS
-from veilfed.workloads.training.site_work import Computation
-
-
-@pytest.fixture
-def updates(monkeypatch):
-    """Each site's update and weight, as they are before encoding."""
-    seen, encode = {}, Computation._encode
-
-    def spy(self, turn, contribution, weight):
-        seen[self._site] = contribution.vector.astype(np.float64), weight / WEIGHT_UNITS, turn.grid
-        return encode(self, turn, contribution, weight)
-
-    monkeypatch.setattr(Computation, "_encode", spy)
-    return seen
 
 
 @pytest.mark.parametrize(
     "step", [None, "announce", "key_list", "inbox", "survivors", "confirmations"]
 )
-def test_masked_mean_is_the_plain_weighted_mean(tmp_path, updates, step):
+def test_masked_mean_is_the_plain_weighted_mean(tmp_path, step):
     federation = Federation(tmp_path, small_plan(rounds=1))
+    sent = SpyingNoise(federation.job).sent
     federation.run(silence("s1", step))
 
     (attempt,) = federation.attempts()
     uploaded = step in (None, "survivors", "confirmations")
     assert ("s1" in attempt["weights"]) == uploaded
-    total = sum(weight for _, weight, _ in updates.values())
-    mean = sum(update * weight for update, weight, _ in updates.values()) / total
-    stated_error = len(updates) * updates["s0"][2].step / 2 / total
-    moved = federation.model().astype(np.float64) - federation.job.learner.start()
+    total = sum(each.weight for each in sent)
+    mean = sum(each.update * each.weight for each in sent) / total
+    stated_error = len(sent) * sent[0].grid.step / 2 / total
+    moved = federation.model().astype(np.float64) - federation.job.workload.learner.start()
     assert np.abs(mean).max() > 1e4 * stated_error
     assert np.abs(moved - mean).max() <= stated_error + 2e-7
 
@@ -97,7 +83,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
         top_bits = np.frombuffer(packet.payload, "<u4") >> 28
         counts = np.bincount(top_bits, minlength=16)
         assert ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 80
-        assert len(packet.payload) <= 4 * (federation.job.strategy.size + 3)
+        assert len(packet.payload) <= 4 * (federation.job.workload.strategy.size + 3)
     assert uploads == 12
 
 
@@ -132,11 +118,11 @@ def test_noise_in_the_model_is_what_the_ledgers_claim(tmp_path):
     for attempt in federation.attempts():
         for site, weight in attempt["weights"].items():
             train = federation.spends(site)[attempt["round"] - 1]["releases"][0]
-            batch = train["sampling_rate"] * federation.job.sizes[site]
+            batch = train["sampling_rate"] * federation.job.terms.sizes[site]
             variance += (
                 train["steps"] * (weight * 0.5 * train["noise_multiplier"] * 0.7 / batch) ** 2
             )
-    moved = (federation.model() - federation.job.learner.start())[:20_000]
+    moved = (federation.model() - federation.job.workload.learner.start())[:20_000]
     assert moved.std() == pytest.approx(variance**0.5, rel=0.02)
 
 
@@ -213,13 +199,13 @@ def test_a_site_that_was_away_catches_up_under_encryption(tmp_path):
 def test_outside_a_simulation_the_papers_rule_draws_by_measured_resources(tmp_path, monkeypatch):
     monkeypatch.setattr("veilfed.agreement.agreement.Agreement.simulated", False)
     federation = Federation(tmp_path, small_plan(aggregation__strategy="feddaaw-paper"))
-    seen, probabilities = [], federation.job.weighting.probabilities
+    seen, probabilities = [], federation.job.workload.weighting.probabilities
 
     def spy(candidates, round_number):
         seen.append([candidate.resources for candidate in candidates])
         return probabilities(candidates, round_number)
 
-    monkeypatch.setattr(federation.job.weighting, "probabilities", spy)
+    monkeypatch.setattr(federation.job.workload.weighting, "probabilities", spy)
     federation.run()
 
     assert seen[0] == [None] * 4

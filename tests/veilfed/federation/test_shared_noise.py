@@ -6,8 +6,8 @@ import pytest
 from dp.mechanism import Mechanism
 from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed.errors import VeilfedError
-from veilfed.federation.vectors import shared_noise_step
-from veilfed.workloads.training.private_records import Holding
+from veilfed.federation.noise.shared import SharedNoise
+from veilfed.workloads.training.private_records import PrivateRecords
 
 FEATURES = 1500
 SIZES = (500, 500, 500, 500, 500, 10_000, 10_000)
@@ -31,16 +31,16 @@ def test_noise_in_the_sum_is_at_least_the_claim(
     plan = small_plan(rounds=1, task__classes=4, privacy__noise="shared", privacy__clip=CLIP)
     federation = Federation(tmp_path, plan, blank_data)
     job = federation.job
-    assert (job.quorum.min_sites, job.quorum.colluders) == (5, 1)
+    assert (job.terms.quorum.min_sites, job.terms.quorum.colluders) == (5, 1)
     if lowest_weights:
-        monkeypatch.setattr(job.weighting, "quality", lambda *_: 0.1)
-    shares, noisy_sum = [], Holding.noisy_gradient_sum
+        monkeypatch.setattr(job.workload.weighting, "quality", lambda *_: 0.1)
+    shares, noisy_sum = [], PrivateRecords.noisy_gradient_sum
 
     def keep_share(*arguments):
         shares.append(noisy_sum(*arguments))
         return shares[-1]
 
-    monkeypatch.setattr(Holding, "noisy_gradient_sum", keep_share)
+    monkeypatch.setattr(PrivateRecords, "noisy_gradient_sum", keep_share)
     gone = ["s6", "s0"][:dropouts]
     federation.run(
         lambda site, request, packet, handle: (
@@ -48,14 +48,14 @@ def test_noise_in_the_sum_is_at_least_the_claim(
         )
     )
 
-    survivors = [site for site in job.sizes if site not in gone]
+    survivors = [site for site in job.terms.sizes if site not in gone]
     spends = [federation.spends(site)[0] for site in survivors]
     (train,) = {tuple(spend["releases"][0].values()) for spend in spends}
     _, rate, multiplier, _ = train
     divisor = rate * sum(
-        s["quality"] * job.sizes[n] for s, n in zip(spends, survivors, strict=True)
+        s["quality"] * job.terms.sizes[n] for s, n in zip(spends, survivors, strict=True)
     )
-    moved = job.learner.start().astype(np.float64) - federation.model()
+    moved = job.workload.learner.start().astype(np.float64) - federation.model()
     unmasked = (moved / 0.5 * divisor)[: 4 * FEATURES]
     without_colluder = unmasked - shares[0][: 4 * FEATURES]
     claim = multiplier * CLIP
@@ -63,7 +63,7 @@ def test_noise_in_the_sum_is_at_least_the_claim(
         claim * math.sqrt((len(survivors) - 1) / 4), rel=0.03
     )
     assert without_colluder.std() > 0.97 * claim
-    assert claim / 2 / shared_noise_step(job) >= 8
+    assert claim / 2 / job.noise.step(None) >= 8
     assert spends[0]["fallback_epsilon"] > spends[0]["epsilon_guarantee"]
     assert "cosine" not in spends[0]["signals"]
 
@@ -73,7 +73,7 @@ def test_without_noise_the_sum_is_pooled_full_batch_descent(tmp_path, monkeypatc
     import torch
 
     monkeypatch.setattr(Mechanism, "noise_std", property(lambda self: 0.0))
-    monkeypatch.setattr("veilfed.federation.vectors.shared_noise_step", lambda job: 1e-5)
+    monkeypatch.setattr(SharedNoise, "step", lambda self, share: 1e-5)
     momentum = 0.9 if optimizer == "sgd" else 0
     plan = small_plan(
         rounds=5,
@@ -92,7 +92,7 @@ def test_without_noise_the_sum_is_pooled_full_batch_descent(tmp_path, monkeypatc
     federation.run()
 
     x, y = (torch.from_numpy(np.concatenate(part)) for part in zip(*data.values(), strict=True))
-    weights = torch.tensor(federation.job.learner.start(), requires_grad=True)
+    weights = torch.tensor(federation.job.workload.learner.start(), requires_grad=True)
     descent = torch.optim.SGD([weights], 0.1, 0.9) if momentum else torch.optim.Adam([weights], 0.1)
     average = torch.zeros(12)
     for step in range(1, 6):
@@ -146,7 +146,7 @@ def test_noise_on_whole_updates_is_what_the_ledger_claims(tmp_path, noise):
 
     multiplier = federation.spends("s0")[0]["releases"][0]["noise_multiplier"]
     shares = 2 if noise == "shared" else 1
-    moved = federation.model() - federation.job.learner.start()
+    moved = federation.model() - federation.job.workload.learner.start()
     assert moved.std() == pytest.approx(multiplier * 2 * math.sqrt(4 / shares) / 4, rel=0.03)
 
 
@@ -171,7 +171,7 @@ def test_unsound_plans_are_refused(tmp_path, overrides, sites, message):
 
 def test_a_site_whose_training_fails_sends_noise_alone(tmp_path, monkeypatch, caplog):
     federation = Federation(tmp_path, small_plan(rounds=1, privacy__unit="site"))
-    monkeypatch.setattr(federation.job.strategy, "contribute", lambda work: [][1])
+    monkeypatch.setattr(federation.job.workload.strategy, "contribute", lambda work: [][1])
     assert federation.run()["status"] == "finished"
     assert "IndexError" in caplog.text
     assert not any(b"IndexError" in reply.header for _, _, reply in federation.received)

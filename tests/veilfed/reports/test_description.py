@@ -6,15 +6,21 @@ from scipy import stats
 from dp.mechanism import Mechanism
 from dp.terms import Terms
 from tests.support.federation import Federation, site_data, small_plan
-from veilfed.reports.description import describe, terms_in_words, weighting_rule
+from veilfed.agreement.agreement import Agreement
+from veilfed.reports.description import describe
 from veilfed.reports.membership import best_accuracy, most_found, site_guarantees
+from veilfed.simulation.budget import stand_in_roster
 from veilfed.text import rounded_up
+from veilfed.workloads.registry import terms_of
 from veilfed.workloads.training.terms import STRATEGIES
 
 
+def terms_for(plan, sites=4):
+    return terms_of(Agreement.create(plan, stand_in_roster([200] * sites), {}))
+
+
 def said(sites=4, **overrides):
-    plan = small_plan(**overrides)
-    sections = describe(plan, {f"s{n}": 200 for n in range(sites)}, []).sections
+    sections = describe(terms_for(small_plan(**overrides), sites), []).sections
     return {heading: " ".join(sentences) for heading, sentences in sections.items()}
 
 
@@ -44,6 +50,8 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
         ({"aggregation__strategy": "mine:Rule"}, "Who is trusted", "mine:Rule"),
         ({"model__name": "module"}, "Who is trusted", "No digest covers"),
         ({"aggregation__strategy": "feddaaw-paper"}, "What leaves a site", "processor"),
+        ({"study": {"name": "mine:Mean", "queries": 2}}, "What the run does", "up to 2 sums"),
+        ({"study": {"name": "mine:Mean"}}, "Who is trusted", "mine:Mean"),
         ({"statistics": {}}, "What leaves a site", "table of counts"),
     ],
 )
@@ -70,7 +78,7 @@ def test_the_words_name_just_what_the_ledger_says_has_left(tmp_path, monkeypatch
     federation = Federation(tmp_path, small_plan(rounds=1, **overrides), site_data([60] * 3))
     federation.run()
     (spend,) = federation.spends("s0")
-    words = terms_in_words(federation.job.agreement, "s0")
+    words = describe(federation.job.terms, [federation.job.terms.site("s0")])
     for signal in ("accuracy", "cosine"):
         assert (signal in " ".join(words.leaves)) == (signal in spend["left"])
     assert "processor" not in " ".join(words.leaves)
@@ -81,7 +89,9 @@ def test_the_words_name_just_what_the_ledger_says_has_left(tmp_path, monkeypatch
 
 def test_the_rule_read_from_a_plan_is_each_strategys_own():
     for name, strategy in STRATEGIES.items():
-        assert weighting_rule(small_plan(aggregation__strategy=name)) == strategy.weights
+        public = {"aggregation__public_data": "public.csv"} if name == "distillation" else {}
+        terms = terms_for(small_plan(aggregation__strategy=name, **public))
+        assert terms.demand.weighting == strategy.weights
 
 
 def test_epsilon_is_never_shown_as_less_than_it_is():

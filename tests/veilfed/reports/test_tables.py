@@ -5,6 +5,7 @@ from rich.console import Console
 
 from veilfed import audit_folder
 from veilfed.cli import tables as audit_tables
+from veilfed.reports.description import describe_audit
 from veilfed.reports.participation import setbacks_table, weights_table
 from veilfed.reports.tables import TextTable, history_table
 
@@ -42,7 +43,7 @@ def test_the_history_writes_a_policy_as_the_account_command_takes_it(deployment)
 def test_warnings_come_last_on_a_terminal(run, monkeypatch):
     console = Console(file=io.StringIO())
     monkeypatch.setattr(audit_tables, "console", console)
-    audit_tables.print_description(audit_folder(run.path).description)
+    audit_tables.print_description(describe_audit(audit_folder(run.path)))
     assert console.file.getvalue().strip().split("\n\n")[-1].startswith("Warnings")
 
 

@@ -1,7 +1,10 @@
 import importlib
+import os
 import socket
+from contextlib import closing
+from functools import partial
 
-import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -9,11 +12,10 @@ from safetensors.numpy import load_file
 import veilfed
 from tests.support.federation import blobs, site_data, small_plan
 from tests.support.sweeps import InlineWorkers, write_plan
-from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.simulation import cluster, simulation, spread_worker
-from veilfed.simulation import worker_link as spread
-from veilfed.simulation.workers import open_workers
+from veilfed.simulation import cluster, worker_link
+from veilfed.simulation.cluster import open_workers
+from veilfed.simulation.workers import WorkerLost
 from veilfed.sweeps import files
 
 SWEEP = {"vary": {"aggregation.strategy": ["feddaaw", "fedavg"]}, "seeds": 2, "baselines": False}
@@ -70,20 +72,26 @@ def test_a_sweep_is_the_same_on_processes_and_a_cluster_though_each_loses_a_work
     assert undisturbed["failed"] == 0
 
 
-def test_a_cohort_larger_than_one_call_and_the_sites_are_freed(tmp_path, monkeypatch):
-    monkeypatch.setattr(spread, "SITES_A_CALL", 3)
-    monkeypatch.setattr(simulation, "open_workers", lambda *_: InlineWorkers())
+def test_local_workers_give_the_same_run_with_a_cohort_larger_than_one_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker_link, "SITES_A_CALL", 3)
+    before = psutil.Process().children()
     assert simulated(tmp_path / "spread", jobs=1) == simulated(tmp_path / "here")
-    assert not spread_worker._hosted
+    left = set(psutil.Process().children()) - set(before)
+    assert all("resource_tracker" in " ".join(child.cmdline()) for child in left)
 
 
-def test_records_travel_whole():
-    inputs = {"a": np.ones((3, 2), np.uint8), "b": np.arange(3)[:, None]}
-    records = Records(inputs, np.float32([1, 2, 3]), np.array([4, 4, 7]))
-    assert spread.unpack_records(spread.pack_records(records)).digest() == records.digest()
+@pytest.mark.parametrize("local", [True, False])
+def test_a_task_that_always_ends_its_worker_fails_alone(scheduler, local):
+    tasks = [partial(abs, -1), partial(int, "x"), *[partial(os._exit, 1)] * local, partial(abs, -2)]
+    with closing(open_workers(*((1, None) if local else (None, scheduler)))) as workers:
+        found = [result for _, result in sorted(workers.each(tasks), key=lambda done: done[0])]
+        with pytest.raises(WorkerLost):
+            workers.residents(1)[0](partial(eval, "__import__('os')._exit(1)"))
+    assert (found[0], found[-1]) == (1, 2)
+    assert "ValueError" in str(found[1]) and isinstance(found[2], WorkerLost) == local
 
 
-def test_workers_are_sent_no_objects(tmp_path):
+def test_workers_build_their_own_model(tmp_path):
     with pytest.raises(VeilfedError, match=r"model\.factory"):
         simulated(tmp_path / "out", model=torch.nn.Linear(5, 2), jobs=2)
     assert not (tmp_path / "out").exists()

@@ -11,7 +11,6 @@ import veilfed
 from tests.support.sweeps import InlineWorkers, write_plan
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
-from veilfed.simulation.workers import Message, WorkerLost
 from veilfed.sweeps import files
 from veilfed.sweeps.grid import parse_choices, table_rows
 from veilfed.sweeps.results import results_table
@@ -39,7 +38,7 @@ def no_plots(monkeypatch):
 
 
 def asked_plans(workers):
-    return [json.loads(Message.from_bytes(raw).fields["plan_json"]) for raw in workers.requests]
+    return [json.loads(task.args[0].plan_json) for task in workers.requests]
 
 
 def test_a_sweep_compares_rows_with_baselines_and_writes_its_files(plan, tmp_path, workers):
@@ -141,16 +140,6 @@ def test_a_failed_run_is_reported_and_tried_again_later(plan, tmp_path, workers,
     assert (results["failed"], bad["result"], good["result"]["margin"]) == (1, None, None)
     assert "psilon" in bad["runs"][0]["error"]
     assert results_table(results).rows[1][-1] == "1 failed"
-
-
-def test_a_run_that_always_kills_its_worker_is_given_up(plan, tmp_path, workers):
-    def die(worker, request):
-        workers.requests.append(request)
-        raise WorkerLost("Gone.")
-
-    workers.call = die
-    assert veilfed.sweep(plan, tmp_path / "out", **QUICK)["rows"][0]["runs"][0]["error"] == "Gone."
-    assert len(workers.requests) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,39 @@
-"""The sites' shared key, and the snapshots in which the state passes through the coordinator."""
+"""Masks, then encryption under a key that all sites hold and the coordinator does not.
+
+The sites take turns at applying a sum, and the state passes between them as a sealed snapshot.
+"""
 
 import hashlib
 import json
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from dp.ledger import signed_entry
 from protocol import rounds_pb2 as wire
 from protocol.errors import ProtocolError
 from protocol.keys import Identity
-from secure_agg.errors import PeerError
+from secure_agg import he
+from secure_agg.errors import Aborted, PeerError, signature_or
 from secure_agg.he import SharedKey
 from secure_agg.masks import derive_key
+from veilfed.errors import VeilfedError
+from veilfed.federation.attempt import Attempt
 from veilfed.federation.job import Job
-from veilfed.workloads.training.state import State
+from veilfed.federation.members import Conversation
+from veilfed.federation.protection.base import Exchanges, Protection, Stored, Summing
+from veilfed.federation.protection.masks import MaskingSite, Masks, UnmaskingCoordinator
+from veilfed.federation.steps import Message, Payload, Step
+from veilfed.federation.weights import Weights
+from veilfed.workloads.base import Shape, State
 
 DIGEST_BYTES, NONCE_BYTES, TAG_BYTES = 32, 12, 16
+MOST_TRIES = 50
 
 
 class Keyring:
@@ -33,8 +49,8 @@ class Keyring:
 
     @classmethod
     def generate(cls, job: Job, identity: Identity) -> Self:
-        if identity.name != job.key_holder:
-            raise PeerError(f"The plan has {job.key_holder} make the key, not {identity.name}.")
+        if identity.name != _key_holder(job):
+            raise PeerError(f"The plan has {_key_holder(job)} make the key, not {identity.name}.")
         return cls(job, identity, SharedKey.generate().to_bytes())
 
     @classmethod
@@ -57,12 +73,16 @@ class Keyring:
         """It starts with the key's digest, so sites that sign for one snapshot hold one key."""
         nonce = os.urandom(NONCE_BYTES)
         encryptor = Cipher(self._cipher, modes.GCM(nonce)).encryptor()
-        body = encryptor.update(self._job.whole_state.pack(state)) + encryptor.finalize()
+        body = encryptor.update(self._job.workload.pack(state)) + encryptor.finalize()
         snapshot = b"".join([self.digest, nonce, encryptor.tag, body])
         signature = self._identity.sign(_statement(self._job, "snapshot", rounds_done, snapshot))
-        return snapshot, wire.Signature(site=self._identity.name, signature=signature)
+        size, share = self._job.workload.shape(state) or Shape(0)
+        following = wire.Shape(size=size, share=share)
+        return snapshot, wire.Signature(
+            site=self._identity.name, signature=signature, next=following
+        )
 
-    def open(self, snapshot: bytes | memoryview, signed: wire.Signature, rounds_done: int) -> State:
+    def open(self, snapshot: Payload, signed: wire.Signature, rounds_done: int) -> State:
         check_snapshot(self._job, snapshot, signed, rounds_done)
         view, body = memoryview(snapshot), DIGEST_BYTES + NONCE_BYTES + TAG_BYTES
         if view[:DIGEST_BYTES] != self.digest:
@@ -76,23 +96,152 @@ class Keyring:
             plain = decryptor.update(view[body:]) + decryptor.finalize()
         except InvalidTag:
             raise PeerError("The snapshot does not decrypt: it is damaged.") from None
-        return self._job.whole_state.unpack(plain)
+        return self._job.workload.unpack(plain, whole=True)
+
+
+class _Site(MaskingSite):
+    _box: bytes | None = None  # that the keyring came from
+
+    def open(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
+        if self._box != briefing.key.box:
+            self._keyring = Keyring.unseal(self.job, self.identity, briefing.key)
+            self._box, self.digest_key = briefing.key.box, self._keyring.digest_key
+        self._state = self._keyring.open(payload, briefing.snapshot, rounds_done)
+        return self._state
+
+    def entry_fields(self) -> dict[str, str]:
+        return {"key": self._keyring.digest.hex()}
+
+    def make_key(self) -> Message:
+        keyring = Keyring.generate(self.job, self.identity)
+        snapshot, signed = keyring.snapshot(self.job.workload.first_state(), 0)
+        return Message(wire.SharedKey(sealed=keyring.seal_for_all(), snapshot=signed), snapshot)
+
+    def protect(self, vector: np.ndarray) -> None:
+        self._upload = self._keyring.key.encrypt(self.sum.mask(vector), self.sum.session)
+
+    def send(self, attempt: Attempt, weights: Weights) -> Exchanges[None]:
+        """If asked, decrypt the sum, apply it, and give the new state back sealed."""
+        survivors, reveal = yield from self.reveal()
+        asked = yield reveal
+        signed = {}
+        for site in survivors:
+            line, verify = asked.content.spend_lines.get(site, b""), partial(self.job.verify, site)
+            with signature_or(f"{site} sent a vector with no spend for it on its ledger."):
+                signed[site] = weights.signed(site, signed_entry(line, verify))
+        total = self._keyring.key.decrypt(asked.payload, self.sum.session, len(signed))
+        state, _ = self.job.apply_sum(self._state, attempt, signed, total)
+        snapshot, signature = self._keyring.snapshot(state, attempt.round)
+        yield Message(signature, snapshot)
+
+    def forget(self) -> None:
+        super().forget()
+        self._state = {}
+
+
+class _Coordinator(UnmaskingCoordinator):
+    """Holds no key, and so neither a sum nor a result."""
+
+    total = he.EncryptedTotal
+
+    def load(self, stored: Stored) -> None:
+        self._snapshot = stored.get("snapshot", b"")
+        self._key = wire.SharedKey.FromString(stored.get("key", b""))
+
+    def stored(self) -> Stored:
+        return {"snapshot": self._snapshot, "key": self._key.SerializeToString()}
+
+    def set_up(self, talk: Conversation, is_there: Callable[[str], bool]) -> bool:
+        def keep(site: str, made: Message) -> None:
+            for member in self.job.terms.sizes:
+                check_sealed_key(
+                    self.job, member, made.content.sealed.get(member, wire.SealedKey())
+                )
+            check_snapshot(self.job, made.payload, made.content.snapshot, 0)
+            self._key, self._snapshot = made.content, bytes(made.payload)
+
+        if self._snapshot:
+            return False
+        holder = _key_holder(self.job)
+        for _ in range(MOST_TRIES):
+            if not is_there(holder):
+                break
+            if talk.ask([holder], Step.SHARED_KEY, lambda _: wire.Empty(), keep):
+                return True
+        reason = talk.dropped.get(holder, "It is not connected.")
+        raise VeilfedError(f"{holder} did not make the shared key. {reason}")
+
+    def shape(self) -> Shape | None:
+        """On the last site's word. If that is false, every site's binding differs from ours."""
+        if not self._key.snapshot.HasField("next"):  # before round 1, or as 0.1.0 stored it
+            return self.workload.shape(self.workload.first_state())
+        shape = self._key.snapshot.next
+        return Shape(shape.size, shape.share or None) if shape.size else None
+
+    def final(self) -> None:
+        return None
+
+    def payload(self, final: bool = False) -> bytes:
+        return self._snapshot
+
+    def briefing(self, site: str) -> wire.Briefing:
+        return wire.Briefing(key=self._key.sealed[site], snapshot=self._key.snapshot)
+
+    def apply(self, summing: Summing) -> None:
+        """If one site fails at it, the next is asked."""
+        talk, present, number = summing.talk, summing.present, summing.attempt.round
+        request = wire.Apply(spend_lines=summing.spend_lines)
+
+        def keep(site: str, applied: Message) -> None:
+            signed, snapshot = applied
+            check_snapshot(self.job, snapshot, signed, number)
+            if signed.site != site or snapshot[:DIGEST_BYTES] != self._snapshot[:DIGEST_BYTES]:
+                raise PeerError(f"The snapshot from {site} is not its own, or has another key.")
+            self._snapshot = bytes(snapshot)
+            self._key.snapshot.CopyFrom(signed)
+
+        first = number % len(present)
+        for site in present[first:] + present[:first]:
+            if talk.ask([site], Step.SNAPSHOT, lambda _: request, keep, summing.total):
+                return
+        raise Aborted("No site could decrypt and apply the sum.")
+
+
+class Encryption(Protection):
+    name, site_end, coordinator_end = "masks+he", _Site, _Coordinator
+    steps = (*Masks.steps, Step.SNAPSHOT)
+
+    def vector_bytes(self, size: int) -> int:
+        return he.encrypted_bytes(size)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        he.require_tenseal()
+
+    def payload_limit(self) -> int:
+        return 2 * super().payload_limit()  # a ciphertext's length varies
 
 
 def check_sealed_key(job: Job, site: str, sealed: wire.SealedKey) -> None:
-    if not job.verify(job.key_holder, _statement(job, "key", site, sealed.box), sealed.signature):
-        raise PeerError(f"The shared key for {site} is not signed by {job.key_holder}.")
+    with signature_or(f"The shared key for {site} is not signed by {_key_holder(job)}."):
+        job.verify(_key_holder(job), _statement(job, "key", site, sealed.box), sealed.signature)
 
 
-def check_snapshot(
-    job: Job, snapshot: bytes | memoryview, signed: wire.Signature, rounds_done: int
-) -> None:
-    expected = DIGEST_BYTES + NONCE_BYTES + TAG_BYTES + job.whole_state.bytes
-    statement = _statement(job, "snapshot", rounds_done, snapshot)
-    if len(snapshot) != expected or not job.verify(signed.site, statement, signed.signature):
-        raise PeerError(f"No site signed this snapshot as the state after round {rounds_done}.")
+def check_snapshot(job: Job, snapshot: Payload, signed: wire.Signature, rounds_done: int) -> None:
+    with signature_or(f"No site signed this snapshot as the state after round {rounds_done}."):
+        job.verify(
+            signed.site, _statement(job, "snapshot", rounds_done, snapshot), signed.signature
+        )
+    size = len(snapshot) - DIGEST_BYTES - NONCE_BYTES - TAG_BYTES
+    fits = 0 < size <= job.workload.most_bytes and signed.next.size <= job.workload.most_values
+    if not (fits and 0 <= signed.next.share <= 1):
+        raise PeerError(f"The snapshot that {signed.site} signed does not fit this run.")
 
 
-def _statement(job: Job, kind: str, subject: str | int, content: bytes | memoryview) -> bytes:
+def _key_holder(job: Job) -> str:
+    return job.plan.aggregation.key_holder or next(iter(job.terms.sizes))
+
+
+def _statement(job: Job, kind: str, subject: str | int, content: Payload) -> bytes:
     parts = [kind, job.agreement.digest, subject, hashlib.sha256(content).hexdigest()]
     return b"veilfed encryption\0" + json.dumps(parts).encode()

@@ -1,122 +1,85 @@
-"""The coordinator's side of one sum: masked, or in the clear for a baseline."""
+"""Pairwise masks, which cancel only in the sum. The two state machines are in `secure_agg`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from protocol import rounds_pb2 as wire
+from dp.randomness import Randomness
 from secure_agg.coordinator import CoordinatorSum
-from secure_agg.errors import Aborted, PeerError
-from secure_agg.he import EncryptedTotal
-from secure_agg.messages_pb2 import Keys
-from veilfed.federation.job import Attempt, Job
-from veilfed.federation.members import Conversation, Member, Payload, Receiver
-from veilfed.federation.vectors import WEIGHT_UNITS, VectorFormat
+from secure_agg.session import Session
+from secure_agg.site import SiteSum
+from secure_agg.total import PlainTotal, Total
+from veilfed.federation.attempt import Attempt
+from veilfed.federation.job import Job
+from veilfed.federation.protection.base import (
+    CoordinatorEnd,
+    Exchanges,
+    Notes,
+    Protection,
+    SiteEnd,
+    Summing,
+)
+from veilfed.federation.steps import Message, Step
 from veilfed.federation.weights import Weights
-from veilfed.workloads.training.signals import to_note
-
-# Sends the announcement, given the kind of answer and what to do with each.
-Announce = Callable[[str, Receiver], list[str]]
 
 
-@dataclass(frozen=True)
-class Collected:
-    total: Any  # a vector in the ring, or its ciphertext
-    notes: Mapping[str, bytes]
-    survivors: list[str]
-    spend_lines: Mapping[str, bytes]
-    present: list[str]  # the survivors that answered to the end
+class MaskingSite(SiteEnd):
+    def prepare(self, attempt: Attempt, note: bytes) -> Exchanges[Notes]:
+        identity, session = self.identity, _session(self.job, attempt)
+        secrets = Randomness.system().bytes
+        self.sum = own = SiteSum(identity.name, session, identity.sign, self.job.verify, secrets)
+        key_list = yield Message(own.advertise(note))
+        inbox = yield Message(own.share(key_list.content))
+        own.accept(inbox.content)
+        return own.notes
+
+    def protect(self, vector: np.ndarray) -> None:
+        super().protect(self.sum.mask(vector))
+
+    def send(self, attempt: Attempt, weights: Weights) -> Exchanges[None]:
+        _, last = yield from self.reveal()
+        yield last
+
+    def reveal(self) -> Exchanges[tuple[list[str], Message]]:
+        """Returns the survivors, and the last reply of the sum."""
+        survivors = yield self._take_upload()
+        confirmations = yield Message(self.sum.confirm(survivors.content))
+        return list(survivors.content.names), Message(self.sum.reveal(confirmations.content))
+
+    def forget(self) -> None:
+        super().forget()
+        vars(self).pop("sum", None)
 
 
-def collect(
-    job: Job,
-    attempt: Attempt,
-    members: Mapping[str, Member],
-    talk: Conversation,
-    announce: Announce,
-) -> Collected:
-    """Raises Aborted if too few sites stay."""
-    collector = _Collector(job, attempt, members, talk)
-    return collector.masked(announce) if job.masked else collector.unmasked(announce)
+class UnmaskingCoordinator(CoordinatorEnd):
+    total: Callable[[Session], Total] = PlainTotal
+
+    def collect(self, summing: Summing) -> None:
+        session = _session(self.job, summing.attempt)
+        masked = CoordinatorSum(session, self.job.verify, self.total(session))
+
+        def ask(sites: Iterable[str], step: Step, message: Any, add: Any) -> list[str]:
+            return summing.talk.ask(sites, step, lambda _: message, lambda s, m: add(s, m.content))
+
+        def add_keys(site: str, keys: Message) -> None:
+            summing.check_note(site, keys.content.note)
+            masked.add_keys(site, keys.content)
+
+        sites = summing.announce(Step.KEYS, add_keys)
+        sites = ask(sites, Step.SHARES, masked.key_list(), masked.add_shares)
+        weights = Weights(self.workload, summing.attempt, masked.notes)
+        summing.take_vectors(sites, Step.MASKED_VECTOR, masked.inbox, weights, masked.add_input)
+        sites = ask(summing.weights, Step.CONFIRMATION, masked.survivors(), masked.add_confirmation)
+        summing.present = ask(sites, Step.REVEAL, masked.confirmations(), masked.add_reveal)
+        summing.total = masked.unmask()
 
 
-@dataclass(frozen=True)
-class _Collector:
-    job: Job
-    attempt: Attempt
-    members: Mapping[str, Member]
-    talk: Conversation
-    spend_lines: dict[str, bytes] = field(default_factory=dict)
-
-    def masked(self, announce: Announce) -> Collected:
-        session, ask = VectorFormat(self.job, self.attempt).session(), self.talk.ask
-        total = EncryptedTotal(session) if self.job.encrypted else None
-        summing = CoordinatorSum(session, self.job.verify, total)
-
-        def add_keys(site: str, keys: Keys, _: Payload) -> None:
-            self._check_note(site, keys.note)
-            summing.add_keys(site, keys)
-
-        def add_input(site: str, _: object, vector: Payload) -> None:
-            self._check_spend(site, weights)
-            summing.add_input(site, vector)
-
-        sites = announce("keys", add_keys)
-        key_list, weights = summing.key_list(), Weights(self.job, self.attempt, summing.notes)
-        sites = ask(sites, "key_list", lambda _: key_list, "shares", _header(summing.add_shares))
-        ask(sites, "inbox", summing.inbox, "upload", add_input)
-        survivors = summing.survivors()
-        add_confirmation = _header(summing.add_confirmation)
-        sites = ask(
-            survivors.names, "survivors", lambda _: survivors, "confirmation", add_confirmation
-        )
-        quorum = summing.confirmations()
-        sites = ask(sites, "confirmations", lambda _: quorum, "reveal", _header(summing.add_reveal))
-        names = list(survivors.names)
-        return Collected(summing.unmask(), summing.notes, names, self.spend_lines, sites)
-
-    def unmasked(self, announce: Announce) -> Collected:
-        vectors, notes = VectorFormat(self.job, self.attempt), {}
-        total = np.zeros(vectors.size, vectors.ring)
-
-        def add_note(site: str, note: bytes, _: Payload) -> None:
-            self._check_note(site, note)
-            notes[site] = note
-
-        def add_input(site: str, _: object, vector: Payload) -> None:
-            self._check_spend(site, weights)
-            if memoryview(vector).nbytes != total.nbytes:
-                raise PeerError(f"The vector of {site} does not have {total.nbytes:,} bytes.")
-            np.add(total, np.frombuffer(vector, total.dtype), out=total)
-
-        sites = self._enough(announce("note", add_note))
-        message, weights = wire.Notes(notes=notes), Weights(self.job, self.attempt, notes)
-        sites = self._enough(self.talk.ask(sites, "notes", lambda _: message, "upload", add_input))
-        return Collected(total, notes, sites, self.spend_lines, sites)
-
-    def _enough(self, sites: list[str]) -> list[str]:
-        if len(sites) < self.job.quorum.min_sites:
-            raise Aborted(
-                f"Only {len(sites)} sites answered, of {self.job.quorum.min_sites} needed."
-            )
-        return sites
-
-    def _check_note(self, site: str, note: bytes) -> None:
-        if note != to_note(self.members[site].standing):
-            raise PeerError(f"The standing of {site} does not follow from its ledger.")
-
-    def _check_spend(self, site: str, weights: Weights) -> None:
-        spend = self.members[site].spend
-        if spend.get("binding") != self.attempt.binding.hex() or "signals" not in spend:
-            raise PeerError(f"{site} sent a vector with no spend for it on its ledger.")
-        quality = weights.quality(site, spend["signals"])
-        derived = quality, weights.units(site, quality) / WEIGHT_UNITS
-        if (spend.get("quality"), spend.get("weight")) != derived:
-            raise PeerError(f"The weight on the ledger of {site} does not follow from its signals.")
-        self.spend_lines[site] = self.members[site].ledger.last_line
+class Masks(Protection):
+    name, site_end, coordinator_end = "masks", MaskingSite, UnmaskingCoordinator
+    steps = (Step.KEYS, Step.SHARES, Step.MASKED_VECTOR, Step.CONFIRMATION, Step.REVEAL)
 
 
-def _header(add: Callable[[str, Any], None]) -> Receiver:
-    return lambda site, message, _: add(site, message)
+def _session(job: Job, attempt: Attempt) -> Session:
+    least, colluders = job.terms.quorum.min_sites, job.terms.quorum.colluders
+    return Session(attempt.binding, attempt.cohort, least, colluders, attempt.size, attempt.ring)

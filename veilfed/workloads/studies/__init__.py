@@ -1,1 +1,1 @@
-"""Private statistics and model evaluation, as one masked sum of counts."""
+"""Questions other than training. One file a study."""

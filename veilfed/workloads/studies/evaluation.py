@@ -1,23 +1,22 @@
-"""A model's accuracy, AUC and calibration, or its errors, overall and by subgroup.
-
-These tallies read records whose inputs are the model's `outputs` and each row's `group`.
-"""
+"""A model's accuracy, AUC and calibration, or its errors, overall and by subgroup."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
-from veilfed.data.records import Records
+from veilfed.data.records import Inputs, Records
 from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, task_for
-from veilfed.plan.studies import EvaluationPlan
-from veilfed.plan.task import TaskPlan
+from veilfed.plan.as_study import model_task
+from veilfed.plan.plan import Plan
+from veilfed.workloads.studies.columns import readable_columns
 from veilfed.workloads.studies.intervals import (
     LEAST_COUNT,
+    CellNoise,
     Interval,
-    Noise,
     estimate,
     is_clear,
     ratio,
@@ -28,18 +27,44 @@ from veilfed.workloads.studies.tally import Cells, Entries, Tally
 class _ByGroup(Tally):
     """Every table's first axis is the subgroup, so subgroups cost no extra privacy."""
 
-    def __init__(self, task: TaskPlan, asked: EvaluationPlan, tables: list[Cells]) -> None:
+    def __init__(self, plan: Plan, tables: list[Cells]) -> None:
+        assert plan.evaluation
+        task, asked = plan.task, plan.evaluation
         self._by = asked.by
         # None stands for the rows in which the column is missing, or without `by`, for all.
         self._groups = [*(task.columns[asked.by].categories or []), None] if asked.by else [None]
-        super().__init__([Cells((len(self._groups), *t.shape), t.bound) for t in tables])
+        super().__init__(plan, [Cells((len(self._groups), *t.shape), t.bound) for t in tables])
+
+    def features(self, deployed: bool) -> Callable[[Records], Records]:
+        """The model's outputs and each row's subgroup. Of all studies, only this needs torch."""
+        from veilfed.models.learner import TorchLearner
+
+        plan, task = self.plan, model_task(self.plan)
+        # No gradient is taken, so the checks that private training needs can be left out.
+        scored = plan.with_values("privacy", enabled=False).with_values("training", engine="tuned")
+        scored = scored.model_copy(update={"task": task})
+        model = TorchLearner(scored, 0, rows_a_round=0 if deployed else None)
+        self.notes = model.notes
+
+        def features(records: Records) -> Records:
+            if not len(records):
+                return records
+            group, inputs = np.zeros(len(records), int), records.inputs
+            if self._by:
+                group = readable_columns(plan.task)[self._by].read(records)
+            if self._by and self._by not in task.columns:
+                inputs = _without_last_features(inputs, plan.task.columns[self._by].width)
+            outputs = model.outputs(model.start(), model.prepare(replace(records, inputs=inputs)))
+            return replace(records, inputs={"outputs": outputs, "group": group})
+
+        return features
 
     @abstractmethod
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         """What the rows add to their own subgroup's tables."""
 
     @abstractmethod
-    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         """The estimates from one subgroup's tables."""
 
     def entries(self, records: Records) -> Iterator[Entries]:
@@ -49,7 +74,7 @@ class _ByGroup(Tally):
         for table, (cells, amounts) in zip(self.tables, entries, strict=True):
             yield inputs["group"] * (table.size // len(self._groups)) + cells, amounts
 
-    def summarise(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+    def summarise(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         overall = self._metrics([t.sum(axis=0) for t in tables], noise.summed(len(self._groups)))
         groups = [
             {"group": group, **self._metrics([table[at] for table in tables], noise)}
@@ -58,10 +83,12 @@ class _ByGroup(Tally):
         return {"overall": overall, "by": self._by, "groups": groups}
 
 
-class ClassifierTally(_ByGroup):
+class ClassifierEvaluation(_ByGroup):
     """Each class is a yes-or-no outcome with a predicted chance. Two classes are one outcome."""
 
-    def __init__(self, task: TaskPlan, asked: EvaluationPlan) -> None:
+    def __init__(self, plan: Plan) -> None:
+        assert plan.evaluation
+        task, asked = plan.task, plan.evaluation
         self._task, self._multilabel = task_for(task), task.kind == "multilabel"
         self._edges = np.array([0, *asked.edges, 1])
         classes, bins = task.classes or [], len(asked.edges) + 1
@@ -70,7 +97,7 @@ class ClassifierTally(_ByGroup):
         # Rows, and rows right less rows wrong. Then for each outcome: rows by truth and bin, and
         # by bin, how far the chances lie from its middle, in widths of the bin.
         each = [Cells((2, bins)), Cells((bins,), 0.5)]
-        super().__init__(task, asked, [Cells((1,)), Cells((1,)), *each * len(self._outcomes)])
+        super().__init__(plan, [Cells((1,)), Cells((1,)), *each * len(self._outcomes)])
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         if self._multilabel:
@@ -87,7 +114,7 @@ class ClassifierTally(_ByGroup):
             yield truth * len(widths) + bins, 1.0
             yield bins, (chances[outcome] - starts[bins]) / widths[bins] - 0.5
 
-    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         count, margin = (noise.redraw(table)[:, 0] for table in tables[:2])
         metrics: dict[str, Any] = {
             "count": noise.count(count[0]),
@@ -130,20 +157,20 @@ def _auc(histograms: np.ndarray) -> Interval | None:
     return estimate((wins / pairs).mean(axis=1), 0, 1)
 
 
-class RegressorTally(_ByGroup):
+class RegressorEvaluation(_ByGroup):
     """Labels and predictions are clamped to the label's range, which bounds each error."""
 
-    def __init__(self, task: TaskPlan, asked: EvaluationPlan) -> None:
-        assert task.range
-        self._range = task.range[1] - task.range[0]
-        super().__init__(task, asked, [Cells((1,))] * 4)
+    def __init__(self, plan: Plan) -> None:
+        assert plan.task.range
+        self._range = plan.task.range[1] - plan.task.range[0]
+        super().__init__(plan, [Cells((1,))] * 4)
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         errors = (outputs[:, 0].clip(-SPAN, SPAN) - targets.clip(-SPAN, SPAN)) / (2 * SPAN)
         for amounts in np.ones_like(errors), errors**2, np.abs(errors), errors:
             yield 0, amounts
 
-    def _metrics(self, tables: list[np.ndarray], noise: Noise) -> dict[str, Any]:
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         count, squared, absolute, signed = (noise.redraw(table)[:, 0] for table in tables)
         span = self._range
         return {
@@ -152,3 +179,11 @@ class RegressorTally(_ByGroup):
             "mae": ratio(absolute * span, count, 0, span),
             "bias": ratio(signed * span, count, -span, span),
         }
+
+
+def _without_last_features(inputs: Inputs, width: int) -> Inputs:
+    if not isinstance(inputs, dict):
+        return inputs[:, :-width]
+    rest = inputs | {"features": inputs["features"][:, :-width]}
+    rest = {name: array for name, array in rest.items() if array.shape[1]}
+    return rest if len(rest) > 1 else next(iter(rest.values()))

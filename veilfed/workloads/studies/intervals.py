@@ -25,7 +25,7 @@ class Interval(TypedDict):
     high: float
 
 
-class Noise:
+class CellNoise:
     """Independent Gaussian noise of one standard deviation in every cell."""
 
     def __init__(self, deviation: float) -> None:
@@ -33,9 +33,9 @@ class Noise:
         # These draws hide nothing. A fixed seed gives the same intervals on every reading.
         self._generator = np.random.default_rng(0)
 
-    def summed(self, cells: int) -> "Noise":
+    def summed(self, cells: int) -> "CellNoise":
         """The noise in a sum of so many cells."""
-        return Noise(self.deviation * cells**0.5)
+        return CellNoise(self.deviation * cells**0.5)
 
     def count(self, noised: float) -> Interval:
         margin = NormalDist().inv_cdf(1 - _TAIL) * self.deviation

@@ -1,16 +1,19 @@
-"""Tables of counts to which every row adds a bounded amount."""
+"""A study of one query: tables, in each of which a row adds to one cell."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dp.queries import RowVectors
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.workloads.studies.intervals import Noise
+from veilfed.plan.plan import Plan
+from veilfed.workloads.studies.intervals import CONFIDENCE, CellNoise
+from veilfed.workloads.studies.study import OnFailure, Query, Study, Sum
 
 MAX_CELLS = 1_000_000
 
@@ -30,39 +33,45 @@ class Cells:
         return math.prod(self.shape)
 
 
-class Tally(ABC):
-    """A set of tables, end to end in one vector. Privacy rests on `count` and `sensitivity`."""
+class Tally(Study, ABC):
+    """The tables lie end to end in one vector."""
 
-    def __init__(self, tables: list[Cells]) -> None:
-        self.tables = tables
-        self.size = sum(table.size for table in tables)
-        if self.size > MAX_CELLS:
+    def __init__(self, plan: Plan, tables: list[Cells]) -> None:
+        super().__init__(plan)
+        self.tables, self._starts = tables, np.cumsum([0, *(table.size for table in tables)])
+        size = int(self._starts[-1])
+        if size > MAX_CELLS:
             raise VeilfedError(
-                f"These statistics have {self.size:,} cells, and the limit is {MAX_CELLS:,}. "
+                f"These statistics have {size:,} cells, and the limit is {MAX_CELLS:,}. "
                 "Ask for fewer columns, bins or subgroups."
             )
-        # How far one row, or the mean of one person's rows, can move the vector.
-        self.sensitivity = math.hypot(*(table.bound for table in tables))
+        # One cell stays empty: the noise that a seed gives depends on the vector's length.
+        self.query = Query(size + 1, math.hypot(*(table.bound for table in tables)))
 
     @abstractmethod
     def entries(self, records: Records) -> Iterator[Entries]:
         """What the rows add to each table, in the tables' order. No row may depend on another."""
 
     @abstractmethod
-    def summarise(self, tables: list[np.ndarray], noise: Noise) -> Mapping[str, Any]:
+    def summarise(self, tables: list[np.ndarray], noise: CellNoise) -> Mapping[str, Any]:
         """Estimates from the noised tables."""
 
-    def count(self, records: Records) -> np.ndarray:
-        """The exact tables. Each person counts as one, spread evenly over their rows."""
-        owners, rows = records.owners, len(records)
-        mass = np.ones(rows) if owners is None else 1 / np.bincount(owners)[owners]
-        counted = []
-        for table, (cells, amounts) in zip(self.tables, self.entries(records), strict=True):
-            # Bounded here, so that no model output or odd cell can break the sensitivity.
-            amounts = np.clip(np.nan_to_num(amounts), -table.bound, table.bound)
-            counted.append(np.bincount(np.broadcast_to(cells, rows), mass * amounts, table.size))
-        return np.concatenate(counted)
+    def ask(self, sums: Sequence[Sum]) -> Query | None:
+        return None if sums else self.query
 
-    def split(self, vector: np.ndarray) -> list[np.ndarray]:
-        parts = np.split(vector, np.cumsum([table.size for table in self.tables[:-1]], dtype=int))
-        return [part.reshape(table.shape) for part, table in zip(parts, self.tables, strict=True)]
+    def width(self, query: Query) -> int:
+        return len(self.tables)
+
+    def contributions(self, query: Query, records: Records, on_failure: OnFailure) -> RowVectors:
+        amounts = np.empty((len(self.tables), len(records)))
+        cells = np.empty(amounts.shape, np.int64)
+        for at, (cell, amount) in enumerate(self.entries(records)):
+            bound = self.tables[at].bound
+            cells[at], amounts[at] = self._starts[at] + cell, np.clip(amount, -bound, bound)
+        return RowVectors(np.nan_to_num(amounts, copy=False).T, cells.T)
+
+    def result(self, sums: Sequence[Sum]) -> Mapping[str, Any]:
+        parts = zip(np.split(sums[0].values, self._starts[1:]), self.tables, strict=False)
+        tables = [part.reshape(table.shape) for part, table in parts]
+        noise = {"noise_deviation": sums[0].noise, "confidence": CONFIDENCE}
+        return {**noise, **self.summarise(tables, CellNoise(sums[0].noise))}

@@ -1,112 +1,235 @@
-"""Counting behind the Learner interface, so that it takes the same way out as a gradient does."""
+"""Runs a study: its queries are the rounds, and only the gate sees what a row contributes."""
 
-import copy
-from collections.abc import Mapping
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn, Self
 
 import numpy as np
-import safetensors.numpy
 
+from dp.gate import Spend
+from dp.history import ROUNDING
+from dp.queries import RowVectors, bounded_sum, row_masses
+from dp.randomness import NORMAL_BOUND, Randomness
+from secure_agg.errors import PeerError
 from veilfed.agreement.files import write_atomically
-from veilfed.data.records import Inputs, Records
-from veilfed.data.tasks import task_for
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import RunTerms
+from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.models.layout import TensorSlot
-from veilfed.plan.as_study import model_task
+from veilfed.plan.loading import plain
 from veilfed.plan.plan import Plan
-from veilfed.workloads.studies.evaluation import ClassifierTally, RegressorTally
-from veilfed.workloads.studies.statistics import ColumnTally, category_reader
-from veilfed.workloads.studies.tally import Tally
+from veilfed.plan.user_code import describe_failure, load_reference
+from veilfed.workloads.base import Outcome, RoundSum, Shape, SiteWork, State, Turn, Workload
+from veilfed.workloads.pacing import Unpaced
+from veilfed.workloads.site_records import SiteRecords
+from veilfed.workloads.studies.columns import made_up_records
+from veilfed.workloads.studies.evaluation import ClassifierEvaluation, RegressorEvaluation
+from veilfed.workloads.studies.state import (
+    MAX_BYTES,
+    MAX_VALUES,
+    budget_share,
+    open_number,
+    open_query,
+    pack_sums,
+    site_noise,
+    sums_in,
+    unpack_sums,
+    with_query,
+    with_sum,
+)
+from veilfed.workloads.studies.statistics import Statistics
+from veilfed.workloads.studies.study import MAX_SIZE, OnFailure, Query, Study, Sum
+from veilfed.workloads.weighting import BySize
 
-FORMAT = {"veilfed_counts": "1"}
+log = logging.getLogger(__name__)
+
+CHUNK_VALUES = 2**16
+# Room in the fixed-point grid for a site that holds this many times what the largest declared.
+UNDERSTATEMENT = 32
 
 
-def tally_for(plan: Plan) -> Tally:
-    if plan.evaluation:
-        kind = RegressorTally if plan.task.kind == "regression" else ClassifierTally
-        return kind(plan.task, plan.evaluation)
-    assert plan.statistics
-    return ColumnTally(plan.task, plan.statistics)
+def study_for(plan: Plan) -> Study:
+    """For a user's own study, this runs their code."""
+    if plan.study is None:
+        evaluation = RegressorEvaluation if plan.task.range else ClassifierEvaluation
+        return Statistics(plan) if plan.statistics else evaluation(plan)
+    found = load_reference(plan.folder, plan.study.name)
+    if not (isinstance(found, type) and issubclass(found, Study)):
+        raise VeilfedError(f"{plan.study.name} is not a subclass of veilfed.Study.")
+    with users_code(plan, "to start"):
+        return found(plan)
 
 
-class CountingLearner:
-    """Its "model" is the tables in units of their sensitivity, then the number of sites summed."""
+@contextmanager
+def users_code(plan: Plan, when: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if plan.study is None:
+            raise
+        raise VeilfedError(
+            f"The study {plan.study.name!r} fails {when}: {describe_failure(error)}."
+        ) from error
 
-    is_random, engine = False, None
 
-    def __init__(self, plan: Plan, deployed: bool = False) -> None:
-        self._plan, self._tally = plan, tally_for(plan)
-        size = self._tally.size
-        self.layout = (
-            TensorSlot("counts", (size,), 0, size),
-            TensorSlot("sites", (1,), size, size + 1),
+class StudyWorkload(Workload):
+    """Making one tries a user's study from end to end, so that a fault in it costs nothing.
+
+    Rows go to a study object of their own, which is then dropped with all that it has seen.
+    """
+
+    most_values, most_bytes = MAX_SIZE, MAX_BYTES
+
+    def __init__(self, terms: RunTerms, deployed: bool) -> None:
+        super().__init__(terms)
+        self.weighting = BySize(0.5, self.plan.rounds)
+        self._study = study_for(self.plan)
+        self._features = self._study.features(deployed)
+        self.notes = self._study.notes
+        if self.plan.study:
+            self._rehearse()
+
+    def at_site(
+        self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced
+    ) -> SiteWork:
+        example = made_up_records(self.plan.task)
+        held = SiteRecords(self.terms, site, records, example, self._features, coins, fresh, pacer)
+        return _SiteStudy(self.plan, held)
+
+    def first_state(self) -> State:
+        query = self._ask([])
+        assert query
+        return with_query({}, 1, query)
+
+    def shape(self, state: State) -> Shape | None:
+        query = open_query(state)
+        return Shape(query.size, budget_share(self.terms, query)) if query else None
+
+    def bound(self, state: State) -> float:
+        noise = site_noise(self.terms, _asked(state))
+        return UNDERSTATEMENT * max(self.terms.sizes.values()) + NORMAL_BOUND * noise
+
+    def apply(self, state: State, summed: RoundSum) -> State:
+        state = with_sum(
+            state, summed.round, summed.values * _asked(state).bound, len(summed.sites)
         )
-        self.notes: list[str] = []
-        self.has_features = plan.evaluation is not None
-        if plan.evaluation:
-            from veilfed.models.learner import TorchLearner
+        try:
+            with users_code(self.plan, f"after query {summed.round}"):
+                query = self._ask(sums_in(state, self.terms))
+        except VeilfedError as error:  # the sums are paid for, and must not be lost
+            log.warning("%s It ends here.", error)
+            return state
+        return state if query is None else with_query(state, summed.round + 1, query)
 
-            # No gradient is taken, so the checks that private training needs can be left out.
-            evaluated = plan.with_values("privacy", enabled=False)
-            evaluated = evaluated.with_values("training", engine="tuned")
-            evaluated = evaluated.model_copy(update={"task": model_task(plan)})
-            self._model = TorchLearner(evaluated, 0, rows_a_round=0 if deployed else None)
-            self.notes = self._model.notes
+    def for_sites(self, state: State) -> State:
+        prefix = f"{open_number(state)}/"
+        return {key: array for key, array in state.items() if key.startswith(prefix)}
 
-    def copy(self) -> Self:
-        return copy.copy(self)
+    def final(self, state: State) -> State:
+        return state
 
-    def start(self) -> np.ndarray:
-        return np.zeros(self._tally.size + 1, np.float32)
+    def pack(self, state: State) -> bytes:
+        return pack_sums(state)
 
-    def example(self) -> Records:
-        task, shape = self._plan.task, task_for(self._plan.task).input_shape
-        shapes = shape if isinstance(shape, dict) else {"": shape}
-        inputs = {name: np.ones((1, *each), np.float32) for name, each in shapes.items()}
-        targets = np.zeros((1, len(task.classes or [])) if task.kind == "multilabel" else 1, int)
-        return Records(inputs.get("", inputs), targets)
+    def unpack(self, payload: bytes, whole: bool) -> State:
+        if (state := unpack_sums(payload, self.terms, self._study)) is None:
+            raise PeerError("The query or the sums are malformed.")
+        return state
 
-    def sketch(self) -> list[float]:
-        return []
+    def result(self, state: State) -> State:
+        return state
 
-    def prepare(self, records: Records) -> Records:
-        """For an evaluation, replace each row's inputs by the model's outputs and its subgroup."""
-        asked, task = self._plan.evaluation, self._plan.task
-        if asked is None or not len(records):
-            return records
-        group = (
-            category_reader(task, asked.by)(records) if asked.by else np.zeros(len(records), int)
-        )
-        if asked.by and asked.categories:
-            inputs = _without_last_features(records.inputs, task.columns[asked.by].width)
-            records = Records(inputs, records.targets, records.persons)
-        outputs = self._model.outputs(self._model.start(), self._model.prepare(records))
-        return Records({"outputs": outputs, "group": group}, records.targets, records.persons)
+    def result_file(self, folder: RunFolder) -> Path:
+        return folder.sums
 
-    def gradient_sum(
-        self, at: np.ndarray, records: Records, clip: float | None, seed: int
-    ) -> np.ndarray:
-        """One unit moves this by at most 1, which is the clip of every plan that counts."""
-        if clip not in (None, 1.0):
-            raise VeilfedError(f"A plan that counts has privacy.clip = 1, not {clip}.")
-        with np.errstate(all="ignore"):
-            return np.append(self._tally.count(records) / self._tally.sensitivity, 0.0)
+    def save(
+        self, outcome: Outcome, folder: RunFolder, site: str = "", secrets: Path | None = None
+    ) -> None:
+        write_atomically(folder.sums, pack_sums(outcome.state))
+        folder.model.unlink(missing_ok=True)  # the same sums, if 0.1.0 began to hand them out
 
-    def save(self, at: np.ndarray, path: Path, metadata: Mapping[str, str] | None = None) -> None:
-        counts = at[:-1].astype(np.float64) * self._tally.sensitivity
-        tensors = {"counts": counts, "sites": at[-1:].astype(np.int64)}
-        write_atomically(path, safetensors.numpy.save(tensors, FORMAT | dict(metadata or {})))
+    def _ask(self, sums: list[Sum]) -> Query | None:
+        if (query := self._study.ask(sums)) is None and sums:
+            return None
+        if not isinstance(query, Query):
+            raise TypeError(f"`ask` must give a veilfed.Query, not {query!r:.80}")
+        queries = [*(each.query for each in sums), query]
+        if len(queries) > self.plan.rounds:
+            raise ValueError(f"it asks more than study.queries = {self.plan.rounds}. Raise that")
+        if (shares := sum(each.share for each in queries)) > 1 + ROUNDING:
+            raise ValueError(f"the shares of its queries add up to {shares:.6g}, which is over 1")
+        if sum(each.size + each.parameters.size for each in queries) > MAX_VALUES:
+            raise ValueError(f"its sums and parameters have more than {MAX_VALUES:,} values")
+        return query
 
-    def _no_model(self, *arguments: Any) -> NoReturn:
-        raise VeilfedError("A plan with [statistics] or [evaluation] trains no model.")
+    def _rehearse(self) -> None:
+        def stop(error: Exception) -> None:
+            raise error
 
-    outputs = losses = backpropagate = _no_model
+        plan, sizes, sums = self.plan, self.terms.sizes, list[Sum]()
+        present, missing = (made_up_records(plan.task, missing) for missing in (False, True))
+        with users_code(plan, "on made-up rows"), np.errstate(all="ignore"):
+            while (query := self._ask(sums)) is not None:
+                mean = _exact_sum(plan, query, present, stop) * query.bound / len(present)
+                noise = site_noise(self.terms, query) * query.bound * math.sqrt(len(sizes))
+                sums.append(Sum(query, mean * sum(sizes.values()), noise, len(sizes)))
+            json.dumps(plain(self._study.result(sums)))
+        with users_code(plan, "on a made-up row with missing values, which are None"):
+            for each in sums:
+                _exact_sum(plan, each.query, missing, stop)
 
 
-def _without_last_features(inputs: Inputs, width: int) -> Inputs:
-    if not isinstance(inputs, dict):
-        return inputs[:, :-width]
-    rest = inputs | {"features": inputs["features"][:, :-width]}
-    rest = {name: array for name, array in rest.items() if array.shape[1]}
-    return rest if len(rest) > 1 else next(iter(rest.values()))
+class _SiteStudy(SiteWork):
+    def __init__(self, plan: Plan, held: SiteRecords) -> None:
+        self._plan, self._held, self._warned = plan, held, False
+
+    def one_sum(self, spend: Spend, turn: Turn, weight: float) -> np.ndarray:
+        held, query = self._held, _asked(turn.state)
+
+        def made_up(records: Records) -> np.ndarray:
+            noise = Randomness.seeded(0).normal(query.size)
+            return noise + _exact_sum(self._plan, query, records, lambda error: None)
+
+        with held.timed(object(), made_up, held.declared), np.errstate(all="ignore"):
+            records = held.select(held.train)
+            masses = weight * row_masses(records.owners, len(records))
+            chunks = _chunks(self._plan, query, records, self._warn)
+            return spend.query(chunks, masses, query.size, query.bound)
+
+    def trial(self) -> str:
+        query = study_for(self._plan).ask([])
+        assert query
+        _exact_sum(self._plan, query, self._held.select(self._held.train), self._warn)
+        return f"Study: its first query, of {query.size:,} values, ran on a few records"
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "The study failed on a row, which added nothing: %s. This stays at this site, and "
+                "is shown once.",
+                describe_failure(error),
+            )
+
+
+def _asked(state: State) -> Query:
+    query = open_query(state)
+    assert query  # no round starts from a state without a shape
+    return query
+
+
+def _chunks(plan: Plan, query: Query, records: Records, failed: OnFailure) -> Iterator[RowVectors]:
+    study = study_for(plan)
+    rows = max(1, max(CHUNK_VALUES, query.size) // study.width(query))
+    for start in range(0, len(records), rows):
+        yield study.contributions(query, records.select_rows(slice(start, start + rows)), failed)
+
+
+def _exact_sum(plan: Plan, query: Query, records: Records, failed: OnFailure) -> np.ndarray:
+    """Only for made-up rows, and for a trial whose result is dropped."""
+    with np.errstate(all="ignore"):
+        chunks, masses = _chunks(plan, query, records, failed), np.ones(len(records))
+        return bounded_sum(chunks, masses, query.size, query.bound)

@@ -3,8 +3,7 @@
 import numpy as np
 
 from veilfed.plan.settings import TrainingPlan
-
-Arrays = dict[str, np.ndarray]
+from veilfed.workloads.memory import Arrays
 
 ADAM_BETAS = 0.9, 0.999
 ADAM_EPSILON = 1e-8

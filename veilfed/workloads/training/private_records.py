@@ -1,4 +1,4 @@
-"""A site's records. Only this file reads them, and only for the gate or for a personal model."""
+"""All that training computes from a site's records: for the gate, or for a personal model."""
 
 import itertools
 import logging
@@ -9,65 +9,38 @@ import numpy as np
 from dp.gate import Spend
 from dp.mechanism import BoundedSum, Mechanism
 from dp.randomness import Randomness
-from veilfed.agreement.terms import local_steps, sampling_rate
+from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
-from veilfed.federation.job import Job
-from veilfed.workloads.pacing import MadeUp, Unpaced
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.terms import private_steps
+from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.models.learner import TorchLearner
+from veilfed.workloads.site_records import SiteRecords
+from veilfed.workloads.training.terms import local_work
 
 log = logging.getLogger(__name__)
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
 
-class Holding:
-    """`coins` is secret, and the same for the whole run: it picks the validation units.
-
-    `fresh` is secret too, and never repeats. It picks the rows of a person who has too many.
-    """
-
-    def __init__(
-        self,
-        job: Job,
-        site: str,
-        records: Records,
-        learner: Learner,
-        coins: Randomness,
-        fresh: Randomness,
-        pacer: Unpaced,
-    ) -> None:
-        self.learner, self._pacer, self._fresh = learner, pacer, fresh
-        self._task, self._privacy, size = job.task, job.plan.privacy, job.sizes[site]
-        self._most_rows = job.plan.most_rows
-        share = self._privacy.validation_share if job.validates else 0.0
-        self._rate = sampling_rate(job.plan, job.sizes, site)
+class PrivateRecords:
+    def __init__(self, terms: RunTerms, held: SiteRecords, learner: TorchLearner) -> None:
+        self._held, self._learner, self._plan = held, learner, terms.plan
+        self._task = task_for(terms.plan.task)
         # Public, as they come from the declared size.
-        self.expected_batch, self._expected_validation = self._rate * size, share * size
-        self._steps = private_steps(job.plan, local_steps(job.plan, size))
-        self._made_up = made_up = MadeUp(learner.example(), self._most_rows)
-        seconds = 0.0
-        if learner.has_features:
-            seconds = pacer.allowance("features", learner.prepare, size, made_up)
-            self._made_up = MadeUp(learner.prepare(learner.example()), self._most_rows)
-        with pacer.working(seconds):
-            if learner.has_features and self._most_rows:
-                records = self._select(records, np.arange(records.units), coins.derive("rows"))
-            self._records = learner.prepare(records)
-            held_out = coins.uniform(self._records.units) < share
-            self._train, self._validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        self._rate, self.steps = local_work(terms.plan, terms.sizes, held.declared)
+        self.expected_batch = self._rate * held.declared
+        self._expected_validation = terms.demand.validation_share * held.declared
 
     def score_counts(self, spend: Spend, at: np.ndarray) -> np.ndarray:
         def scores(records: Records) -> np.ndarray:
             if not len(records):
                 return np.zeros(0)
             with np.errstate(all="ignore"):
-                return task.score(self.learner.outputs(at, records), records.targets)
+                return task.score(self._learner.outputs(at, records), records.targets)
 
         task = self._task
-        seconds = self._pacer.allowance("scores", scores, self._expected_validation, self._made_up)
-        with self._pacer.working(seconds):
-            records = self._select(self._records, self._validation, self._fresh)
+        with self._held.timed("scores", scores, self._expected_validation):
+            records = self._held.select(self._held.validation)
             return spend.score_counts(
                 scores(records), task.groups(records.targets), records.owners, task.group_count
             )
@@ -75,13 +48,11 @@ class Holding:
     def noisy_gradient_sum(
         self, spend: Spend, at: np.ndarray, seed: int, weight: float = 1.0
     ) -> np.ndarray:
-        """The weight, at most 1, scales the clipped sum and never the noise."""
-        mechanism = spend.terms.train
-        clip = mechanism.sensitivity if spend.terms.private else None
+        clip = spend.mechanism.sensitivity if spend.terms.private else None
         summed = self._gradient_sum(at, clip, seed)
         weighted = summed if weight >= 1 else lambda drawn: weight * summed(drawn)
-        with self._pacer.working(self._step_allowance(clip)):
-            return spend.noisy_sum(len(self._train), weighted, at.size)
+        with self._held.pacer.working(self._step_allowance(clip)):
+            return spend.noisy_sum(len(self._held.train), weighted, at.size)
 
     def private_gradient(self, spend: Spend, seed: int) -> Gradient:
         seeds = itertools.count(seed)
@@ -89,17 +60,16 @@ class Holding:
 
     def private_mean_loss(self, spend: Spend, at: np.ndarray, cap: float) -> float:
         """Costs one step: each unit adds from 0 to the sensitivity."""
-        scale = spend.terms.train.sensitivity / cap
+        scale = spend.mechanism.sensitivity / cap
 
         def capped_sum(records: Records) -> np.ndarray:
-            losses = np.clip(np.nan_to_num(self.learner.losses(at, records), nan=cap), 0, cap)
+            losses = np.clip(np.nan_to_num(self._learner.losses(at, records), nan=cap), 0, cap)
             if records.owners is not None:
                 losses = losses / np.bincount(records.owners)[records.owners]
             return np.array([scale * losses.sum(dtype=np.float64)])
 
-        seconds = self._pacer.allowance("losses", capped_sum, self.expected_batch, self._made_up)
-        with self._pacer.working(seconds):
-            noised = spend.noisy_sum(len(self._train), lambda d: capped_sum(self._drawn(d)), 1)
+        with self._held.timed("losses", capped_sum, self.expected_batch):
+            noised = spend.noisy_sum(len(self._held.train), lambda d: capped_sum(self._drawn(d)), 1)
         return float(noised[0]) / scale / self.expected_batch
 
     def raw_gradient(self, randomness: Randomness, seed: int, clip: float | None) -> Gradient:
@@ -109,15 +79,17 @@ class Holding:
 
         def gradient(at: np.ndarray) -> np.ndarray:
             summed = self._gradient_sum(at, clip, next(seeds))
-            with self._pacer.working(seconds):
-                total = sampler.run(len(self._train), summed, at.size, randomness, randomness)
+            with self._held.pacer.working(seconds):
+                total = sampler.run(len(self._held.train), summed, at.size, randomness, randomness)
             return self._mean(total)
 
         return gradient
 
-    def noisy_update(self, spend: Spend, update: Callable[[], np.ndarray], size: int) -> np.ndarray:
+    def noisy_update(
+        self, spend: Spend, update: Callable[[], np.ndarray], size: int, steps: int
+    ) -> np.ndarray:
         """For a site that is its own unit of privacy. If training fails, its update is zero."""
-        clip = self._privacy.clip
+        clip = self._plan.privacy.clip
 
         def clipped(_: np.ndarray) -> np.ndarray:
             try:
@@ -134,27 +106,32 @@ class Holding:
                 return np.zeros(size)
             return vector * (clip / max(length, clip)) if spend.terms.private else vector
 
-        with self._pacer.working((self._steps + 1) * self._step_allowance(None)):
-            return spend.noisy_sum(min(1, len(self._train)), clipped, size)
+        with self._held.pacer.working((steps + 1) * self._step_allowance(None)):
+            return spend.noisy_sum(min(1, len(self._held.train)), clipped, size)
+
+    def trial(self) -> str:
+        learner, sample = self._learner, self._held.select(self._held.train)
+        learner.gradient_sum(learner.start(), sample, self._plan.privacy.clip, 0)
+        if sample.units and learner.left_out == sample.units:
+            raise VeilfedError(
+                f"The model failed on all {sample.units} records or people that were tried, so "
+                "this site would add only noise. Check the data against the plan and the model."
+            )
+        return f"Model: a trial step over {learner.start().size:,} parameters ran"
 
     def _step_allowance(self, clip: float | None) -> float:
         def step(records: Records) -> np.ndarray:
-            at = self.learner.start()
+            at = self._learner.start()
             noise = Randomness.seeded(0).normal(at.size)
-            return noise + self.learner.gradient_sum(at, records, clip, 0)
+            return noise + self._learner.gradient_sum(at, records, clip, 0)
 
-        return self._pacer.allowance(("step", clip), step, self.expected_batch, self._made_up)
+        return self._held.allowance(("step", clip), step, self.expected_batch)
 
     def _gradient_sum(self, at: np.ndarray, clip: float | None, seed: int) -> BoundedSum:
-        return lambda drawn: self.learner.gradient_sum(at, self._drawn(drawn), clip, seed)
+        return lambda drawn: self._learner.gradient_sum(at, self._drawn(drawn), clip, seed)
 
     def _drawn(self, drawn: np.ndarray) -> Records:
-        return self._select(self._records, self._train[drawn], self._fresh)
-
-    def _select(self, records: Records, units: np.ndarray, randomness: Randomness) -> Records:
-        if self._most_rows is None:
-            return records.select_units(units)
-        return records.select_units(units, self._most_rows, randomness.uniform(len(units)))
+        return self._held.select(self._held.train[drawn])
 
     def _mean(self, total: np.ndarray) -> np.ndarray:
         total /= self.expected_batch

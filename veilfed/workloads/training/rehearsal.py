@@ -4,8 +4,9 @@ import numpy as np
 
 from veilfed.errors import VeilfedError
 from veilfed.plan.user_code import describe_failure
-from veilfed.workloads.training.optimizers import Arrays
-from veilfed.workloads.training.strategies.base import SERVER, Strategy
+from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.strategies.base import SERVER, Strategy, check_size
+from veilfed.workloads.training.terms import counts_steps
 from veilfed.workloads.training.work import Average, Work
 
 
@@ -37,12 +38,8 @@ def rehearse(strategy: Strategy, state: Arrays, steps: int) -> None:
             f"Strategy {plan.aggregation.strategy!r} fails on made-up gradients: "
             f"{describe_failure(error)}."
         ) from error
-    if sent.vector.shape != (strategy.size,):
-        raise VeilfedError(
-            f"The strategy's vector has shape {sent.vector.shape}, but its `shapes` add up to "
-            f"{strategy.size} values."
-        )
-    if asked > allowed and plan.unit != "site":
+    check_size(strategy, sent)
+    if asked > allowed and counts_steps(plan):
         raise VeilfedError(
             f"The strategy asked for more than the {allowed} private steps a round that it "
             f"declared. Set aggregation.private_steps to {asked}."

@@ -5,21 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from secure_agg.errors import PeerError
+from veilfed.workloads.base import State
 from veilfed.workloads.training.strategies.base import SERVER
-
-State = dict[str, np.ndarray]
 
 BOUND = "bound"
 AVERAGE = SERVER + "average"
-
-
-def for_sites(state: Mapping[str, np.ndarray]) -> State:
-    return {key: array for key, array in state.items() if not key.startswith(SERVER)}
-
-
-def final_model(state: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The model to test and hand out: the running average, where the plan keeps one."""
-    return state.get(AVERAGE, state["model"])
 
 
 class StateFormat:
@@ -34,7 +24,7 @@ class StateFormat:
     def pack(self, state: Mapping[str, np.ndarray]) -> bytes:
         return b"".join(np.ascontiguousarray(state[k], dtype).data for k, dtype, _ in self._arrays)
 
-    def unpack(self, payload: bytes | memoryview) -> State:
+    def unpack(self, payload: bytes) -> State:
         """Read-only views of the payload."""
         raw = np.frombuffer(payload, np.uint8)
         if raw.size != self.bytes:

@@ -1,14 +1,12 @@
-"""From the names in a plan to classes, refusing combinations that would be unsound."""
+"""What training asks of each site, and which strategies are sound with the rest of a plan."""
 
+from collections.abc import Mapping
+
+from veilfed.agreement.terms import Demand
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import load_reference
-from veilfed.workloads.training.compressors.base import Compressor
-from veilfed.workloads.training.compressors.low_rank import LowRank
-from veilfed.workloads.training.compressors.sign import SignVote
-from veilfed.workloads.training.compressors.sparse import RandomK, TopK
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.strategies.counting import Counting
 from veilfed.workloads.training.strategies.distillation import Distillation
 from veilfed.workloads.training.strategies.ditto import Ditto
 from veilfed.workloads.training.strategies.feddaaw import FedDaaw, FedDaawPaper
@@ -22,7 +20,7 @@ from veilfed.workloads.training.strategies.pfedme import PFedMe
 from veilfed.workloads.training.strategies.qfedavg import QFedAvg
 from veilfed.workloads.training.strategies.scaffold import Scaffold
 from veilfed.workloads.training.strategies.server_step import ServerStep
-from veilfed.workloads.weighting import AsInThePaper, BySignals, BySize
+from veilfed.workloads.weighting import WEIGHTINGS
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "feddaaw": FedDaaw,
@@ -43,24 +41,13 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fine-tune": FineTune,
     "distillation": Distillation,
 }
-COMPRESSORS: dict[str, type[Compressor]] = {
-    "none": Compressor,
-    "sign": SignVote,
-    "random-k": RandomK,
-    "top-k": TopK,
-    "low-rank": LowRank,
-}
-WEIGHTINGS: dict[str, type[BySize]] = {
-    "size": BySize,
-    "feddaaw": BySignals,
-    "feddaaw-paper": AsInThePaper,
-}
+# Clips nothing, but as with any clip, a record on which the model raises is left out. A crash
+# would tell the others of that record.
+NO_CLIP = 1e12
 
 
 def strategy_class(plan: Plan) -> type[Strategy]:
     """The class that runs the plan's rounds. For a user's own, this runs their code."""
-    if plan.counts:
-        return Counting
     named = _named_class(plan)
     named.read_options(plan)
     objection = named.objection(plan) or _objection(plan, named)
@@ -72,19 +59,51 @@ def strategy_class(plan: Plan) -> type[Strategy]:
     return ServerStep if plan.one_step_rounds else named
 
 
-def private_steps(plan: Plan, local_steps: int) -> int:
-    """The terms follow from the plan's text alone: a user's code runs only after approval."""
-    if plan.aggregation.own_strategy:
-        return plan.aggregation.private_steps or local_steps
-    return strategy_class(plan).private_steps(plan, local_steps)
-
-
-def weighting_class(plan: Plan) -> type[BySize]:
-    """A site that is its own unit of privacy releases no signals, so its weight is fixed."""
+def training_demand(plan: Plan, sizes: Mapping[str, int]) -> Demand:
+    """From the plan's text alone: a user's code runs only after approval."""
+    privacy, aggregation = plan.privacy, plan.aggregation
+    known = None if aggregation.own_strategy else strategy_class(plan)
     if plan.unit == "site":
-        return BySize
-    usual = "size" if plan.aggregation.own_strategy else _named_class(plan).weights
-    return WEIGHTINGS[plan.aggregation.weights or usual]
+        # The coordinator picks the cohort, so the sampling of sites amplifies nothing. One record
+        # can turn a clipped update around, and twice the clip covers any change at all.
+        return Demand(lambda size: (1.0, 1), 2 * privacy.clip, privacy.max_releases)
+    weighting = aggregation.weights or (_named_class(plan).weights if known else "size")
+    signals = WEIGHTINGS[weighting].signals
+    if signals and not privacy.validation_share:
+        raise VeilfedError(
+            "FedDAAW weights sites by their validation accuracy, but privacy.validation_share "
+            'is 0. Raise it, or use strategy = "fedavg".'
+        )
+    if plan.one_step_rounds:  # no site has a model of its own making to compare
+        signals = tuple(signal for signal in signals if signal != "cosine")
+
+    def sums(size: int) -> tuple[float, int]:
+        rate, steps = local_work(plan, sizes, size)
+        if known:
+            return rate, known.private_steps(plan, steps)
+        return rate, aggregation.private_steps or steps
+
+    share = privacy.validation_share
+    return Demand(sums, privacy.clip, privacy.max_releases, share, weighting, signals)
+
+
+def local_work(plan: Plan, sizes: Mapping[str, int], size: int) -> tuple[float, int]:
+    """For a site of this declared size: the chance that a step takes a unit, and the steps."""
+    if plan.one_step_rounds:
+        return plan.training.sampling_rate(sum(sizes.values()) / len(sizes)), 1
+    return plan.training.sampling_rate(size), plan.training.steps_for(size)
+
+
+def weighs_by_size(plan: Plan, uses_size: bool) -> bool:
+    """An undivided sum of gradients carries the site's size, whatever the rule."""
+    return plan.one_step_rounds or (uses_size and plan.unit != "site")
+
+
+def personal_clip(plan: Plan) -> float | None:
+    """Clipping keeps a personal model's steps at the size that the learning rate was chosen for."""
+    if not plan.privacy.enabled:
+        return None
+    return plan.privacy.clip if plan.clips_units else NO_CLIP
 
 
 def _named_class(plan: Plan) -> type[Strategy]:
@@ -109,6 +128,10 @@ def _objection(plan: Plan, named: type[Strategy]) -> str | None:
     if plan.site_models and not issubclass(named, Distillation):
         return 'only "distillation" lets sites have models of their own'
     if plan.unit == "site":
+        if issubclass(named, Scaffold):
+            return 'unit = "site" would clip the controls, and part them from the sites\' own'
+        if issubclass(named, Distillation):
+            return 'outputs are not updates, so unit = "site" does not apply'
         if named.scalars:
             return 'with unit = "site" only the clipped vector may leave, and it sends more'
         if named.personal == "private":
@@ -142,3 +165,8 @@ def _check_one_step(plan: Plan) -> None:
         'With noise = "shared" a round is one step, as later ones would start from an '
         f"under-noised model. {remedy}, and raise rounds."
     )
+
+
+def counts_steps(plan: Plan) -> bool:
+    """Whether the gate counts a strategy's calls. A whole site's update is one, however made."""
+    return plan.unit != "site"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from veilfed.plan.settings import TrainingPlan
-from veilfed.workloads.training.optimizers import Arrays, direction, fresh_slots
+from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.optimizers import direction, fresh_slots
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,6 @@ class Work:
             move = direction(self.training, slots, weights, gradient(weights), step)
             weights -= self.learning_rate * (move if only is None else move * only)
         return weights
-
-
-@dataclass(frozen=True)
-class Contribution:
-    """The vector and scalars are averaged under masks. `trained` only gives the cosine."""
-
-    vector: np.ndarray
-    trained: np.ndarray | None = None
-    scalars: tuple[float, ...] = ()  # not negative; each has its own scale
 
 
 @dataclass(frozen=True)

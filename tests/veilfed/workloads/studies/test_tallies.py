@@ -5,14 +5,15 @@ import pytest
 from scipy.special import expit, softmax
 from sklearn.metrics import roc_auc_score
 
+from dp.queries import bounded_sum, row_masses
 from tests.support.patients import patients, patients_task
 from veilfed.data.loading import load_records
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import load_plan
 from veilfed.plan.studies import PROBABILITY_EDGES
-from veilfed.workloads.studies.intervals import Noise
-from veilfed.workloads.studies.workload import tally_for
+from veilfed.workloads.studies.study import Sum
+from veilfed.workloads.studies.workload import study_for
 
 TABLE = patients()
 CLASSIFIERS = {
@@ -25,7 +26,7 @@ MODELS = CLASSIFIERS | {"regression": ({"kind": "regression", "range": [10, 30]}
 
 def columns_of(table=TABLE, task=None, **asked):
     plan = load_plan({"task": task or patients_task(), "statistics": asked})
-    return tally_for(plan), load_records(table, plan.task)
+    return study_for(plan), load_records(table, plan.task)
 
 
 def scored(kind, count=4000, persons=None):
@@ -41,11 +42,21 @@ def scored(kind, count=4000, persons=None):
     elif kind == "regression":
         targets = outputs[:, 0] + rng.normal(0.2, 0.5, count)
     inputs = {"outputs": outputs, "group": rng.integers(2, size=count)}
-    return tally_for(plan), Records(inputs, targets, persons)
+    return study_for(plan), Records(inputs, targets, persons)
+
+
+def counted(tally, records):
+    query, masses = tally.query, row_masses(records.owners, len(records))
+    vectors = tally.contributions(query, records, None)
+    return query.bound * bounded_sum([vectors], masses, query.size, query.bound)
+
+
+def estimates(tally, counts, deviation):
+    return tally.result([Sum(tally.query, counts, deviation, 1)])
 
 
 def exact(tally, records):
-    return tally.summarise(tally.split(tally.count(records)), Noise(0))
+    return estimates(tally, counted(tally, records).round(9), 0)
 
 
 def values(rows, key="count"):
@@ -57,8 +68,8 @@ def test_columns_match_pandas():
     columns = results["columns"]
     assert results["count"]["value"] == len(TABLE)
     for name in ("smoker", "ward", "ill"):
-        counted = {row["category"]: row["count"]["value"] for row in columns[name]["counts"]}
-        assert counted == TABLE[name].value_counts().to_dict()
+        found = {row["category"]: row["count"]["value"] for row in columns[name]["counts"]}
+        assert found == TABLE[name].value_counts().to_dict()
         assert columns[name]["missing"]["value"] == TABLE[name].isna().sum()
     for name, edges in ("age", np.arange(20, 101, 10)), ("cost", np.logspace(0, 5, 9)):
         column, known = columns[name], TABLE[name].dropna()
@@ -93,7 +104,7 @@ def test_a_log_scale_through_zero_is_read_back():
 
 def test_each_label_of_a_multilabel_task_is_a_column():
     task = {"kind": "multilabel", "classes": ["a", "b"]}
-    tally = tally_for(load_plan({"task": task, "statistics": {}}))
+    tally = study_for(load_plan({"task": task, "statistics": {}}))
     records = Records(np.zeros((3, 2)), np.array([[1, 0], [1, 1], [1, 0]], np.float32))
     columns = exact(tally, records)["columns"]
     assert {name: values(c["counts"]) for name, c in columns.items()} == {"a": [0, 3], "b": [2, 1]}
@@ -142,9 +153,10 @@ def test_regression_errors_are_in_the_labels_units():
 
 
 def largest_move(tally, records):
-    whole, units = tally.count(records), np.arange(records.units)
+    whole, units = counted(tally, records), np.arange(records.units)
     return max(
-        np.linalg.norm(whole - tally.count(records.select_units(units != unit))) for unit in units
+        np.linalg.norm(whole - counted(tally, records.select_units(units != unit)))
+        for unit in units
     )
 
 
@@ -154,7 +166,7 @@ def test_no_unit_moves_the_columns_by_more_than_the_sensitivity(person):
     table.loc[:9, ["age", "cost"]] = 1e30
     table.loc[0, "patient"] = 999
     tally, records = columns_of(table, patients_task(id=person))
-    assert largest_move(tally, records) == pytest.approx(tally.sensitivity)
+    assert largest_move(tally, records) == pytest.approx(tally.query.bound)
 
 
 @pytest.mark.parametrize("persons", [None, np.arange(60) // 7])
@@ -163,15 +175,15 @@ def test_no_unit_moves_an_evaluation_by_more_than_the_sensitivity(kind, persons)
     tally, records = scored(kind, 60, persons)
     records.inputs["outputs"][:12:3, 0] = np.nan, np.inf, -np.inf, 1e30
     with np.errstate(all="ignore"):
-        assert tally.sensitivity / 3 < largest_move(tally, records) <= tally.sensitivity + 1e-9
+        assert tally.query.bound / 3 < largest_move(tally, records) <= tally.query.bound + 1e-9
 
 
 def coverage(tally, records, deviation, picks, trials=150):
-    truth, counts = exact(tally, records), tally.count(records)
+    truth, counts = exact(tally, records), counted(tally, records)
     rng, held = np.random.default_rng(1), np.zeros(len(picks))
     for _ in range(trials):
         noised = counts + rng.normal(0, deviation, counts.size)
-        results = tally.summarise(tally.split(noised), Noise(deviation))
+        results = estimates(tally, noised, deviation)
         held += [p(results)["low"] <= p(truth)["value"] <= p(results)["high"] for p in picks]
     return held / trials
 
@@ -201,7 +213,7 @@ def test_intervals_of_an_evaluation_hold_the_truth_19_times_in_20():
 
 def test_figures_that_the_noise_drowns_are_withheld():
     tally, records = columns_of(patients(30))
-    age = tally.summarise(tally.split(tally.count(records)), Noise(50))["columns"]["age"]
+    age = estimates(tally, counted(tally, records), 50)["columns"]["age"]
     assert age["mean"] is None and age["quantiles"][0]["quantile"] is None
     assert age["missing"] == {"value": 0, "low": 0, "high": pytest.approx(98, abs=0.01)}
 

@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 
 from dp.randomness import Randomness
-from tests.support.federation import Federation, site_data, small_plan
+from tests.support.federation import Federation, SpyingNoise, site_data, small_plan
 from veilfed.plan.settings import AggregationPlan
 from veilfed.workloads.memory import Memory
-from veilfed.workloads.training.site_work import Computation
-from veilfed.workloads.training.terms import COMPRESSORS
+from veilfed.workloads.training.workload import COMPRESSORS
 
 SHAPES = [(12, 3, 5), (12,), (2, 12), ()]
 SIZE = 180 + 12 + 24 + 1
@@ -66,40 +65,30 @@ def test_low_rank_finds_a_matrix_of_that_rank():
     assert packer.size == 2 * (12 + 15) + 12 + 24 + 1
 
 
-@pytest.fixture
-def updates(monkeypatch):
-    seen, encode = [], Computation._encode
-
-    def spy(self, turn, contribution, weight):
-        seen.append(contribution.vector.astype(np.float64))
-        return encode(self, turn, contribution, weight)
-
-    monkeypatch.setattr(Computation, "_encode", spy)
-    return seen
-
-
 def three_equal_sites(tmp_path, **overrides):
     plan = small_plan(aggregation__strategy="fedavg", **overrides)
     federation = Federation(tmp_path, plan, site_data(sizes=(200, 200, 200), features=40))
+    spy = SpyingNoise(federation.job)
     federation.run()
-    return federation, federation.model() - federation.job.learner.start()
+    moved = federation.model() - federation.job.workload.learner.start()
+    return federation, moved, [each.update for each in spy.sent]
 
 
 @pytest.mark.parametrize("bits", [32, 16, 8])
 @pytest.mark.parametrize("name", ["none", "random-k", "top-k", "low-rank"])
-def test_nothing_is_lost_what_is_not_in_the_model_is_carried(tmp_path, updates, name, bits):
-    federation, moved = three_equal_sites(
+def test_nothing_is_lost_what_is_not_in_the_model_is_carried(tmp_path, name, bits):
+    federation, moved, updates = three_equal_sites(
         tmp_path, aggregation__compression=name, aggregation__bits=bits, aggregation__rank=1
     )
     memories = [Memory.load(tmp_path / "sites" / site) for site in federation.sites]
     carried = sum(memory.site.get("carried", 0) for memory in memories)
     np.testing.assert_allclose(moved + carried / 3, sum(updates) / 3, atol=1e-5)
     uploads = {len(reply.payload) for _, _, reply in federation.received} - {0}
-    assert max(uploads) <= bits // 8 * federation.job.compressor.size + 12
+    assert max(uploads) <= bits // 8 * federation.job.workload.compressor.size + 12
 
 
-def test_sign_votes_move_each_weight_the_majoritys_way(tmp_path, updates):
-    _, moved = three_equal_sites(
+def test_sign_votes_move_each_weight_the_majoritys_way(tmp_path):
+    _, moved, updates = three_equal_sites(
         tmp_path, rounds=1, aggregation__compression="sign", aggregation__sign_step=0.25
     )
     np.testing.assert_allclose(moved, 0.25 * np.sign(sum(map(np.sign, updates))), atol=1e-6)

@@ -6,7 +6,8 @@ from safetensors import safe_open
 import veilfed
 from tests.support.federation import blobs, entries, site_data, small_plan
 from veilfed.audit.verification import audit_run
-from veilfed.workloads.training.terms import COMPRESSORS, STRATEGIES
+from veilfed.workloads.training.terms import STRATEGIES
+from veilfed.workloads.training.workload import COMPRESSORS
 
 TEST = blobs(400, seed=50)
 

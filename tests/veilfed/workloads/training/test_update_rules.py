@@ -67,7 +67,7 @@ def run(tmp_path, strategy, options=None, **overrides):
 
 def personal(federation, site):
     path = federation.folder.site(site).personal_model(private=False)
-    return flat_model(path, federation.job.learner.layout)
+    return flat_model(path, federation.job.workload.learner.layout)
 
 
 def assert_same(actual, expected):

@@ -8,7 +8,8 @@ from feddaaw.errors import FeddaawError
 from tests.support.federation import Federation, blobs, entries, site_data, small_plan
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.models.layout import TensorSlot
-from veilfed.workloads.training.signals import first_layer, read_signal
+from veilfed.workloads.training.site_work import first_layer
+from veilfed.workloads.weighting import read_signal
 
 SIZES = (2000,) * 4
 LOCAL = {"rounds": 6, "aggregation__protection": "none"}

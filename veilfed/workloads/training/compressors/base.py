@@ -6,7 +6,7 @@ import numpy as np
 
 from dp.randomness import Randomness
 from veilfed.plan.settings import AggregationPlan
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.memory import Arrays
 
 
 class Compressor:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.compressors.base import Compressor
-from veilfed.workloads.training.optimizers import Arrays
 
 
 class LowRank(Compressor):

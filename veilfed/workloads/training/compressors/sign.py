@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.compressors.base import Compressor
-from veilfed.workloads.training.optimizers import Arrays
 
 
 class SignVote(Compressor):

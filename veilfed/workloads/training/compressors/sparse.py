@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.compressors.base import Compressor
-from veilfed.workloads.training.optimizers import Arrays
 from veilfed.workloads.training.strategies.base import SERVER
 
 SUPPORT = "compressor/support"

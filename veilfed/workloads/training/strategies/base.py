@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import ValidationError
@@ -12,9 +12,12 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.loading import describe_error
 from veilfed.plan.plan import Plan
 from veilfed.plan.section import Section
-from veilfed.workloads.training.optimizers import Arrays
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.work import Average, Work
+
+if TYPE_CHECKING:
+    from veilfed.models.learner import TorchLearner
 
 # State under this prefix is not sent to the sites.
 SERVER = "server/"
@@ -33,7 +36,7 @@ class Strategy:
     personal: ClassVar[Literal["private", "raw"] | None] = None
     personalises_each_round: ClassVar[bool] = False
 
-    def __init__(self, plan: Plan, learner: Learner, public: Records | None = None) -> None:
+    def __init__(self, plan: Plan, learner: "TorchLearner", public: Records | None = None) -> None:
         self.plan = plan
         self.learner = learner
         self.options = self.read_options(plan)
@@ -68,7 +71,7 @@ class Strategy:
     def reach(self, steps: int) -> float:
         """A public guess at the vector's length, which sets the first fixed-point scale."""
         training, privacy = self.plan.training, self.plan.privacy
-        clipped = privacy.enabled and self.plan.unit != "site" and training.optimizer == "sgd"
+        clipped = self.plan.clips_units and training.optimizer == "sgd"
         step = training.learning_rate * (privacy.clip if clipped else 1.0)
         return step * steps / (1 - training.momentum)
 
@@ -91,3 +94,11 @@ class Strategy:
     def personalise(self, work: Work) -> np.ndarray:
         """Train a personal model with unnoised gradients and a memory that no release can read."""
         return work.descend(work.model)
+
+
+def check_size(strategy: Strategy, sent: Contribution) -> None:
+    if sent.vector.shape != (strategy.size,):
+        raise VeilfedError(
+            f"The strategy's vector has shape {sent.vector.shape}, but its `shapes` add up to "
+            f"{strategy.size} values."
+        )

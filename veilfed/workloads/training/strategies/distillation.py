@@ -4,6 +4,7 @@ No weights travel up, so each site may have a model of its own.
 """
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
@@ -13,10 +14,14 @@ from veilfed.data.tasks import task_for
 from veilfed.plan.plan import Plan
 from veilfed.plan.section import Section
 from veilfed.plan.settings import TrainingPlan
-from veilfed.workloads.training.optimizers import Arrays, direction, fresh_slots
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.optimizers import direction, fresh_slots
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
+
+if TYPE_CHECKING:
+    from veilfed.models.learner import TorchLearner
 
 ADAM = TrainingPlan(optimizer="adam")
 
@@ -29,7 +34,7 @@ class Distillation(Strategy):
 
     personal = "private"
 
-    def __init__(self, plan: Plan, learner: Learner, public: Records | None = None) -> None:
+    def __init__(self, plan: Plan, learner: "TorchLearner", public: Records | None = None) -> None:
         super().__init__(plan, learner, public)
         assert public is not None
         self._public = learner.prepare(public)
@@ -39,8 +44,8 @@ class Distillation(Strategy):
     def objection(cls, plan: Plan) -> str | None:
         if plan.aggregation.public_data is None:
             return 'it needs public records to label: set public_data = "FILE" under [aggregation]'
-        if plan.aggregation.compression != "none" or plan.unit == "site":
-            return 'outputs are not updates, so compression and unit = "site" do not apply'
+        if plan.aggregation.compression != "none":
+            return "outputs are not updates, so compression does not apply"
         return None
 
     def reach(self, steps: int) -> float:

@@ -1,9 +1,10 @@
 """FedNova (Wang et al., 2020): a site that takes more steps does not get more say."""
 
 from veilfed.plan.plan import Plan
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
 
 
 class FedNova(Strategy):

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from veilfed.plan.section import Section
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import SERVER, Strategy
 from veilfed.workloads.training.work import Average
 

@@ -3,8 +3,9 @@
 from pydantic import Field
 
 from veilfed.plan.section import Section
+from veilfed.workloads.base import Contribution
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Contribution, Work
+from veilfed.workloads.training.work import Work
 
 
 class FedProx(Strategy):

@@ -1,6 +1,7 @@
 """Strategies in which some layers stay at each site. They are trained privately all the same."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
@@ -10,10 +11,13 @@ from veilfed.errors import VeilfedError
 from veilfed.models.layout import Layout, TensorSlot
 from veilfed.plan.plan import Plan
 from veilfed.plan.section import Section
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
+
+if TYPE_CHECKING:
+    from veilfed.models.learner import TorchLearner
 
 
 class FedPer(Strategy):
@@ -25,7 +29,7 @@ class FedPer(Strategy):
     personal = "private"
     needs = "more layers than head_layers"
 
-    def __init__(self, plan: Plan, learner: Learner, public: Records | None = None) -> None:
+    def __init__(self, plan: Plan, learner: "TorchLearner", public: Records | None = None) -> None:
         super().__init__(plan, learner, public)
         kept = self._kept(learner.layout)
         if not 0 < len(kept) < len(learner.layout):

@@ -4,9 +4,10 @@ from pydantic import Field
 
 from veilfed.plan.plan import Plan
 from veilfed.plan.section import Section
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
 
 # Noise can take a loss to zero or below, where its powers make no sense.
 LEAST_LOSS_SHARE = 0.01

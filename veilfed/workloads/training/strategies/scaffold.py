@@ -1,19 +1,24 @@
 """SCAFFOLD (Karimireddy et al., 2020), option II: control variates cancel each site's drift."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from veilfed.data.records import Records
 from veilfed.plan.plan import Plan
-from veilfed.workloads.training.optimizers import Arrays
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.strategies.learner import Learner
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
+
+if TYPE_CHECKING:
+    from veilfed.models.learner import TorchLearner
 
 
 class Scaffold(Strategy):
     memory_follows_sum = True
 
-    def __init__(self, plan: Plan, learner: Learner, public: Records | None = None) -> None:
+    def __init__(self, plan: Plan, learner: "TorchLearner", public: Records | None = None) -> None:
         super().__init__(plan, learner, public)
         self.shapes = self.shapes * 2
         # Brings the control's change to the update's scale, as the two share one grid.
@@ -27,8 +32,6 @@ class Scaffold(Strategy):
             return "the global control is the mean of the sites' only under fixed weights"
         if plan.aggregation.compression != "none":
             return "compression would part the global control from the sites' own"
-        if plan.unit == "site":
-            return 'unit = "site" would clip the controls, and part them from the sites\' own'
         return None
 
     def start(self, model: np.ndarray) -> Arrays:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from veilfed.workloads.training.optimizers import Arrays, direction, fresh_slots
+from veilfed.workloads.base import Contribution
+from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.optimizers import direction, fresh_slots
 from veilfed.workloads.training.strategies.base import SERVER, Strategy
-from veilfed.workloads.training.work import Average, Contribution, Work
+from veilfed.workloads.training.work import Average, Work
 
 SLOTS = SERVER + "optimizer/"
 

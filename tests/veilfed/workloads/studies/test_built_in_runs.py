@@ -70,8 +70,8 @@ def test_one_release_a_site_with_the_noise_that_the_ledger_claims(tmp_path, plan
     def run(name, more):
         asked = {"statistics.bins": 1000, "privacy.epsilon": 1.0} | overrides | more
         results = veilfed.statistics(plan, tmp_path / name, seed=1, overrides=asked)
-        file = next((tmp_path / name).rglob("model.safetensors"))
-        return results, load_file(file)["counts"]
+        file = next((tmp_path / name).rglob("sums.safetensors"))
+        return results, load_file(file)["1/values"]
 
     (results, noised), (_, exact) = run("private", {}), run("plain", PLAIN)
     assert audit_run(tmp_path / "private").ok
@@ -161,7 +161,7 @@ def test_an_evaluation_takes_the_records_that_its_run_held_out(tmp_path):
         ({"overrides": {"evaluation.edges": [0.5, 0.2]}}, "edges must rise"),
         ({"overrides": {"task.classes": ["yes", "no"]}}, "task.classes in the plan is not"),
         ({"overrides": {"privacy.unit": "site"}}, "cannot hide a whole site"),
-        ({"overrides": {"statistics.bins": 3}}, "not both"),
+        ({"overrides": {"statistics.bins": 3}}, "Keep one"),
     ],
 )
 def test_a_bad_evaluation_is_refused_before_anything_is_written(
@@ -186,13 +186,13 @@ def test_the_commands_run_a_plan_and_read_a_folder(tmp_path, plan, trained, comm
     assert code == 0 and all(word in shown for word in ("auc", "north", "(missing)", "observed"))
 
     shutil.copy(trained / "model.safetensors", tmp_path / "b")
-    (tmp_path / "a" / "model.safetensors").write_bytes(b"junk")
+    (tmp_path / "a" / "sums.safetensors").write_bytes(b"junk")
     for arguments, message in [
         (["stats", plan], "Add --out"),
         (["stats", tmp_path / "nothing"], "no plan or run folder"),
         (["stats", trained], "training run"),
         (["stats", tmp_path / "a"], "damaged"),
-        (["evaluate", tmp_path / "b"], "does not hold counts"),
+        (["evaluate", tmp_path / "b"], "damaged"),
         (["evaluate", tmp_path / "b", "--by", "ward"], "only read"),
         (["evaluate", plan, "--model", tmp_path / "a", "--out", tmp_path / "c"], "not a model"),
     ]:

@@ -1,0 +1,101 @@
+"""Reading what a finished study has found out of its run folder."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import RunTerms
+from veilfed.errors import VeilfedError
+from veilfed.plan.loading import PlanSource, load_plan, plain
+from veilfed.plan.plan import Plan
+from veilfed.workloads.registry import terms_of
+from veilfed.workloads.studies.state import MAX_BYTES, sums_in, unpack_sums
+from veilfed.workloads.studies.study import Study, Sum
+from veilfed.workloads.studies.workload import study_for, users_code
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, Any]:
+    """What a study found, from the coordinator's folder or a site's. Reading costs no privacy.
+
+    An estimate is a `value` with the `low` and `high` ends of its interval, or None where the noise
+    leaves nothing to say. A study of your own gives its `sums` and, with its `plan`, its `result`:
+    no code is loaded because a run folder names it.
+    """
+    folder = RunFolder(Path(run))
+    agreement = folder.read_agreement()
+    stored, terms = agreement.plan, terms_of(agreement)
+    if not stored.study_table:
+        raise VeilfedError(
+            f"{folder.path} holds a training run, not a study. To run one, give a plan and --out."
+        )
+    study = _study(stored, plan)
+    sums = _read_sums(folder, terms, study)
+    if folder.summary.is_file() and folder.read_summary().get("overflowed"):
+        log.warning(
+            "Some counts are too low, as they did not fit the sum: a site holds many times its "
+            "declared size."
+        )
+    found: dict[str, Any] = {
+        "version": FORMAT_VERSION,
+        "kind": "study" if stored.study else "evaluation" if stored.evaluation else "statistics",
+        "simulated": agreement.simulated,
+        "unit": stored.unit,
+        "sites": len(terms.sizes),
+        "sites_counted": min(each.sites for each in sums),
+        "epsilon": terms.any_site.guarantee,
+        "delta": stored.privacy.delta if terms.private else None,
+    }
+    if study and not stored.study:
+        return found | dict(study.result(sums))
+    found["sums"] = [
+        {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": s.sites}
+        for s in sums
+    ]
+    if study is None:
+        return found | {"result": None}
+    with users_code(stored, "on this run's sums, which can be read without the plan"):
+        if study.ask(sums) is not None:
+            raise ValueError(f"the run ended after query {len(sums)}, and the study asks for more")
+        return found | {"result": plain(study.result(sums))}
+
+
+def result_file(folder: RunFolder) -> Path:
+    path = folder.find_result()
+    if path is None:
+        raise VeilfedError(
+            f"{folder.path} has no result. The run has not finished, or it was encrypted and only "
+            "the sites' folders have the result."
+        )
+    return path
+
+
+def _study(stored: Plan, source: PlanSource | None) -> Study | None:
+    if stored.study is None:
+        return study_for(stored)
+    if source is None:
+        return None
+    given = load_plan(source)
+    if given.study is None or given.study.name != stored.study.name:
+        raise VeilfedError(
+            f"This run uses {stored.study.name!r}, which the plan does not name. Give its own plan."
+        )
+    return study_for(stored.model_copy(update={"folder": given.folder}))
+
+
+def _read_sums(folder: RunFolder, terms: RunTerms, study: Study | None) -> list[Sum]:
+    path = result_file(folder)
+    with path.open("rb") as file:
+        state = unpack_sums(file.read(MAX_BYTES), terms, study)
+    if state is None:
+        raise VeilfedError(f"{path} is damaged, or from a newer veilfed. Restore it, or upgrade.")
+    if not (sums := sums_in(state, terms)):
+        raise VeilfedError(
+            f"The run in {folder.path} ended with no sum, as too many sites dropped out. "
+            "Run it again; a higher `attempts` allows for such failures."
+        )
+    return sums
