@@ -5,10 +5,12 @@ attacker knows its label and the typical image, and the private one spends its w
 that single release.
 """
 
+import io
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor, nn
 
 from dp.randomness import Randomness
 from dp.sgd.objective import Loss, trainable
+from veilfed.agreement.files import write_atomically
 from veilfed.attacks.choices import Attack, Unfit
 from veilfed.attacks.observed import ObservedSimulation, Watcher
 from veilfed.data.records import Records, join_records
@@ -167,3 +170,24 @@ def _judged(recovered: np.ndarray, line_up: np.ndarray) -> Recovery:
     likest = (patterns(recovered) @ patterns(line_up).T).argmax(1)
     error = float(np.mean((recovered - line_up[: len(recovered)]) ** 2))
     return Recovery(error, int(np.sum(likest == np.arange(len(recovered)))), recovered)
+
+
+def draw_picture(attack: InversionAttack, path: Path) -> None:
+    """A PNG: each victim's image beside what was recovered from each kind of update."""
+    from matplotlib.figure import Figure
+
+    columns = {"The site's\nimage": attack.images}
+    for kind, recovery in attack.updates.items():
+        columns[f"From the {kind}\nupdate (MSE {recovery.squared_error:.3f})"] = recovery.images
+    figure = Figure(figsize=(1.5 * len(columns), 1.4 * attack.victims + 0.5), layout="constrained")
+    grid = figure.subplots(attack.victims, len(columns))
+    for column, (title, images) in zip(grid.T, columns.items(), strict=True):
+        column[0].set_title(title, fontsize=9)
+        for axes, image in zip(column, images, strict=True):
+            planes = image.reshape(-1, *image.shape[-2:])
+            shown = planes.transpose(1, 2, 0) if len(planes) == 3 else planes.mean(0)
+            axes.imshow(shown, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+            axes.set_axis_off()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=90)
+    write_atomically(path, picture.getvalue())

@@ -14,7 +14,7 @@ from veilfed.attacks.choices import (
     Attack,
     Unfit,
 )
-from veilfed.attacks.inversion import InversionAttack, invert_updates
+from veilfed.attacks.inversion import InversionAttack, draw_picture, invert_updates
 from veilfed.attacks.membership import MembershipAttack, infer_membership
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan
@@ -85,8 +85,6 @@ def attack(
                 raise
             leakage.skipped[name.value] = unfit.reason
     if picture is not None and leakage.inversion:
-        from veilfed.attacks.picture import draw_picture
-
         draw_picture(leakage.inversion, Path(picture))
     return leakage
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from veilfed.cli.options import overrides
 from veilfed.cli.service import By, HomeOption
 from veilfed.cli.status import status
 from veilfed.cli.terminal import console, text
@@ -63,11 +64,10 @@ def account(
 ) -> None:
     """Change this site's lifetime budget or policy."""
     from veilfed.deployment.account import change_account
-    from veilfed.plan.loading import parse_overrides
 
     if budget is None and delta is None and group is None and not policy:
         raise VeilfedError("Give --budget, --delta, --policy or --group.")
-    rules = parse_overrides(policy or [])
+    rules = overrides(policy)
     change_account(
         reason=reason, budget=budget, delta=delta, policy=rules, group=group, by=by, home=home
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from veilfed.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
-from veilfed.cli.options import PlanFile, Seed, Settings
+from veilfed.cli.options import PlanFile, Seed, Settings, overrides
 from veilfed.cli.terminal import console, errors, text
 
 if TYPE_CHECKING:
@@ -34,10 +34,10 @@ def attack(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure what a simulation leaks. Exits with 1 if that is more than its epsilon allows."""
-    from veilfed.plan.loading import load_plan, parse_overrides
+    from veilfed.plan.loading import load_plan
 
     # This check is quick, and comes before the seconds that importing torch takes.
-    loaded = load_plan(plan, parse_overrides(settings or []))
+    loaded = load_plan(plan, overrides(settings))
 
     from veilfed.attacks import suite
     from veilfed.cli.tables import print_table

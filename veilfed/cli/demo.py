@@ -9,9 +9,8 @@ from rich.console import Group, RenderableType
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from veilfed.cli.progress import show_summary
 from veilfed.cli.service import as_service
-from veilfed.cli.terminal import console, text
+from veilfed.cli.terminal import console, show_summary, text
 
 _INTRODUCTION = """\
 Four sites train a breast cancer classifier. Nobody sees another's records

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from veilfed.cli.options import PlanFile
-from veilfed.cli.progress import show_summary
 from veilfed.cli.service import (
     EXIT_ENDED_EARLY,
     By,
@@ -15,7 +14,7 @@ from veilfed.cli.service import (
     RosterFile,
     as_service,
 )
-from veilfed.cli.terminal import console, text
+from veilfed.cli.terminal import console, show_summary, text
 from veilfed.errors import VeilfedError
 
 

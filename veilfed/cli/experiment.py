@@ -11,9 +11,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings
-from veilfed.cli.progress import Progress, show_summary
-from veilfed.cli.terminal import console, errors, text
+from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings, overrides
+from veilfed.cli.terminal import Progress, console, errors, show_summary, text
 from veilfed.errors import VeilfedError
 
 
@@ -27,10 +26,10 @@ def simulate(
 ) -> None:
     """Train with simulated sites."""
     from veilfed.agreement.run_folder import RunFolder
-    from veilfed.plan.loading import load_plan, parse_overrides
+    from veilfed.plan.loading import load_plan
 
     # These checks are quick, and come before the seconds that importing torch takes.
-    loaded = load_plan(plan, parse_overrides(settings or []))
+    loaded = load_plan(plan, overrides(settings))
     RunFolder(out).check_unused()
 
     from veilfed.simulation.simulation import Simulation
@@ -96,10 +95,10 @@ def budget(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Show the noise, epsilon per round and bytes per round, before any training."""
-    from veilfed.plan.loading import load_plan, parse_overrides
+    from veilfed.plan.loading import load_plan
 
     # These checks are quick, and come before the seconds that importing torch takes.
-    loaded = load_plan(plan, parse_overrides(settings or []))
+    loaded = load_plan(plan, overrides(settings))
     if bool(statement) != bool(purpose):
         raise VeilfedError("--statement and --purpose go together. Give both or neither.")
 
@@ -149,7 +148,6 @@ def sweep(
 ) -> None:
     """Compare settings of a plan over several seeds, in simulation."""
     from veilfed.cli.tables import print_table
-    from veilfed.plan.loading import parse_overrides
     from veilfed.sweeps.grid import parse_choices
     from veilfed.sweeps.results import results_table
     from veilfed.sweeps.sweep import sweep as run
@@ -161,7 +159,7 @@ def sweep(
             vary=parse_choices(vary or []),
             tune=parse_choices(tune or []),
             seeds=seeds,
-            overrides=parse_overrides(settings or []),
+            overrides=overrides(settings),
             baselines=baselines,
             metric=metric,
             jobs=jobs,
@@ -204,9 +202,9 @@ def predict(
     from veilfed.agreement.files import write_atomically
     from veilfed.data.images import image_files
     from veilfed.models import prediction
-    from veilfed.plan.loading import load_plan, parse_overrides
+    from veilfed.plan.loading import load_plan
 
-    given = None if plan is None else load_plan(plan, parse_overrides(settings or []))
+    given = None if plan is None else load_plan(plan, overrides(settings))
     columns = prediction.predict(run, file, given)
     if file.is_dir():
         names = [path.relative_to(file).as_posix() for path in image_files(file)]

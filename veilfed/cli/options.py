@@ -1,7 +1,7 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,3 +16,9 @@ Jobs = Annotated[int | None, typer.Option(metavar="N", help="Work in N processes
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask scheduler's workers.")
 ]
+
+
+def overrides(settings: list[str] | None) -> dict[str, Any]:
+    from veilfed.plan.loading import parse_overrides
+
+    return parse_overrides(settings or [])

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from veilfed.cli.options import Seed, Settings
+import veilfed
+from veilfed.cli.options import Seed, Settings, overrides
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
 
@@ -25,20 +26,24 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print every estimate as JS
 WITHHELD = "too few"
 
 
-def read_finished(run: Path, *plan_options: object, plan: Path | None = None) -> Mapping[str, Any]:
-    from veilfed.workloads.study_results import read_results
-
-    if any(option is not None for option in plan_options):
-        raise VeilfedError(f"{run} is a folder, which is only read. Other options need a plan.")
-    return read_results(run, plan)
-
-
-def require_out(plan: Path, out: Path | None) -> Path:
-    if not plan.exists():
-        raise VeilfedError(f"There is no plan or run folder {plan}.")
-    if out is None:
-        raise VeilfedError("A plan is run into a new folder. Add --out DIR.")
-    return out
+def _read_or_run(
+    function: str, source: Path, out: Path | None, settings: Settings, **options: Any
+) -> Mapping[str, Any]:
+    """`function` names the one that simulates a plan. Only a folder can take the option `plan`."""
+    plan = options.pop("plan", None)
+    if source.is_dir():
+        if out or settings or any(option is not None for option in options.values()):
+            raise VeilfedError(
+                f"{source} is a folder, which is only read. Other options need a plan."
+            )
+        return veilfed.read_results(source, plan)
+    if not source.exists():
+        raise VeilfedError(f"There is no plan or run folder {source}.")
+    if out is None or plan:
+        raise VeilfedError(
+            "A plan is run into a new folder. Add --out DIR. --plan is for reading one."
+        )
+    return getattr(veilfed, function)(source, out, overrides=overrides(settings), **options)
 
 
 def show(results: Mapping[str, Any], as_json: bool) -> None:
@@ -144,14 +149,7 @@ def stats(
     as_json: AsJson = False,
 ) -> None:
     """Read a run's private counts, means and quantiles, or simulate one from a plan."""
-    if source.is_dir():
-        return show(read_finished(source, out, seed, settings), as_json)
-    out = require_out(source, out)
-
-    from veilfed.plan.loading import parse_overrides
-    from veilfed.simulation.studies import statistics
-
-    show(statistics(source, out, seed=seed, overrides=parse_overrides(settings or [])), as_json)
+    show(_read_or_run("statistics", source, out, settings, seed=seed), as_json)
 
 
 def evaluate(
@@ -169,15 +167,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Read a run's private accuracy, AUC and calibration, or simulate one from a plan."""
-    if source.is_dir():
-        return show(read_finished(source, out, model, by, seed, settings), as_json)
-    out = require_out(source, out)
-
-    from veilfed.plan.loading import parse_overrides
-    from veilfed.simulation.studies import evaluate as run
-
-    overrides = parse_overrides(settings or [])
-    show(run(source, out, model=model, by=by, seed=seed, overrides=overrides), as_json)
+    show(_read_or_run("evaluate", source, out, settings, model=model, by=by, seed=seed), as_json)
 
 
 def study(
@@ -191,11 +181,4 @@ def study(
     as_json: AsJson = False,
 ) -> None:
     """Read the result of a study of your own, or simulate one from a plan."""
-    if source.is_dir():
-        return show(read_finished(source, out, seed, settings, plan=plan), as_json)
-    out = require_out(source, out)
-
-    from veilfed.plan.loading import parse_overrides
-    from veilfed.simulation.studies import run_study
-
-    show(run_study(source, out, seed=seed, overrides=parse_overrides(settings or [])), as_json)
+    show(_read_or_run("run_study", source, out, settings, plan=plan, seed=seed), as_json)

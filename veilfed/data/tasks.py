@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from veilfed.data.metrics import auc, balanced_accuracy, mean_auc
 from veilfed.data.records import InputShape
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan
@@ -230,3 +229,27 @@ def _log_softmax(outputs: np.ndarray) -> np.ndarray:
 def task_for(plan: TaskPlan) -> Task:
     kinds = {"classification": Classification, "multilabel": Multilabel, "regression": Regression}
     return kinds[plan.kind](plan)  # type: ignore[abstract]
+
+
+# In numpy, because scikit-learn takes a second to import.
+def auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
+    """The chance that a positive outranks a negative, ties counting half; None without both."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    if not len(positives) or not len(negatives):
+        return None
+    below = np.searchsorted(negatives, positives, side="left").sum()
+    below_or_tied = np.searchsorted(negatives, positives, side="right").sum()
+    return float((below + below_or_tied) / (2 * len(positives) * len(negatives)))
+
+
+def mean_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
+    """The mean AUC of the columns that have one."""
+    each = [auc(*pair) for pair in zip(scores.T, positive.T, strict=True)]
+    known = [value for value in each if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def balanced_accuracy(right: np.ndarray, classes: np.ndarray) -> float:
+    """The mean of the accuracies within each class that occurs."""
+    counts = np.bincount(classes)
+    return float(np.mean(np.bincount(classes, weights=right)[counts > 0] / counts[counts > 0]))

@@ -7,7 +7,7 @@ import torch
 
 import veilfed
 from tests.support.federation import blobs
-from veilfed.cli.progress import Progress
+from veilfed.cli.terminal import Progress
 
 PLAN = """rounds = 3
 [task]

@@ -145,9 +145,9 @@ def test_a_row_is_read_back_as_the_file_has_it():
     records = load_records(TABLE, task)
     for name, column in readable_columns(task).items():
         expected = [None if value != value else value for value in TABLE[name].tolist()]
-        assert column.values_in(records) == (
-            pytest.approx(expected, 1e-5) if name == "cost" else expected
-        )
+        if name == "cost":
+            expected = [value and pytest.approx(value, 1e-5) for value in expected]
+        assert column.values_in(records) == expected
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,8 @@ from veilfed.plan.section import Section
 from veilfed.plan.settings import TrainingPlan
 from veilfed.workloads.base import Contribution
 from veilfed.workloads.memory import Arrays
-from veilfed.workloads.training.optimizers import direction, fresh_slots
 from veilfed.workloads.training.strategies.base import Strategy
-from veilfed.workloads.training.work import Average, Work
+from veilfed.workloads.training.work import Average, Work, direction, fresh_slots
 
 if TYPE_CHECKING:
     from veilfed.models.learner import TorchLearner

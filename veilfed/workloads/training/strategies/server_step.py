@@ -4,9 +4,8 @@ import numpy as np
 
 from veilfed.workloads.base import Contribution
 from veilfed.workloads.memory import Arrays
-from veilfed.workloads.training.optimizers import direction, fresh_slots
 from veilfed.workloads.training.strategies.base import SERVER, Strategy
-from veilfed.workloads.training.work import Average, Work
+from veilfed.workloads.training.work import Average, Work, direction, fresh_slots
 
 SLOTS = SERVER + "optimizer/"
 

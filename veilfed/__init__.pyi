@@ -1,0 +1,39 @@
+from .attacks.suite import attack as attack
+from .audit.verification import audit_folder as audit_folder
+from .data.draft import draft_plan as draft_plan
+from .deployment.account import change_account as change_account
+from .deployment.account import withdraw as withdraw
+from .deployment.approval import approve as approve
+from .deployment.coordinator_process import run_coordinator as run_coordinator
+from .deployment.demo import run_demo as run_demo
+from .deployment.identity import keygen as keygen
+from .deployment.identity import recover as recover
+from .deployment.identity import renew_keys as renew_keys
+from .deployment.rosters import make_roster as make_roster
+from .deployment.site_process import check_site as check_site
+from .deployment.site_process import run_site as run_site
+from .deployment.status import status as status
+from .errors import VeilfedError as VeilfedError
+from .models.prediction import load_model as load_model
+from .models.prediction import predict as predict
+from .plan.loading import load_plan as load_plan
+from .plan.plan import Plan as Plan
+from .reports.pages import write_report as write_report
+from .reports.pages import write_statement as write_statement
+from .simulation.budget import budget as budget
+from .simulation.simulation import simulate as simulate
+from .simulation.studies import evaluate as evaluate
+from .simulation.studies import run_study as run_study
+from .simulation.studies import statistics as statistics
+from .sweeps.sweep import sweep as sweep
+from .workloads.base import Contribution as Contribution
+from .workloads.studies.study import Query as Query
+from .workloads.studies.study import Study as Study
+from .workloads.studies.study import Sum as Sum
+from .workloads.study_results import read_results as read_results
+from .workloads.training.strategies.base import Strategy as Strategy
+from .workloads.training.work import Average as Average
+from .workloads.training.work import Work as Work
+
+__version__: str
+SOFTWARE: str
