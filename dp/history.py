@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from dp import accountant
-from dp.accountant import MAX_STEPS, Release
+from dp.accountant import MAX_NOISE, MAX_STEPS, MIN_NOISE, Release
 from dp.errors import BudgetError
 from dp.ledger import Entry
 from dp.terms import Terms
@@ -59,7 +59,10 @@ class History:
         if share is not None:
             if (terms.train.sampling_rate, terms.steps) != (1, 1) or not MIN_SHARE <= share <= 1:
                 raise BudgetError(f"The terms allow no release with a share of {share:g}.")
-            terms.train_at(share).release(1)  # raises for noise that the accountant cannot price
+            if not MIN_NOISE <= terms.train_at(share).noise_multiplier <= MAX_NOISE:
+                raise BudgetError(
+                    f"The accountant cannot price the noise for a share of {share:g}."
+                )
         if self.releases >= terms.cap:
             raise BudgetError(f"This site has made all {terms.cap} releases of its budget.")
         if not self.has_room(share):

@@ -101,3 +101,10 @@ def test_a_sweep_keeps_its_runs_and_takes_more(stored):
     )
     assert again == stored["sweep"] and not done
     assert veilfed.sweep("plan.toml", "sweep", seeds=2, baselines=False, **options)["failed"] == 0
+
+
+def test_a_finished_count_can_be_handed_out_again(stored):
+    options = {"out": "counted", "home": "hub", "listen": "127.0.0.1:0"}
+    veilfed.run_coordinator("counted.toml", "counted.json", **options)
+    assert veilfed.audit_folder("counted").ok
+    assert veilfed.read_results("counted") == stored["counted"]

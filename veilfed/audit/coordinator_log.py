@@ -96,12 +96,21 @@ class CoordinatorLog(SignedFile):
             for site, close in closes.items()
             if close.rounds != self.close.rounds or close.result not in (usual, None)
         ]
-        files = {self.close.model, *(close.model for close in closes.values())} - {None}
+        # A closing entry of 0.1.0 has no `result`, and may name a file in another form.
+        new, old = (
+            {close.model for close in closes.values() if bool(close.result) == has_result}
+            for has_result in (True, False)
+        )
+        own = self.close.model
+        groups = (old | {own}, new if plan.study_table else new | {own})
+        differ = any(len(files - {None}) > 1 for files in groups)
         if others:
             self.report(self.close.index + 1, f"{listed(others)} got another final model")
-        elif len(files) > 1 and not _has_fixed_tensors(plan):
+        elif results and self._terms.coordinator_sees_sums and not self.close.result:
+            self.report(self.close.index + 1, "it does not name the result that the sites signed")
+        elif differ and not _has_fixed_tensors(plan):
             self.report(self.close.index + 1, "the parties signed different final models")
-        elif len(files) > 1:
+        elif differ:
             self.notes.append(
                 "The parties' model files differ in tensors that were not trained. Each party "
                 "makes those itself, and other hardware rounds them differently. No site vouches "
@@ -166,4 +175,5 @@ class CoordinatorLog(SignedFile):
 
 
 def _has_fixed_tensors(plan: Plan) -> bool:
-    return bool(plan.model.freeze) or plan.model.name not in ("linear", "mlp", "cnn", "text")
+    all_trained = plan.model.name in ("linear", "mlp", "cnn", "text") and not plan.model.freeze
+    return not (all_trained or plan.study_table)

@@ -1,5 +1,6 @@
 """Holding a folder's models and its summary to the digests in a signed closing entry."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors
@@ -14,6 +15,8 @@ from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding
 from veilfed.audit.site_ledger import SiteLedger, same_figure
 from veilfed.errors import VeilfedError
+from veilfed.workloads.studies.state import read_sums
+from veilfed.workloads.studies.workload import study_maker
 
 
 def check_results(
@@ -34,13 +37,18 @@ def check_trained(result: Audit, folder: RunFolder, log: CoordinatorLog) -> None
     """The sites signed the trained values. The coordinator's file must hold just those."""
     if not (log.close and log.close.result and folder.file_digest() == (log.close.model or "")):
         return  # a file that is missing or changed is reported as such
-    try:
-        with safetensors.safe_open(folder.result, "numpy") as file:
-            names = file.keys() if result.agreement.plan.study_table else log.close.trained
-            found = result_digest({name: file.get_tensor(name) for name in names})
-    except (safetensors.SafetensorError, TypeError, ValueError):
-        found = None
-    if found != log.close.result:
+    plan, tensors = result.terms.plan, None
+    if plan.study_table:
+        tensors = read_sums(
+            folder.result, result.terms, None if plan.study else study_maker(plan)()
+        )
+    else:
+        with (
+            suppress(safetensors.SafetensorError, TypeError, ValueError),
+            safetensors.safe_open(folder.result, "numpy") as file,
+        ):
+            tensors = {name: file.get_tensor(name) for name in log.close.trained}
+    if tensors is None or result_digest(tensors) != log.close.result:
         reason = "it does not hold the result that the sites signed."
         result.problems.append(Finding(log.party, str(folder.result), reason))
 

@@ -69,5 +69,5 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             "range. The excess is not in the model; more rounds would carry it in."
         )
     if summary["without_model"]:
-        lines.append(f"Not yet given the final model: {', '.join(summary['without_model'])}")
+        lines.append(f"Not yet given the result: {', '.join(summary['without_model'])}")
     console.print(text("\n".join([*lines, f"Results are in {folder}"])))

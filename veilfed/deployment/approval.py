@@ -86,7 +86,7 @@ class Review:
             self.refuse("The digest differs from the one that was read out.")
             raise VeilfedError(
                 f"These files have the digest {spoken(self.agreement.digest)}, not the one given: "
-                "the plan, the roster or a model file differs. Ask the organiser for them again."
+                "the plan, a file that it names or the roster differs. Ask the organiser for them."
             )
         self.check()
         nonce, run = self.agreement.roster.nonce, self.agreement.digest
@@ -125,8 +125,8 @@ def reservation_for(balance: Balance, agreement: Agreement) -> Reservation:
     if reservation.run != agreement.digest:
         raise VeilfedError(
             f"This site approved the digest {spoken(reservation.run)}, but these files have "
-            f"{spoken(agreement.digest)}: the plan, the roster or a model file was changed. Put "
-            "the approved files back. A changed plan needs a new roster and a new approval."
+            f"{spoken(agreement.digest)}: the plan, one of its files or the roster was changed. "
+            "Put the approved files back. A changed plan needs a new roster and a new approval."
         )
     return reservation
 

@@ -94,6 +94,8 @@ def check_site(
     dialer = dialer_for(place.identity, agreement, connect, proxy)
     name = member_name(place, agreement)
     on_pass(f"Keys: the roster holds the card of {name}, and the certificates are in date.")
+    if agreement.plan.own_code:
+        _approved_folder(place, agreement)  # before any of that code runs
     pacer = _pacer_for(agreement, partial(place.count_overrun, agreement.digest))
     records = _load(data, agreement, name, pacer)
     unit = "people" if agreement.plan.task.id else "records"
@@ -254,7 +256,8 @@ class _SiteProcess:
         if gate.closed:
             close = json.loads(self._site.ledger.last_line)
             # Only a study may be done before its last round.
-            early = self._agreement.plan.study and close["reason"] == FINISHED
-            state = FINISHED if early or close["rounds"] == rounds else ENDED_EARLY
+            own_study = self._agreement.plan.study
+            done = close["reason"] == FINISHED if own_study else close["rounds"] == rounds
+            state = FINISHED if done else ENDED_EARLY
             status |= {"round": close["rounds"], "state": state}
         return status

@@ -35,7 +35,8 @@ class Weights:
 
     def signed(self, site: str, spend: Entry) -> int:
         """The weight on a site's spend. Raises unless both are right for this attempt."""
-        if spend.get("binding") != self._attempt.binding.hex() or "signals" not in spend:
+        made_in = spend.get("round"), spend.get("attempt"), spend.get("binding")
+        if made_in != (*self._attempt.when, self._attempt.binding.hex()) or "signals" not in spend:
             raise PeerError(f"{site} sent a vector with no spend for it on its ledger.")
         try:
             quality, weight = self._derive(site, spend["signals"])

@@ -21,6 +21,7 @@ UNITS = {
     "site": "all the records of one site",
 }
 MOST_COLUMNS = 200
+_SIGNALS_SEEN = " with its signals and weight. The other sites see a summary of those signals."
 NO_PRIVACY = (
     "This run has no differential privacy. No noise is added and there is no epsilon: "
     "the model and all that a site sends can reveal its records."
@@ -242,7 +243,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         trust.append(
             f"A cheating coordinator{allies} can put each update into at most one sum, which has "
             f"at least {count(quorum.honest, 'honest update')} in it. It can compare sums or send "
-            "crafted models, and masks do not protect against that."
+            f"crafted {'queries' if plan.study_table else 'models'}, and masks do not protect "
+            "against that."
         )
     if plan.aggregation.protection == "masks+he":
         trust.append(
@@ -272,8 +274,8 @@ def _unprotected(run: RunTerms) -> list[str]:
     return [
         "The plan (columns, ranges, categories and classes), the sites' names and their declared "
         "sizes are known to all parties.",
-        "The coordinator sees who took part in each round and when, and each site's ledger with "
-        "its signals and weight. The other sites see a summary of those signals.",
+        "The coordinator sees who took part in each round and when, and each site's ledger"
+        + ("." if plan.study_table else _SIGNALS_SEEN),
         f"{holders} {result}, and with it whatever holds for the population as a whole.",
         "Anyone on the network sees the sizes and timing of messages. "
         + (
@@ -308,9 +310,14 @@ def glossary(plan: Plan) -> dict[str, str]:
             "Random numbers that make one site's update unreadable, and cancel when the sites' "
             "updates are added up."
         )
+    if plan.study_table:
+        words["Update"] = "The sum that a site sends for one query: a list of numbers."
+    else:
+        words["Signals"] = (
+            "The few figures that a site sends beside its update, such as an accuracy. "
+            "They can set its weight, which is how much its update counts."
+        )
     return words | {
-        "Signals": "The few figures that a site sends beside its update, such as an accuracy. "
-        "They can set its weight, which is how much its update counts.",
         "Collude": "To pool what each party knows, against the rules. An honest site does not.",
         "Ledger": "A site's signed list of its releases, each written before it leaves.",
         "Plan, roster": "The settings of the run, and the list of its parties with their keys.",

@@ -194,7 +194,13 @@ class Forecast:
             "Noise to signal is the noise's length over the whole run against the longest possible "
             "gradient; as a rule of thumb, nothing is learnt from 1 up."
         )
-        if self.plan.shares_noise or self.plan.unit == "site":
+        if self.plan.study_table:
+            records = [{name: r[name] for name in ("Site", "Size", "Noise")} for r in records]
+            caption = (
+                "The noise multiplier for a query with an equal share of the budget. The noise on "
+                "each value is about this times the query's bound."
+            )
+        elif self.plan.shares_noise or self.plan.unit == "site":
             caption += " The last three columns are for the whole cohort's sum."
         return TextTable.from_records("Noise", records, caption)
 
@@ -237,8 +243,9 @@ class Forecast:
             ["Each site", f"{up:,}", f"{down:,}"],
             ["The coordinator", f"{cohort * down:,}", f"{cohort * up:,}"],
         ]
+        values = "values, as in the first query," if self.plan.study_table else "parameters"
         caption = (
-            f"For {self.traffic.parameters:,} parameters and {count(cohort, 'site')} a round. "
+            f"For {self.traffic.parameters:,} {values} and {count(cohort, 'site')} a round. "
             "Keys, shares and ledger lines add a few kB a site, and about 1 kB for each peer."
         )
         if not self._terms.coordinator_sees_sums:

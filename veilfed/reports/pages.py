@@ -66,7 +66,7 @@ def render_report(audit: Audit) -> str:
         weights=participation.weights_table(audit),
         setbacks=participation.setbacks_table(audit, 20),
         departures=participation.departures_table(audit),
-        releases={n: participation.releases_table(s, each) for n, s in audit.sites.items()},
+        releases={n: participation.releases_table(audit, s, each) for n, s in audit.sites.items()},
     )
 
 

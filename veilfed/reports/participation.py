@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from veilfed.audit.findings import Audit, SiteAudit
-from veilfed.reports.tables import TextTable, evenly_spaced
+from veilfed.reports.tables import TextTable, evenly_spaced, for_workload
 from veilfed.text import count, rounded_up
 
 _RULES = {
@@ -120,10 +120,12 @@ def departures_table(audit: Audit) -> TextTable:
             }
         )
     caption = "The engine is the code that computed and clipped each gradient."
-    return TextTable.from_records("Everything that left each site", records, caption, 4)
+    records, study = for_workload(audit, records), bool(audit.terms.plan.study_table)
+    title = "Everything that left each site"
+    return TextTable.from_records(title, records, "" if study else caption, 4 - study)
 
 
-def releases_table(site: SiteAudit, most: int) -> TextTable:
+def releases_table(audit: Audit, site: SiteAudit, most: int) -> TextTable:
     records = [
         {
             "Time (UTC)": spend.time[:19].replace("T", " "),
@@ -140,6 +142,7 @@ def releases_table(site: SiteAudit, most: int) -> TextTable:
         for spend in evenly_spaced(site.spends, most)
     ]
     caption = f"{most} of {len(site.spends):,} releases. veilfed audit --csv lists them all."
+    records = for_workload(audit, records)
     return TextTable.from_records("", records, caption if len(site.spends) > most else "", 2)
 
 
@@ -161,8 +164,7 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         )
         reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
-        equal = plan.unit == "site" or plan.study_table
-        reason = "Equal weight." if equal else "Full weight for its size."
+        reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
     last = site.spends[-1].round
     if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
         reason += f" Retired at its cap in round {last}."

@@ -10,6 +10,7 @@ from veilfed.text import rounded_up
 
 Item = TypeVar("Item")
 MAX_UNBROKEN_LABEL = 26
+_TRAINING_COLUMNS = ("Training", "Validation", "Accuracy", "Cosine", "Quality", "Weight", "Engine")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,12 @@ def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
     return [items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)]
 
 
+def for_workload(audit: Audit, records: list[dict[str, str]]) -> list[dict[str, str]]:
+    """A study has no use for the columns that only training fills."""
+    unused = _TRAINING_COLUMNS if audit.terms.plan.study_table else ()
+    return [{name: cell for name, cell in r.items() if name not in unused} for r in records]
+
+
 def sites_table(audit: Audit) -> TextTable:
     faulty, sites = audit.faulty, audit.sites.values()
     records = []
@@ -104,12 +111,12 @@ def sites_table(audit: Audit) -> TextTable:
         if site.approval is None:
             record |= dict.fromkeys(record.keys() & {"Guarantee", "Fallback", "Opacus"}, "?")
         records.append(record)
-    caption = "Failed counts the releases that entered no model."
+    caption = "Failed counts the releases that entered no result."
     if audit.private:
+        split = ": the larger of training and validation, which use different records"
         caption = (
             "The guarantee is the epsilon of all the releases that the site approved. Epsilon is "
-            "that of the releases so far: the larger of training and validation, which use "
-            f"different records. {caption}"
+            f"that of the releases so far{'' if audit.terms.plan.study_table else split}. {caption}"
         )
     if "Fallback" in records[0]:
         caption += " Fallback is the guarantee if more sites collude than the plan allows for."
@@ -117,7 +124,7 @@ def sites_table(audit: Audit) -> TextTable:
         caption += " Opacus adds its own margin of error, so it comes out a little higher."
     if faulty:
         caption += " A faulty ledger is counted up to its fault (+), or not at all (?)."
-    return TextTable.from_records("Sites", records, caption, text_columns=1)
+    return TextTable.from_records("Sites", for_workload(audit, records), caption, text_columns=1)
 
 
 def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[TextTable]:
@@ -142,7 +149,7 @@ def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[Text
             for spend in audit.sites[audit.own_site].spends
             if spend.round in wanted
         ]
-        return [TextTable.from_records(title, records)]
+        return [TextTable.from_records(title, for_workload(audit, records))]
     sites, faulty, tables = list(audit.sites.values()), audit.faulty, []
     for start in range(0, len(sites), width):
         columns = {
@@ -151,7 +158,7 @@ def round_tables(audit: Audit, most_rounds: int | None, width: int) -> list[Text
         }
         rows = [list(row) for row in zip(map(str, shown), *columns.values(), strict=True)]
         marked = any(cell.endswith("*") for row in rows for cell in row)
-        caption = "* The site paid for an attempt that entered no model." if marked else ""
+        caption = "* The site paid for an attempt that entered no result." if marked else ""
         tables.append(TextTable(title, ["Round", *columns], rows, caption))
     return tables
 

@@ -147,7 +147,10 @@ class Workload(ABC):
 
     @abstractmethod
     def shape(self, state: State) -> Shape | None:
-        """Of the round that starts from this state, or None if there is nothing left to ask."""
+        """Of the round that starts from this state, or None if there is nothing left to ask.
+
+        A size of 0 says that the workload has failed, and kept what it had.
+        """
 
     @abstractmethod
     def bound(self, state: State) -> float:
@@ -174,9 +177,6 @@ class Workload(ABC):
     @abstractmethod
     def result(self, state: State) -> State:
         """What the run has found, as named in the result's file."""
-
-    @abstractmethod
-    def result_file(self, folder: RunFolder) -> Path: ...
 
     @abstractmethod
     def save(

@@ -1,18 +1,20 @@
 """Reading what a finished study has found out of its run folder."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
 
+from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan, plain
-from veilfed.plan.plan import Plan
 from veilfed.workloads.registry import terms_of
-from veilfed.workloads.studies.state import MAX_BYTES, sums_in, unpack_sums
+from veilfed.workloads.studies.state import read_sums, sums_in
 from veilfed.workloads.studies.study import Study, Sum
-from veilfed.workloads.studies.workload import study_for, users_code
+from veilfed.workloads.studies.workload import study_maker, users_code
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,17 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         raise VeilfedError(
             f"{folder.path} holds a training run, not a study. To run one, give a plan and --out."
         )
-    study = _study(stored, plan)
+    study = _study(agreement, plan)
     sums = _read_sums(folder, terms, study)
     if folder.summary.is_file() and folder.read_summary().get("overflowed"):
         log.warning(
             "Some counts are too low, as they did not fit the sum: a site holds many times its "
             "declared size."
+        )
+    if len({each.sites for each in sums}) > 1:
+        log.warning(
+            "The sums are not all from the same sites, as some dropped out. A figure that joins "
+            "two of them is wrong unless the study allows for that."
         )
     found: dict[str, Any] = {
         "version": FORMAT_VERSION,
@@ -46,37 +53,41 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         "simulated": agreement.simulated,
         "unit": stored.unit,
         "sites": len(terms.sizes),
-        "sites_counted": min(each.sites for each in sums),
+        "sites_counted": min(len(each.sites) for each in sums),
         "epsilon": terms.any_site.guarantee,
         "delta": stored.privacy.delta if terms.private else None,
     }
     if study and not stored.study:
         return found | dict(study.result(sums))
     found["sums"] = [
-        {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": s.sites}
+        {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": [*s.sites]}
         for s in sums
     ]
     if study is None:
         return found | {"result": None}
     with users_code(stored, "on this run's sums, which can be read without the plan"):
-        if study.ask(sums) is not None:
-            raise ValueError(f"the run ended after query {len(sums)}, and the study asks for more")
-        return found | {"result": plain(study.result(sums))}
+        if study.ask(sums) is None:
+            text = json.dumps(plain(study.result(sums)))
+            return found | {"result": json.loads(text, parse_constant=lambda not_finite: None)}
+    raise VeilfedError(
+        f"The run ended after query {len(sums)}, and the study asks for more. If sites dropped "
+        "out, a higher study.attempts allows for that. The sums can be read without the plan."
+    )
 
 
 def result_file(folder: RunFolder) -> Path:
     path = folder.find_result()
     if path is None:
-        raise VeilfedError(
-            f"{folder.path} has no result. The run has not finished, or it was encrypted and only "
-            "the sites' folders have the result."
-        )
+        why = "it was encrypted, so only the sites' folders have one"
+        why = why if folder.summary.exists() else "it has not finished"
+        raise VeilfedError(f"The run in {folder.path} has no result: {why}.")
     return path
 
 
-def _study(stored: Plan, source: PlanSource | None) -> Study | None:
+def _study(agreement: Agreement, source: PlanSource | None) -> Study | None:
+    stored = agreement.plan
     if stored.study is None:
-        return study_for(stored)
+        return study_maker(stored)()
     if source is None:
         return None
     given = load_plan(source)
@@ -84,13 +95,17 @@ def _study(stored: Plan, source: PlanSource | None) -> Study | None:
         raise VeilfedError(
             f"This run uses {stored.study.name!r}, which the plan does not name. Give its own plan."
         )
-    return study_for(stored.model_copy(update={"folder": given.folder}))
+    stored = stored.model_copy(update={"folder": given.folder})
+    if pinned_files(stored) != agreement.files:
+        log.warning(
+            "The study's code has changed since the run: this is not what the sites approved."
+        )
+    return study_maker(stored)()
 
 
 def _read_sums(folder: RunFolder, terms: RunTerms, study: Study | None) -> list[Sum]:
     path = result_file(folder)
-    with path.open("rb") as file:
-        state = unpack_sums(file.read(MAX_BYTES), terms, study)
+    state = read_sums(path, terms, study)
     if state is None:
         raise VeilfedError(f"{path} is damaged, or from a newer veilfed. Restore it, or upgrade.")
     if not (sums := sums_in(state, terms)):

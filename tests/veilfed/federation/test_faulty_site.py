@@ -75,3 +75,28 @@ def test_a_snapshot_under_another_key_is_passed_over(tmp_path):
 
     assert federation.run(lose_the_key)["failed_attempts"] == 0
     assert "another key" in federation.attempts()[2]["dropped"]["s3"]
+
+
+def test_a_vector_that_is_booked_under_another_attempt_is_not_added(tmp_path):
+    federation = Federation(tmp_path, small_plan(rounds=1))
+    ledger = federation.sites["s1"].ledger
+    append = ledger.append
+
+    def earlier(kind, **fields):
+        return append(kind, **fields | {"attempt": 0} if "attempt" in fields else fields) | fields
+
+    ledger.append = earlier
+    federation.run()
+    assert "no spend for it" in federation.attempts()[0]["dropped"]["s1"]
+
+
+def test_a_site_cannot_tell_the_coordinator_that_encrypted_training_is_over(tmp_path):
+    def lie(site, request, packet, handle):
+        reply = handle(packet)
+        header = wire.Reply.FromString(reply.header)
+        if header.HasField("snapshot"):
+            header.snapshot.next.size = 0
+        return Packet(header.SerializeToString(), reply.payload)
+
+    federation = Federation(tmp_path, small_plan(aggregation__protection="masks+he"))
+    assert federation.run(lie)["rounds"] == 3

@@ -77,6 +77,9 @@ class Coordinator:
         if not self._run.ending:
             link.wait_for(set(self._active()).issubset, self._patience.gather)
         while not self._run.ending and (shape := self._next()) and len(self._active()) >= needed:
+            if not shape.size:
+                self.end("the study's code failed")
+                break
             available = self._available(link, talk_in((0, 0)))
             entry = play_round(self._run, shape, available, talk_in, self._randomness, self._test)
             self._on_attempt(entry)
@@ -101,7 +104,9 @@ class Coordinator:
             self._run.log.append("end", reason=self._run.ending, rounds=self.rounds_done)
 
     def _next(self) -> Shape | None:
-        return self._run.protection.shape() if self.rounds_done < self._job.plan.rounds else None
+        shape = self._run.protection.shape()
+        failed = shape is not None and not shape.size
+        return shape if failed or self.rounds_done < self._job.plan.rounds else None
 
     def _active(self) -> list[str]:
         share = shape.share if (shape := self._next()) else None
@@ -138,7 +143,7 @@ class Coordinator:
             self.rounds_done,
             self._run.protection.final(),
         )
-        if final is not None and not job.workload.result_file(self._folder).exists():
+        if final is not None and not self._folder.result.exists():
             job.workload.save(Outcome(rounds, final), self._folder)
         self._hand_out(link, talk)
         delta = job.plan.privacy.delta if job.terms.private else None

@@ -76,11 +76,10 @@ class Keyring:
         body = encryptor.update(self._job.workload.pack(state)) + encryptor.finalize()
         snapshot = b"".join([self.digest, nonce, encryptor.tag, body])
         signature = self._identity.sign(_statement(self._job, "snapshot", rounds_done, snapshot))
-        size, share = self._job.workload.shape(state) or Shape(0)
-        following = wire.Shape(size=size, share=share)
-        return snapshot, wire.Signature(
-            site=self._identity.name, signature=signature, next=following
-        )
+        shape = self._job.workload.shape(state)
+        following = wire.Shape(size=shape.size, share=shape.share) if shape else None
+        signed = wire.Signature(site=self._identity.name, signature=signature, next=following)
+        return snapshot, signed
 
     def open(self, snapshot: Payload, signed: wire.Signature, rounds_done: int) -> State:
         check_snapshot(self._job, snapshot, signed, rounds_done)
@@ -145,6 +144,7 @@ class _Coordinator(UnmaskingCoordinator):
     total = he.EncryptedTotal
 
     def load(self, stored: Stored) -> None:
+        self._first_shape = self.workload.shape(self.workload.first_state())
         self._snapshot = stored.get("snapshot", b"")
         self._key = wire.SharedKey.FromString(stored.get("key", b""))
 
@@ -172,11 +172,13 @@ class _Coordinator(UnmaskingCoordinator):
         raise VeilfedError(f"{holder} did not make the shared key. {reason}")
 
     def shape(self) -> Shape | None:
-        """On the last site's word. If that is false, every site's binding differs from ours."""
-        if not self._key.snapshot.HasField("next"):  # before round 1, or as 0.1.0 stored it
-            return self.workload.shape(self.workload.first_state())
-        shape = self._key.snapshot.next
-        return Shape(shape.size, shape.share or None) if shape.size else None
+        """Where it can change, this is on the word of the site that applied the last sum."""
+        if not (self.job.plan.study and self._snapshot):
+            return self._first_shape
+        signed = self._key.snapshot
+        return (
+            Shape(signed.next.size, signed.next.share or None) if signed.HasField("next") else None
+        )
 
     def final(self) -> None:
         return None

@@ -115,7 +115,7 @@ def _read_announcement(
     if site.name not in cohort or len(job.terms.sizes.keys() & cohort) != len(cohort):
         raise PeerError(f"The cohort is not {site.name} and other, distinct sites of the roster.")
     state = site.read_state(announced.content.briefing, announced.payload, when[0] - 1)
-    if (shape := job.workload.shape(state)) is None:
+    if (shape := job.workload.shape(state)) is None or not shape.size:
         raise PeerError("The announcement asks nothing.")
     attempt = job.attempt(when, cohort, announced.payload, shape)
     job.noise.grid(attempt, state)  # raises now, when it costs nothing

@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -27,8 +28,9 @@ def with_query(state: State, number: int, query: Query) -> State:
     }
 
 
-def with_sum(state: State, number: int, values: np.ndarray, sites: int) -> State:
-    return state | {f"{number}/values": values, f"{number}/sites": np.array([sites], np.int64)}
+def with_sum(state: State, number: int, values: np.ndarray, sites: np.ndarray) -> State:
+    """`sites` has a flag for each site of the roster."""
+    return state | {f"{number}/values": values, f"{number}/sites": sites.astype(np.uint8)}
 
 
 def open_query(state: State) -> Query | None:
@@ -57,10 +59,10 @@ def sums_in(state: State, terms: RunTerms) -> list[Sum]:
     sums = []
     for number in itertools.takewhile(lambda n: f"{n}/values" in state, itertools.count(1)):
         query, values = _query(state, number), state[f"{number}/values"]
-        sites = int(state[f"{number}/sites"].item())
-        if values.shape != (query.size,) or not 1 <= sites <= len(terms.sizes):
+        sites = tuple(itertools.compress(terms.sizes, state[f"{number}/sites"].tolist()))
+        if values.shape != (query.size,) or not sites:
             raise ValueError("a sum does not fit its query")
-        noise = site_noise(terms, query) * query.bound * math.sqrt(sites)
+        noise = site_noise(terms, query) * query.bound * math.sqrt(len(sites))
         sums.append(Sum(query, values.astype(np.float64), noise, sites))
     return sums
 
@@ -83,9 +85,13 @@ def unpack_sums(payload: bytes, terms: RunTerms, study: Study | None) -> State |
         if "counts" in state and isinstance(study, Tally):
             counts, sites = np.append(state["counts"], 0), int(state["sites"].item())
             state = with_query({}, 1, study.query)
-            state = with_sum(state, 1, counts, sites) if sites else state
+            # Only the number of sites was kept, and a tally reads no more.
+            flags = np.arange(len(terms.sizes)) < sites
+            state = with_sum(state, 1, counts, flags) if sites else state
         sums_in(state, terms)
-        open_query(state)
+        asked = open_query(state)
+        if asked and isinstance(study, Tally) and not study.asks(asked):
+            return None
         return state if all(np.isfinite(array).all() for array in state.values()) else None
     return None
 
@@ -93,3 +99,8 @@ def unpack_sums(payload: bytes, terms: RunTerms, study: Study | None) -> State |
 def _query(state: State, number: int) -> Query:
     (size, bound, share), name = state[f"{number}/query"].tolist(), state[f"{number}/name"]
     return Query(size, bound, share, name.tobytes().decode(), state[f"{number}/parameters"])
+
+
+def read_sums(path: Path, terms: RunTerms, study: Study | None) -> State | None:
+    with path.open("rb") as file:
+        return unpack_sums(file.read(MAX_BYTES), terms, study)

@@ -49,12 +49,12 @@ class Query:
 
 @dataclass(frozen=True, eq=False)
 class Sum:
-    """A query's answer from so many `sites`. Each value has Gaussian noise of deviation `noise`."""
+    """A query's answer from these `sites`. Each value has Gaussian noise of deviation `noise`."""
 
     query: Query
     values: np.ndarray
     noise: float
-    sites: int
+    sites: tuple[str, ...]
 
 
 class Study:
@@ -90,12 +90,12 @@ class Study:
     def contributions(self, query: Query, records: Records, on_failure: OnFailure) -> RowVectors:
         columns = readable_columns(self.plan.task)
         values = [column.values_in(records) for column in columns.values()]
-        amounts = np.zeros((len(records), query.size))
+        amounts, nothing = np.zeros((len(records), query.size)), [0.0] * query.size
         for at, row in enumerate(zip(*values, strict=True)):
             try:
                 own = self.contribution(query, dict(zip(columns, row, strict=True)))
-                if own is not None:
-                    amounts[at] = _checked(own, query.size)
+                # A row that is left out takes as long as the others.
+                amounts[at] = _checked(nothing if own is None else own, query.size)
             except Exception as error:  # to stop would tell the others of this row
                 on_failure(error)
         return RowVectors(amounts)

@@ -59,6 +59,11 @@ class Tally(Study, ABC):
     def ask(self, sums: Sequence[Sum]) -> Query | None:
         return None if sums else self.query
 
+    def asks(self, query: Query) -> bool:
+        """Another size would drop rows by their last cell, and so count what nobody approved."""
+        same_bound = math.isclose(query.bound, self.query.bound)
+        return same_bound and (query.size, query.share) == (self.query.size, self.query.share)
+
     def width(self, query: Query) -> int:
         return len(self.tables)
 

@@ -3,8 +3,10 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -47,20 +49,21 @@ from veilfed.workloads.weighting import BySize
 log = logging.getLogger(__name__)
 
 CHUNK_VALUES = 2**16
+# A site is told if more than this share of its rows are scaled down.
+OFTEN = 0.1
 # Room in the fixed-point grid for a site that holds this many times what the largest declared.
 UNDERSTATEMENT = 32
 
 
-def study_for(plan: Plan) -> Study:
-    """For a user's own study, this runs their code."""
+def study_maker(plan: Plan) -> Callable[[], Study]:
+    """For a user's own study this runs their code, and later edits to its file change nothing."""
     if plan.study is None:
         evaluation = RegressorEvaluation if plan.task.range else ClassifierEvaluation
-        return Statistics(plan) if plan.statistics else evaluation(plan)
+        return partial(Statistics if plan.statistics else evaluation, plan)
     found = load_reference(plan.folder, plan.study.name)
     if not (isinstance(found, type) and issubclass(found, Study)):
         raise VeilfedError(f"{plan.study.name} is not a subclass of veilfed.Study.")
-    with users_code(plan, "to start"):
-        return found(plan)
+    return users_code(plan, "to start")(partial(found, plan))
 
 
 @contextmanager
@@ -86,9 +89,10 @@ class StudyWorkload(Workload):
     def __init__(self, terms: RunTerms, deployed: bool) -> None:
         super().__init__(terms)
         self.weighting = BySize(0.5, self.plan.rounds)
-        self._study = study_for(self.plan)
+        self._make = study_maker(self.plan)
+        self._study = self._make()
         self._features = self._study.features(deployed)
-        self.notes = self._study.notes
+        self.notes, self._warned = self._study.notes, set[str]()
         if self.plan.study:
             self._rehearse()
 
@@ -97,7 +101,7 @@ class StudyWorkload(Workload):
     ) -> SiteWork:
         example = made_up_records(self.plan.task)
         held = SiteRecords(self.terms, site, records, example, self._features, coins, fresh, pacer)
-        return _SiteStudy(self.plan, held)
+        return _SiteStudy(self._make, held, partial(self._warn, site))
 
     def first_state(self) -> State:
         query = self._ask([])
@@ -105,8 +109,9 @@ class StudyWorkload(Workload):
         return with_query({}, 1, query)
 
     def shape(self, state: State) -> Shape | None:
-        query = open_query(state)
-        return Shape(query.size, budget_share(self.terms, query)) if query else None
+        if query := open_query(state):
+            return Shape(query.size, budget_share(self.terms, query))
+        return Shape(0) if any(key.endswith("/failed") for key in state) else None
 
     def bound(self, state: State) -> float:
         noise = site_noise(self.terms, _asked(state))
@@ -114,14 +119,17 @@ class StudyWorkload(Workload):
 
     def apply(self, state: State, summed: RoundSum) -> State:
         state = with_sum(
-            state, summed.round, summed.values * _asked(state).bound, len(summed.sites)
+            state,
+            summed.round,
+            summed.values * _asked(state).bound,
+            np.isin(list(self.terms.sizes), summed.sites),
         )
         try:
             with users_code(self.plan, f"after query {summed.round}"):
                 query = self._ask(sums_in(state, self.terms))
         except VeilfedError as error:  # the sums are paid for, and must not be lost
             log.warning("%s It ends here.", error)
-            return state
+            return state | {f"{summed.round}/failed": np.ones(1, np.uint8)}
         return state if query is None else with_query(state, summed.round + 1, query)
 
     def for_sites(self, state: State) -> State:
@@ -142,14 +150,15 @@ class StudyWorkload(Workload):
     def result(self, state: State) -> State:
         return state
 
-    def result_file(self, folder: RunFolder) -> Path:
-        return folder.sums
-
     def save(
         self, outcome: Outcome, folder: RunFolder, site: str = "", secrets: Path | None = None
     ) -> None:
         write_atomically(folder.sums, pack_sums(outcome.state))
-        folder.model.unlink(missing_ok=True)  # the same sums, if 0.1.0 began to hand them out
+
+    def _warn(self, site: str, kind: str, fault: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("At %s, %s. This stays at the site, and is shown once.", site, fault)
 
     def _ask(self, sums: list[Sum]) -> Query | None:
         if (query := self._study.ask(sums)) is None and sums:
@@ -173,46 +182,60 @@ class StudyWorkload(Workload):
         present, missing = (made_up_records(plan.task, missing) for missing in (False, True))
         with users_code(plan, "on made-up rows"), np.errstate(all="ignore"):
             while (query := self._ask(sums)) is not None:
-                mean = _exact_sum(plan, query, present, stop) * query.bound / len(present)
+                mean = _exact_sum(self._make(), query, present, stop) * query.bound / len(present)
                 noise = site_noise(self.terms, query) * query.bound * math.sqrt(len(sizes))
-                sums.append(Sum(query, mean * sum(sizes.values()), noise, len(sizes)))
+                sums.append(Sum(query, mean * sum(sizes.values()), noise, tuple(sizes)))
             json.dumps(plain(self._study.result(sums)))
         with users_code(plan, "on a made-up row with missing values, which are None"):
             for each in sums:
-                _exact_sum(plan, each.query, missing, stop)
+                _exact_sum(self._make(), each.query, missing, stop)
 
 
 class _SiteStudy(SiteWork):
-    def __init__(self, plan: Plan, held: SiteRecords) -> None:
-        self._plan, self._held, self._warned = plan, held, False
+    def __init__(
+        self, make: Callable[[], Study], held: SiteRecords, warn: Callable[[str, str], None]
+    ) -> None:
+        self._make, self._held, self._warn = make, held, warn
 
     def one_sum(self, spend: Spend, turn: Turn, weight: float) -> np.ndarray:
         held, query = self._held, _asked(turn.state)
 
         def made_up(records: Records) -> np.ndarray:
             noise = Randomness.seeded(0).normal(query.size)
-            return noise + _exact_sum(self._plan, query, records, lambda error: None)
+            return noise + _exact_sum(self._make(), query, records, lambda error: None)
 
         with held.timed(object(), made_up, held.declared), np.errstate(all="ignore"):
             records = held.select(held.train)
             masses = weight * row_masses(records.owners, len(records))
-            chunks = _chunks(self._plan, query, records, self._warn)
-            return spend.query(chunks, masses, query.size, query.bound)
+            return spend.query(self._watched(query, records), masses, query.size, query.bound)
 
     def trial(self) -> str:
-        query = study_for(self._plan).ask([])
+        query = self._make().ask([])
         assert query
-        _exact_sum(self._plan, query, self._held.select(self._held.train), self._warn)
+        for _ in self._watched(query, self._held.select(self._held.train)):
+            pass
         return f"Study: its first query, of {query.size:,} values, ran on a few records"
 
-    def _warn(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                "The study failed on a row, which added nothing: %s. This stays at this site, and "
-                "is shown once.",
-                describe_failure(error),
+    def _watched(self, query: Query, records: Records) -> Iterator[RowVectors]:
+        """Tells the site's own operator of rows that would make a sum mislead."""
+        errors: Counter[str] = Counter()
+        rows, long, empty = f"of {len(records):,} rows in the query {query.name!r}", 0, 0
+        for chunk in _chunks(
+            self._make(), query, records, lambda e: errors.update([describe_failure(e)])
+        ):
+            squares = np.einsum("ij,ij->i", chunk.amounts, chunk.amounts)
+            long, empty = (
+                long + (squares > 1.001 * query.bound**2).sum(),
+                empty + (squares == 0).sum(),
             )
+            yield chunk
+        if errors:
+            cause = errors.most_common(1)[0][0]
+            self._warn("failed", f"the study failed on {errors.total():,} {rows}: {cause}")
+        if long > OFTEN * len(records):
+            self._warn("long", f"{long:,} {rows} were longer than its bound, and were scaled down")
+        if empty == len(records) > 0:
+            self._warn("empty", f"none {rows} added anything")
 
 
 def _asked(state: State) -> Query:
@@ -221,15 +244,16 @@ def _asked(state: State) -> Query:
     return query
 
 
-def _chunks(plan: Plan, query: Query, records: Records, failed: OnFailure) -> Iterator[RowVectors]:
-    study = study_for(plan)
+def _chunks(
+    study: Study, query: Query, records: Records, failed: OnFailure
+) -> Iterator[RowVectors]:
     rows = max(1, max(CHUNK_VALUES, query.size) // study.width(query))
     for start in range(0, len(records), rows):
         yield study.contributions(query, records.select_rows(slice(start, start + rows)), failed)
 
 
-def _exact_sum(plan: Plan, query: Query, records: Records, failed: OnFailure) -> np.ndarray:
+def _exact_sum(study: Study, query: Query, records: Records, failed: OnFailure) -> np.ndarray:
     """Only for made-up rows, and for a trial whose result is dropped."""
     with np.errstate(all="ignore"):
-        chunks, masses = _chunks(plan, query, records, failed), np.ones(len(records))
+        chunks, masses = _chunks(study, query, records, failed), np.ones(len(records))
         return bounded_sum(chunks, masses, query.size, query.bound)

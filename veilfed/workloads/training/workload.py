@@ -153,9 +153,6 @@ class Training(Workload):
     def result(self, state: State) -> State:
         return self.learner.trained_tensors(state["model"])
 
-    def result_file(self, folder: RunFolder) -> Path:
-        return folder.model
-
     def save(
         self, outcome: Outcome, folder: RunFolder, site: str = "", secrets: Path | None = None
     ) -> None:

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import veilfed
 from protocol import rounds_pb2 as wire
 from protocol.link import Packet
+from tests.support.audited import sign_again
 from tests.support.deployment import Deployment
 from tests.support.federation import Federation, entries, silence
 from tests.support.network import PATIENCE
 from tests.support.patients import patients, patients_task
-from tests.support.tampering import answer, run_until
+from tests.support.tampering import answer, run_until, step_of
 from veilfed.data.loading import load_records
 from veilfed.errors import VeilfedError
 from veilfed.workloads.studies.columns import readable_columns
@@ -208,16 +210,19 @@ def test_what_a_study_keeps_of_rows_does_not_reach_its_next_query(plan):
     assert len(veilfed.run_study(own, "run")["sums"]) == 2
 
 
-def test_a_study_that_fails_on_real_sums_keeps_them(plan, caplog):
+@pytest.mark.parametrize("protection", ["masks", "masks+he"])
+def test_a_study_that_fails_on_real_sums_ends_early_and_keeps_them(plan, caplog, protection):
     body = """
     def ask(self, sums):
         assert not sums or sums[0].values[1] / sums[0].values[0] > -0.1
         return super().ask(sums)
     """
-    own = changed_study(plan, body)
+    own = changed_study(plan, body, **{"aggregation.protection": protection})
     with pytest.raises(VeilfedError, match="can be read without the plan"):
         veilfed.run_study(own, "run", seed=1, data=TABLE.assign(age=30))
     assert "fails after query 1" in caplog.text
+    audit = veilfed.audit_folder("run")
+    assert audit.ok and "the study's code failed" in audit.ending
     (kept,) = veilfed.read_results("run")["sums"]
     assert abs(kept["values"][0] - 4000) < 4 * kept["noise"]
 
@@ -278,3 +283,82 @@ def test_a_damaged_query_is_refused_or_harmless(plan, seed):
         request = wire.Request(round=1, attempt=attempt, announce={"cohort": list(SITES)})
         reply = answer(federation.sites[name], Packet(request.SerializeToString(), bytes(payload)))
         assert reply.WhichOneof("step") in ("refusal", "keys")
+
+
+def test_an_edit_to_the_file_during_a_run_does_not_run(plan):
+    def edit(site, request, packet, handle):
+        Path("my_studies.py").write_text("raise SystemExit")
+        return handle(packet)
+
+    federation = federation_of(plan)
+    assert federation.run(edit)["status"] == "finished"
+    Path("my_studies.py").write_text(SHOWN["python"])
+    assert_near_the_truth(veilfed.read_results(federation.folder.path, plan)["result"])
+
+
+def test_sums_from_different_sites_are_told_apart(plan, caplog):
+    def carry(site, request, packet, handle):
+        away = (site, request.round) in [("s0", 1), ("s1", 2)] and step_of(request) != "finish"
+        return None if away else handle(packet)
+
+    federation = federation_of(plan)
+    federation.run(carry)
+    found = veilfed.read_results(federation.folder.path, plan)
+    assert [each["sites"] for each in found["sums"]] == [["s1", "s2", "s3"], ["s0", "s2", "s3"]]
+    assert found["result"]["spread"] is None and "not all from the same sites" in caplog.text
+
+
+@pytest.mark.parametrize("signs_result", [True, False])
+def test_other_sums_than_the_sites_signed_fail_the_audit(plan, signs_result):
+    federation = federation_of(plan)
+    federation.run()
+    folder, sums = federation.folder, load_file(federation.folder.sums)
+    folder.sums.write_bytes(pack_sums(sums | {"1/values": 7 * sums["1/values"]}))
+    changes = {"model": folder.file_digest()} | ({} if signs_result else {"result": None})
+    identity = federation.simulation.coordinator_identity
+    sign_again(folder.log, identity, lambda entries: entries[-1].update(changes))
+    (problem,) = veilfed.audit_folder(folder.path).problems
+    assert "the result that the sites signed" in problem.reason
+
+
+def test_a_built_in_study_answers_no_other_query_than_its_own(plan):
+    federation = federation_of({"task": patients_task(), "statistics": {}})
+    name, packet = run_until(federation, "announce")
+    assert "malformed" in answer(federation.sites[name], Packet(packet.header, asking(1.0))).refusal
+
+
+@pytest.mark.parametrize(
+    ("given", "warning"), [("[9] * query.size", "were scaled down"), ("None", "added anything")]
+)
+def test_rows_that_would_make_a_sum_mislead_are_reported_once(plan, caplog, given, warning):
+    veilfed.run_study(
+        changed_study(plan, f"def contribution(self, query, row): return {given}"), "run"
+    )
+    assert caplog.text.count(warning) == 1
+
+
+def test_reading_with_changed_code_warns_and_gives_valid_json(plan, caplog):
+    veilfed.run_study(plan, "run")
+    assert not [record for record in caplog.records if "study" in record.name]
+    Path("my_studies.py").write_text(SHOWN["python"].replace("60 + 40 * mean", "float('nan')"))
+    assert veilfed.read_results("run", plan)["result"]["mean"] is None
+    assert "not what the sites approved" in caplog.text
+
+
+def test_a_check_runs_no_code_that_is_not_approved(plan, tmp_path):
+    tables = tomllib.loads(SHOWN["toml"])
+    parties = Deployment(tmp_path, dict.fromkeys("abc", 100), **tables)
+    parties.approve_all()
+    Path("my_studies.py").write_text("open('ran', 'w')")
+    with pytest.raises(VeilfedError, match="was changed"):
+        veilfed.check_site(**parties.arguments("a", connect="127.0.0.1:1"))
+    assert not Path("ran").exists()
+
+
+def test_the_report_and_the_statement_of_a_study_do_not_speak_of_training(plan):
+    veilfed.run_study(plan, "run")
+    veilfed.write_report("run")
+    veilfed.write_statement(veilfed.budget(plan), "statement.html", "A test")
+    for page in ("run/report.html", "statement.html"):
+        body = re.sub(r"<style.*?</style>|<[^>]*>", "", Path(page).read_text("utf-8"), flags=re.S)
+        assert re.findall(r"(?i)train\w*|gradient|cosine|signals|accuracy|\bmodels?\b", body) == []

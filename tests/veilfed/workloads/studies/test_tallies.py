@@ -13,7 +13,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.loading import load_plan
 from veilfed.plan.studies import PROBABILITY_EDGES
 from veilfed.workloads.studies.study import Sum
-from veilfed.workloads.studies.workload import study_for
+from veilfed.workloads.studies.workload import study_maker
 
 TABLE = patients()
 CLASSIFIERS = {
@@ -26,7 +26,7 @@ MODELS = CLASSIFIERS | {"regression": ({"kind": "regression", "range": [10, 30]}
 
 def columns_of(table=TABLE, task=None, **asked):
     plan = load_plan({"task": task or patients_task(), "statistics": asked})
-    return study_for(plan), load_records(table, plan.task)
+    return study_maker(plan)(), load_records(table, plan.task)
 
 
 def scored(kind, count=4000, persons=None):
@@ -42,7 +42,7 @@ def scored(kind, count=4000, persons=None):
     elif kind == "regression":
         targets = outputs[:, 0] + rng.normal(0.2, 0.5, count)
     inputs = {"outputs": outputs, "group": rng.integers(2, size=count)}
-    return study_for(plan), Records(inputs, targets, persons)
+    return study_maker(plan)(), Records(inputs, targets, persons)
 
 
 def counted(tally, records):
@@ -52,7 +52,7 @@ def counted(tally, records):
 
 
 def estimates(tally, counts, deviation):
-    return tally.result([Sum(tally.query, counts, deviation, 1)])
+    return tally.result([Sum(tally.query, counts, deviation, ("a",))])
 
 
 def exact(tally, records):
@@ -104,7 +104,7 @@ def test_a_log_scale_through_zero_is_read_back():
 
 def test_each_label_of_a_multilabel_task_is_a_column():
     task = {"kind": "multilabel", "classes": ["a", "b"]}
-    tally = study_for(load_plan({"task": task, "statistics": {}}))
+    tally = study_maker(load_plan({"task": task, "statistics": {}}))()
     records = Records(np.zeros((3, 2)), np.array([[1, 0], [1, 1], [1, 0]], np.float32))
     columns = exact(tally, records)["columns"]
     assert {name: values(c["counts"]) for name, c in columns.items()} == {"a": [0, 3], "b": [2, 1]}
