@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dp.ledger import line_hash, read_lines
+from veilfed.agreement.run_folder import RunFolder
 from veilfed.audit.verification import audit_folder
 from veilfed.deployment.loopback import COORDINATOR, Loopback
 from veilfed.deployment.status import status
 from veilfed.plan.quorum import quorum_for
+from veilfed.workloads.registry import terms_of
 
 
 def witnessed(parties: Loopback, party: str, event: str) -> list[dict]:
@@ -33,6 +35,14 @@ def _entries(path, kind: str) -> list[dict]:
     return [entry for entry in map(json.loads, read_lines(path)) if entry["kind"] == kind]
 
 
+def _cap(folder: RunFolder) -> int:
+    return terms_of(folder.read_agreement()).cap
+
+
+def spends_of(parties: Loopback) -> list[int]:
+    return [len(_entries(parties.run(site).ledger(site), "spend")) for site in parties.sizes]
+
+
 def _ending(parties: Loopback, exit_codes: dict[str, int]) -> Iterator[str]:
     """A run finishes, or ends early because too few sites have budget left. All get one model."""
     folder = parties.run(COORDINATOR)
@@ -42,8 +52,7 @@ def _ending(parties: Loopback, exit_codes: dict[str, int]) -> Iterator[str]:
         yield f"The summary says {summary['status']} after {summary['rounds']} rounds."
     if set(exit_codes.values()) != {0 if finished else 3}:
         yield f"The run {summary['status']}, but the exit codes are {exit_codes}."
-    spends = [len(_entries(parties.run(site).ledger(site), "spend")) for site in parties.sizes]
-    with_budget = sum(count < plan.privacy.max_releases for count in spends)
+    with_budget = sum(count < _cap(folder) for count in spends_of(parties))
     if not finished and with_budget >= quorum_for(plan, parties.sizes).min_sites:
         yield f"The run ended early although {with_budget} sites had budget left."
     encrypted = plan.aggregation.protection == "masks+he"
@@ -61,16 +70,20 @@ def _ledger(parties: Loopback, site: str) -> Iterator[str]:
     """The ledger held each upload's spend before it left, and no budget is passed."""
     folder = parties.run(site)
     kept = set(map(line_hash, read_lines(folder.ledger(site))))
-    spends, privacy = _entries(folder.ledger(site), "spend"), folder.read_agreement().plan.privacy
+    spends, plan = _entries(folder.ledger(site), "spend"), folder.read_agreement().plan
+    privacy, kind = plan.privacy, "upload" if plan.aggregation.asynchronous else "spend"
+    covering = _entries(folder.ledger(site), kind)
     for reply in witnessed(parties, site, "reply"):
         if not kept.issuperset(reply["lines"]):
             yield f"{site} sent a ledger line in {reply['when']} that it no longer holds."
-        if reply["step"] == "upload" and reply["on_disk"] != ["spend", *reply["when"]]:
+        if reply["step"] == "upload" and reply["on_disk"] != [kind, *reply["when"]]:
             yield f"{site} uploaded in {reply['when']} before its spend was on disk."
     updates = Counter(tuple(update["when"]) for update in witnessed(parties, site, "update"))
-    if unpaid := updates - Counter((spend["round"], spend["attempt"]) for spend in spends):
+    if unpaid := updates - Counter((line["round"], line["attempt"]) for line in covering):
         yield f"{site} made updates with no spend of their own: {list(unpaid)}."
-    if len(spends) > privacy.max_releases or any(s["epsilon"] > privacy.epsilon for s in spends):
+    if len(covering) > len(spends):
+        yield f"{site} sent more updates than it paid for."
+    if len(spends) > _cap(folder) or any(s["epsilon"] > privacy.epsilon for s in spends):
         yield f"{site} passed its budget."
     if spends and status(parties.home(site).path)["left"]["epsilon"] != 0:
         yield f"The lifetime account of {site} was not charged."

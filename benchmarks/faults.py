@@ -40,8 +40,9 @@ SHARES = {
     "restore ledger": 4,
 }
 # How many points a party passes in one round, and at the end of a run. See faulty_party.py.
-POINTS = {"site": 14, COORDINATOR: 28}
+POINTS = {"site": 10, COORDINATOR: 36}
 POINTS_AT_THE_END = 6
+PROTECTIONS = ["masks", "masks+he", "none"]
 FAULTS_A_RUN = 50
 DEADLINE_SECONDS = 1.5
 STUCK_SECONDS = 300
@@ -54,8 +55,8 @@ class Broken(Exception):
 class Run:
     """One run, and the service manager that restarts its parties with the same commands."""
 
-    def __init__(self, parties: Loopback, chance: random.Random) -> None:
-        self.parties, self.chance = parties, chance
+    def __init__(self, parties: Loopback, chance: random.Random, hasty: bool = True) -> None:
+        self.parties, self.chance, self.hasty = parties, chance, hasty
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         self.processes, self.handled = {}, Counter()
@@ -87,6 +88,9 @@ class Run:
         if len(self.faults) < count and not self.rounds_over:
             party = self.chance.choice([COORDINATOR, self.some_site()])
             self.order(party, "kill", POINTS_AT_THE_END, at_the_end=True)
+        self.let_finish()
+
+    def let_finish(self) -> None:
         (self.parties.folder / "no-more-faults").touch()
         self.until(lambda: all(p.returncode is not None for p in self.processes.values()))
 
@@ -150,7 +154,7 @@ class Run:
             party,
         ]
         options = ["--wait", STUCK_SECONDS]
-        if party == COORDINATOR:
+        if party == COORDINATOR and self.hasty:
             options += ["--deadline", DEADLINE_SECONDS, "--gather", STUCK_SECONDS / 5]
         self.processes[party] = self.parties.start(party, self.address, *options, program=program)
 
@@ -191,24 +195,25 @@ class Run:
             self.thaw_at[party] = time.monotonic() + random.uniform(0, 2 * DEADLINE_SECONDS)
 
 
-def plan_for(protection: str, faults: int, chance: random.Random) -> dict:
+def plan_for(aggregation: dict, faults: int, chance: random.Random) -> dict:
     rounds = 2 * faults + 2
+    may_share = aggregation["protection"] != "none" and not aggregation["asynchronous"]
     return demo.PLAN | {
         "rounds": rounds,
         "model": {"name": "mlp", "hidden": [256, 256]},  # large enough for an upload in chunks
         "training": {"local_steps": 1, "batch_size": 8},
         "privacy": {
             "epsilon": 3.0,
-            "noise": chance.choice(["local", "shared"]),
+            "noise": chance.choice(["local", "shared"]) if may_share else "local",
             # With no spare releases, failed attempts make sites retire before the end.
             "max_releases": rounds + chance.choice([0, faults]),
         },
-        "aggregation": {"protection": protection},
+        "aggregation": aggregation,
     }
 
 
-def one_run(folder: Path, protection: str, faults: int, chance: random.Random) -> list:
-    plan = plan_for(protection, faults, chance)
+def one_run(folder: Path, aggregation: dict, faults: int, chance: random.Random) -> list:
+    plan = plan_for(aggregation, faults, chance)
     with Loopback(folder, demo.SIZES, plan) as parties:
         demo.write_data(parties)
         parties.approve_all()
@@ -219,7 +224,7 @@ def one_run(folder: Path, protection: str, faults: int, chance: random.Random) -
             raise Broken("\n".join(found))
         summary = parties.run(COORDINATOR).read_summary()
     print(
-        f"{protection}, {plan['privacy']['noise']} noise: {len(run.faults)} faults, "
+        f"{aggregation['protection']}, {plan['privacy']['noise']} noise: {len(run.faults)} faults, "
         f"{summary['rounds']} rounds, {summary['failed_attempts']} failed attempts; "
         f"{summary['reason']}",
         flush=True,
@@ -231,19 +236,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--protection", choices=["masks", "masks+he"], help="default: both in turn")
+    parser.add_argument("--protection", choices=PROTECTIONS, help="default: each in turn")
+    parser.add_argument("--asynchronous", action="store_true")
     arguments = parser.parse_args()
     if arguments.faults < 1:
         parser.error("--faults must be at least 1")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # which ends the parties too
-    protections = [arguments.protection] if arguments.protection else ["masks", "masks+he"]
+    protections = [arguments.protection] if arguments.protection else PROTECTIONS
     size = min(FAULTS_A_RUN, math.ceil(arguments.faults / len(protections)))
     faults, runs, start = [], 0, time.monotonic()
     while (left := arguments.faults - len(faults)) > 0:
         folder = Path(tempfile.mkdtemp(prefix="veilfed-faults-"))
         chance = random.Random(f"{arguments.seed} {runs}")
+        protection = protections[runs % len(protections)]
+        aggregation = {"protection": protection, "asynchronous": arguments.asynchronous}
         try:
-            faults += one_run(folder, protections[runs % len(protections)], min(size, left), chance)
+            faults += one_run(folder, aggregation, min(size, left), chance)
         except Broken as error:
             sys.exit(f"FAILED: {error}\nThe run's files are in {folder}")
         shutil.rmtree(folder)

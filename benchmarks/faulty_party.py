@@ -25,10 +25,10 @@ from dp.ledger import line_hash, read_lines
 from protocol import frames, rounds_pb2
 from protocol.client import Client
 from protocol.switchboard import Switchboard
-from secure_agg.site import SiteSum
 from veilfed import cli
 from veilfed.federation.coordinator.coordinator import Coordinator
 from veilfed.federation.job import Job
+from veilfed.federation.site.updates import FreshUpdates, HeldUpdates
 
 FOLDER, NAME = Path.cwd(), sys.argv.pop(1)
 ORDER = FOLDER / f"{NAME}.order"
@@ -98,10 +98,14 @@ def _apply_sum(original, job, state, attempt, weights, total):
     return result
 
 
-@tap(SiteSum, "mask")
-def _mask(original, self, vector):
-    witness("update", when=now["when"], checksum=checksum(vector))
-    return original(self, vector)
+def _vector(original, self, turn, attempt, weights):
+    vector = original(self, turn, attempt, weights)
+    witness("update", when=attempt.when, checksum=checksum(vector))
+    return vector
+
+
+for updates in (FreshUpdates, HeldUpdates):
+    tap(updates, "vector")(_vector)
 
 
 @tap(Client, "serve")
@@ -136,23 +140,23 @@ def _split(original, identifier, packet):
 
 
 @tap(Switchboard, "exchange")
-def _exchange(original, self, requests, timeout):
+def _exchange(original, self, requests, *limits):
     for request in list(requests.values())[:1]:
         now["stage"] = rounds_pb2.Request.FromString(request.header).WhichOneof("step")
-    for reply in original(self, requests, timeout):
+    for reply in original(self, requests, *limits):
         point()
         yield reply
 
 
-@tap(Coordinator, "_available")
-def _available(original, self, link, talk):
+@tap(Coordinator, "_summing")
+def _summing(original, self, shape, sites, cohorts):
     """Hold rounds back while no fault waits, or restarts would let the run outpace the faults."""
     while not (FOLDER / "no-more-faults").exists():
         targets = {path.stem for path in FOLDER.glob("*.order")}
-        if targets & {NAME, *link.wait_for(bool, 0)}:
+        if targets & {NAME, *sites.link.connected()}:
             break
         time.sleep(0.02)
-    return original(self, link, talk)
+    return original(self, shape, sites, cohorts)
 
 
 logging.getLogger("grpc").setLevel(logging.CRITICAL)  # it would log each cut as a traceback

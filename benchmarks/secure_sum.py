@@ -28,7 +28,7 @@ from secure_agg import he
 from secure_agg.coordinator import CoordinatorSum
 from secure_agg.fixed_point import Grid
 from secure_agg.masks import Mask, apply_masks
-from secure_agg.session import Session
+from secure_agg.session import Session, Summand
 from secure_agg.site import SiteSum
 from secure_agg.threshold import least_threshold
 
@@ -75,10 +75,9 @@ class Federation:
     def sum(self) -> np.ndarray:
         case, carry, key = self.case, self.carry, self.key
         self.uploaded.clear()
-        terms = os.urandom(32), self.names, case.threshold, COLLUDERS, case.size
-        session, grid = Session(*terms), Grid(1.0, case.sites)
-        total = he.EncryptedTotal(session) if key else None
-        coordinator = CoordinatorSum(session, self.verify, total)
+        terms = os.urandom(32), self.names, case.threshold, COLLUDERS
+        summand, grid = Summand(os.urandom(32), case.size), Grid(1.0, case.sites)
+        coordinator = CoordinatorSum(Session(*terms), self.verify)
         sites = {
             name: SiteSum(name, Session(*terms), identity.sign, self.verify, os.urandom)
             for name, identity in self.identities.items()
@@ -88,9 +87,10 @@ class Federation:
         key_list = coordinator.key_list()
         for name, site in sites.items():
             coordinator.add_shares(name, carry(site.share(carry(key_list)), name))
+        coordinator.begin(summand, he.EncryptedTotal(summand) if key else None)
         for name in self.survivors:
-            sites[name].accept(carry(coordinator.inbox(name)))
-            coordinator.add_input(name, self.upload(sites[name], grid))
+            sites[name].accept(carry(coordinator.inbox(name)), summand)
+            coordinator.add_input(name, self.upload(sites[name], grid, summand))
         survivors = coordinator.survivors()
         for name in self.survivors:
             coordinator.add_confirmation(name, carry(sites[name].confirm(carry(survivors)), name))
@@ -98,12 +98,12 @@ class Federation:
         for name in self.survivors:
             coordinator.add_reveal(name, carry(sites[name].reveal(carry(confirmations)), name))
         result = coordinator.unmask()
-        return grid.decode(key.decrypt(result, session, len(self.survivors)) if key else result)
+        return grid.decode(key.decrypt(result, summand, len(self.survivors)) if key else result)
 
-    def upload(self, site: SiteSum, grid: Grid) -> bytes | np.ndarray:
+    def upload(self, site: SiteSum, grid: Grid, summand: Summand) -> bytes | np.ndarray:
         masked = site.mask(grid.encode(self.inputs[site.name])[0])
         # A plain vector's wire form is its memory; the copy stands for the transfer.
-        raw = self.key.encrypt(masked, site.session) if self.key else masked.view(np.uint8).copy()
+        raw = self.key.encrypt(masked, summand) if self.key else masked.view(np.uint8).copy()
         self.uploaded[site.name] += len(raw)
         return raw
 

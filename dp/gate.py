@@ -8,7 +8,7 @@ import numpy as np
 
 from dp.errors import BudgetError, DpError
 from dp.history import History
-from dp.ledger import Ledger
+from dp.ledger import Entry, Ledger
 from dp.mechanism import BoundedSum
 from dp.queries import RowVectors, bounded_sum, row_masses
 from dp.randomness import Randomness
@@ -88,11 +88,17 @@ class Gate(History):
 
     def enter(
         self, round_number: int, attempt: int, share: float | None = None, **fields: Any
-    ) -> None:
-        """Record an attempt before anything is sent in it. None can be entered twice."""
+    ) -> Entry:
+        """Record an attempt before any record is read in it. None can be entered twice."""
         self.check_enter((round_number, attempt), share)
         fields |= {} if share is None else {"share": share}
-        self.follow(self._ledger.append("enter", round=round_number, attempt=attempt, **fields))
+        return self._append("enter", round=round_number, attempt=attempt, **fields)
+
+    def upload(self, when: tuple[int, int], /, **fields: Any) -> Entry:
+        """Record the one sum that the last release goes into, where that was not known before."""
+        self.check_upload(when)
+        age = when[0] - self.entered[0]
+        return self._append("upload", round=when[0], attempt=when[1], age=age, **fields)
 
     @contextmanager
     def release(self, randomness: Randomness) -> Iterator[Spend]:
@@ -107,7 +113,7 @@ class Gate(History):
         finally:
             # Others can see that a computation failed, so a failure pays too.
             events = terms.events(spend.train_steps, spend.validations, self.share)
-            entry = self._ledger.append(
+            self._append(
                 "spend",
                 round=self.entered[0],
                 attempt=self.entered[1],
@@ -116,8 +122,12 @@ class Gate(History):
                 releases=events,
                 **spend.declared,
             )
-            self.follow(entry)
 
     def close(self, reason: str, **fields: Any) -> None:
         if not self.closed:
-            self.follow(self._ledger.append("close", reason=reason, **fields))
+            self._append("close", reason=reason, **fields)
+
+    def _append(self, kind: str, **fields: Any) -> Entry:
+        entry = self._ledger.append(kind, **fields)
+        self.follow(entry)
+        return entry

@@ -16,7 +16,10 @@ ROUNDING = 1e-9
 
 
 class History:
-    """After the approval come attempts, each entered and then paid for at most once, and an end."""
+    """After the approval come attempts, each entered and then paid for at most once, and an end.
+
+    A release that was made ahead of its sum is uploaded at most once, before the next is begun.
+    """
 
     def __init__(self, terms: Terms) -> None:
         if not all(1 <= n <= MAX_STEPS for n in (terms.cap, terms.steps, terms.validate_every)):
@@ -27,6 +30,8 @@ class History:
         self.may_spend = self.closed = False
         self.releases = 0
         self.last_spend: Entry = {}
+        self.uploaded = (0, 0)
+        self.may_upload = False
         self._queried, self._plain, self._validations = 0.0, 0, 0
         self._steps: Counter[tuple[Any, float, float]] = Counter()
 
@@ -47,8 +52,8 @@ class History:
         fits = self._queried + self._plain / self.terms.cap + (share or 1 / self.terms.cap)
         return self.releases < self.terms.cap and fits <= 1 + ROUNDING
 
-    def check_enter(self, when: tuple[int, int], share: float | None) -> None:
-        terms = self.terms
+    def check_open(self, when: tuple[int, int]) -> None:
+        """Whether this attempt could be entered with any share at all."""
         if self.closed:
             raise BudgetError("This site's ledger is closed.")
         if when <= self.entered:
@@ -56,6 +61,12 @@ class History:
                 f"Round {when[0]}, attempt {when[1]} does not come after round "
                 f"{self.entered[0]}, attempt {self.entered[1]}, which this site has entered."
             )
+        if self.releases >= self.terms.cap:
+            raise BudgetError(f"This site has made all {self.terms.cap} releases of its budget.")
+
+    def check_enter(self, when: tuple[int, int], share: float | None) -> None:
+        terms = self.terms
+        self.check_open(when)
         if share is not None:
             if (terms.train.sampling_rate, terms.steps) != (1, 1) or not MIN_SHARE <= share <= 1:
                 raise BudgetError(f"The terms allow no release with a share of {share:g}.")
@@ -63,10 +74,17 @@ class History:
                 raise BudgetError(
                     f"The accountant cannot price the noise for a share of {share:g}."
                 )
-        if self.releases >= terms.cap:
-            raise BudgetError(f"This site has made all {terms.cap} releases of its budget.")
         if not self.has_room(share):
             raise BudgetError("This release would take the shares of the budget past 1.")
+
+    def check_upload(self, when: tuple[int, int]) -> None:
+        if self.closed or not self.may_upload:
+            raise BudgetError("Each upload needs a release of its own, made just before.")
+        if when <= self.uploaded or when[0] < self.entered[0]:
+            raise BudgetError(
+                f"Round {when[0]}, attempt {when[1]} does not come after this site's last upload "
+                "and its release."
+            )
 
     def follow(self, entry: Entry) -> None:
         """Take in the next entry after the approval, or raise BudgetError."""
@@ -76,8 +94,15 @@ class History:
             when, share = (entry["round"], entry["attempt"]), entry.get("share")
             self.check_enter(when, share)
             self.entered, self.share, self.may_spend = when, share, True
+            self.may_upload = False
         elif entry["kind"] == "spend":
             self._follow_spend(entry)
+        elif entry["kind"] == "upload":
+            when = entry["round"], entry["attempt"]
+            self.check_upload(when)
+            if entry["age"] != when[0] - self.entered[0]:
+                raise BudgetError("Its age is not the number of rounds since its release.")
+            self.uploaded, self.may_upload = when, False
         elif entry["kind"] == "close":
             self.closed = True
         else:
@@ -103,3 +128,4 @@ class History:
         self._plain += self.share is None
         self._validations += validations
         self.may_spend, self.releases, self.last_spend = False, self.releases + 1, entry
+        self.may_upload = "binding" not in entry and "signals" in entry

@@ -94,7 +94,7 @@ class Client:
 
     def _stay_connected(self) -> None:
         pause, last, repeats = FIRST_PAUSE_SECONDS, None, 0
-        lost_at = time.monotonic()
+        lost_at = since = time.monotonic()
         try:
             while not self._over:
                 call = _Call()
@@ -107,9 +107,10 @@ class Client:
                 elif error:
                     diagnosis = self._dialer.explain(error)
                     repeats = repeats + 1 if diagnosis == last else 1
-                    last = diagnosis
+                    last, since = diagnosis, since if repeats > 1 else time.monotonic()
                     # Once in a run, a site stays: whatever is in the way now may pass.
                     hopeless = diagnosis.lasting and not self._ever_connected
+                    hopeless &= time.monotonic() - since >= diagnosis.passes_within
                     if hopeless and repeats >= SAME_DIAGNOSES_TO_GIVE_UP:
                         raise Refused(diagnosis.cause)
                     if time.monotonic() - lost_at >= self._patience():
@@ -128,7 +129,7 @@ class Client:
             self.stop()
 
     def _run(self, call: _Call) -> grpc.RpcError | None:
-        hello = self._dialer.settings.hello(self._process, self._holding)
+        hello = self._dialer.settings.hello(process=self._process, holding=self._holding)
         try:
             with self._dialer.channel() as channel:
                 with self._changed:

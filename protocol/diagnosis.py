@@ -19,6 +19,7 @@ PROBE_SECONDS = 10.0
 class Diagnosis:
     cause: str
     lasting: bool = False  # waiting is unlikely to help
+    passes_within: float = 0.0  # seconds, if it passes at all
 
 
 def diagnose(address: Address, proxy: Proxy | None, coordinator: Card) -> Diagnosis:

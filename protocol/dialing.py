@@ -12,7 +12,7 @@ from protocol.certificates import HOST_NAME, check_dates, to_pem
 from protocol.diagnosis import PROBE_SECONDS, Diagnosis, diagnose
 from protocol.errors import ProtocolError, Refused
 from protocol.keys import Identity
-from protocol.settings import HELLO_KEY, METHOD, SERVICE, Settings
+from protocol.settings import HELLO_KEY, METHOD, SERVICE, Settings, withdrawal_statement
 from protocol.transport_pb2 import Frame, Hello
 
 
@@ -66,11 +66,26 @@ class Dialer:
         raise_if_refused(error)
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Diagnosis(f"The coordinator at {self.address} has too many calls open.")
+        if error.code() == grpc.StatusCode.ALREADY_EXISTS:
+            # The stream of a machine that crashed lives until the coordinator's ping goes unheard.
+            lingers = self.settings.keepalive_seconds + self.settings.ping_seconds
+            cause = (
+                f"Another process is connected with the keys of {self.identity.name}, and keeps "
+                "its place. Run one copy of a site at a time."
+            )
+            return Diagnosis(cause, lasting=True, passes_within=2 * lingers)
         return diagnose(self.address, self.proxy, self.settings.roster.coordinator)
 
     def check(self) -> None:
         """Raise unless the coordinator would let this site join. Disturbs no running site."""
-        hello = self.settings.hello(process=b"", check_only=True)
+        self._greet(self.settings.hello(check_only=True))
+
+    def withdraw(self) -> None:
+        """Tell the coordinator that this site has left the run, or raise."""
+        signature = self.identity.sign(withdrawal_statement(self.settings.run))
+        self._greet(self.settings.hello(check_only=True, withdrawal=signature))
+
+    def _greet(self, hello: Hello) -> None:
         with self.channel() as channel:
             try:
                 list(self.call(channel, hello, iter(()), 3 * PROBE_SECONDS))
@@ -93,5 +108,5 @@ def raise_if_refused(error: grpc.RpcError) -> None:
         raise Refused(f"The coordinator refused this site. {error.details()}") from None
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         raise Refused(
-            "The coordinator does not know this wire format. Install the same version on both."
+            "The coordinator does not know this protocol. Upgrade the older of the two."
         ) from None

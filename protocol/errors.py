@@ -11,3 +11,7 @@ class Refused(ProtocolError):
 
 class Unreachable(ProtocolError):
     """The coordinator could not be reached in the time allowed."""
+
+
+class Occupied(ProtocolError):
+    """Another process holds this site's place, for as long as its stream lives."""

@@ -8,35 +8,39 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Request(_message.Message):
-    __slots__ = ("ledger_line", "round", "attempt", "announce", "key_list", "inbox", "survivors", "confirmations", "finish", "notes", "make_key", "apply")
+    __slots__ = ("ledger_line", "round", "attempt", "open", "key_list", "announce", "survivors", "confirmations", "make_key", "apply", "train", "catch_up", "finish", "ahead")
     LEDGER_LINE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
     KEY_LIST_FIELD_NUMBER: _ClassVar[int]
-    INBOX_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     CONFIRMATIONS_FIELD_NUMBER: _ClassVar[int]
-    FINISH_FIELD_NUMBER: _ClassVar[int]
-    NOTES_FIELD_NUMBER: _ClassVar[int]
     MAKE_KEY_FIELD_NUMBER: _ClassVar[int]
     APPLY_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UP_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     ledger_line: bytes
     round: int
     attempt: int
-    announce: Announce
+    open: Open
     key_list: _messages_pb2.KeyList
-    inbox: _messages_pb2.Inbox
+    announce: Announce
     survivors: _messages_pb2.Survivors
     confirmations: _messages_pb2.Confirmations
-    finish: Finish
-    notes: Notes
     make_key: Empty
     apply: Apply
-    def __init__(self, ledger_line: _Optional[bytes] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., key_list: _Optional[_Union[_messages_pb2.KeyList, _Mapping]] = ..., inbox: _Optional[_Union[_messages_pb2.Inbox, _Mapping]] = ..., survivors: _Optional[_Union[_messages_pb2.Survivors, _Mapping]] = ..., confirmations: _Optional[_Union[_messages_pb2.Confirmations, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., notes: _Optional[_Union[Notes, _Mapping]] = ..., make_key: _Optional[_Union[Empty, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ...) -> None: ...
+    train: Briefing
+    catch_up: Empty
+    finish: Finish
+    ahead: bytes
+    def __init__(self, ledger_line: _Optional[bytes] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., key_list: _Optional[_Union[_messages_pb2.KeyList, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., survivors: _Optional[_Union[_messages_pb2.Survivors, _Mapping]] = ..., confirmations: _Optional[_Union[_messages_pb2.Confirmations, _Mapping]] = ..., make_key: _Optional[_Union[Empty, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., train: _Optional[_Union[Briefing, _Mapping]] = ..., catch_up: _Optional[_Union[Empty, _Mapping]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., ahead: _Optional[bytes] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("ledger_lines", "keys", "shares", "upload", "confirmation", "reveal", "closed", "refusal", "note", "shared_key", "snapshot")
+    __slots__ = ("ledger_lines", "keys", "shares", "upload", "confirmation", "reveal", "closed", "refusal", "note", "shared_key", "snapshot", "trained", "caught_up", "ahead")
     LEDGER_LINES_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +52,9 @@ class Reply(_message.Message):
     NOTE_FIELD_NUMBER: _ClassVar[int]
     SHARED_KEY_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
+    CAUGHT_UP_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     ledger_lines: _containers.RepeatedScalarFieldContainer[bytes]
     keys: _messages_pb2.Keys
     shares: _messages_pb2.Shares
@@ -59,19 +66,39 @@ class Reply(_message.Message):
     note: bytes
     shared_key: SharedKey
     snapshot: Signature
-    def __init__(self, ledger_lines: _Optional[_Iterable[bytes]] = ..., keys: _Optional[_Union[_messages_pb2.Keys, _Mapping]] = ..., shares: _Optional[_Union[_messages_pb2.Shares, _Mapping]] = ..., upload: _Optional[_Union[Empty, _Mapping]] = ..., confirmation: _Optional[_Union[_messages_pb2.Confirmation, _Mapping]] = ..., reveal: _Optional[_Union[_messages_pb2.Reveal, _Mapping]] = ..., closed: _Optional[_Union[Empty, _Mapping]] = ..., refusal: _Optional[str] = ..., note: _Optional[bytes] = ..., shared_key: _Optional[_Union[SharedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ...) -> None: ...
+    trained: Empty
+    caught_up: Empty
+    ahead: bytes
+    def __init__(self, ledger_lines: _Optional[_Iterable[bytes]] = ..., keys: _Optional[_Union[_messages_pb2.Keys, _Mapping]] = ..., shares: _Optional[_Union[_messages_pb2.Shares, _Mapping]] = ..., upload: _Optional[_Union[Empty, _Mapping]] = ..., confirmation: _Optional[_Union[_messages_pb2.Confirmation, _Mapping]] = ..., reveal: _Optional[_Union[_messages_pb2.Reveal, _Mapping]] = ..., closed: _Optional[_Union[Empty, _Mapping]] = ..., refusal: _Optional[str] = ..., note: _Optional[bytes] = ..., shared_key: _Optional[_Union[SharedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ..., trained: _Optional[_Union[Empty, _Mapping]] = ..., caught_up: _Optional[_Union[Empty, _Mapping]] = ..., ahead: _Optional[bytes] = ...) -> None: ...
 
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Announce(_message.Message):
-    __slots__ = ("cohort", "briefing")
+class Open(_message.Message):
+    __slots__ = ("cohort", "sketch")
     COHORT_FIELD_NUMBER: _ClassVar[int]
-    BRIEFING_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
     cohort: _containers.RepeatedScalarFieldContainer[str]
+    sketch: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, cohort: _Optional[_Iterable[str]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Announce(_message.Message):
+    __slots__ = ("briefing", "inbox", "notes")
+    class NotesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    BRIEFING_FIELD_NUMBER: _ClassVar[int]
+    INBOX_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     briefing: Briefing
-    def __init__(self, cohort: _Optional[_Iterable[str]] = ..., briefing: _Optional[_Union[Briefing, _Mapping]] = ...) -> None: ...
+    inbox: _messages_pb2.Inbox
+    notes: _containers.ScalarMap[str, bytes]
+    def __init__(self, briefing: _Optional[_Union[Briefing, _Mapping]] = ..., inbox: _Optional[_Union[_messages_pb2.Inbox, _Mapping]] = ..., notes: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Finish(_message.Message):
     __slots__ = ("reason", "briefing")
@@ -82,31 +109,37 @@ class Finish(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., briefing: _Optional[_Union[Briefing, _Mapping]] = ...) -> None: ...
 
 class Briefing(_message.Message):
-    __slots__ = ("counted_round", "counted_attempt", "key", "snapshot", "sketch")
+    __slots__ = ("counted_round", "counted_attempt", "key", "snapshot", "sketch", "ancestry")
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     SKETCH_FIELD_NUMBER: _ClassVar[int]
+    ANCESTRY_FIELD_NUMBER: _ClassVar[int]
     counted_round: int
     counted_attempt: int
     key: SealedKey
     snapshot: Signature
     sketch: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, counted_round: _Optional[int] = ..., counted_attempt: _Optional[int] = ..., key: _Optional[_Union[SealedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
+    ancestry: Ancestry
+    def __init__(self, counted_round: _Optional[int] = ..., counted_attempt: _Optional[int] = ..., key: _Optional[_Union[SealedKey, _Mapping]] = ..., snapshot: _Optional[_Union[Signature, _Mapping]] = ..., sketch: _Optional[_Iterable[float]] = ..., ancestry: _Optional[_Union[Ancestry, _Mapping]] = ...) -> None: ...
 
-class Notes(_message.Message):
-    __slots__ = ("notes",)
-    class NotesEntry(_message.Message):
+class Ancestry(_message.Message):
+    __slots__ = ("start", "states", "uploads")
+    class UploadsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    NOTES_FIELD_NUMBER: _ClassVar[int]
-    notes: _containers.ScalarMap[str, bytes]
-    def __init__(self, notes: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    START_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    start: bytes
+    states: _containers.RepeatedScalarFieldContainer[bytes]
+    uploads: _containers.ScalarMap[str, bytes]
+    def __init__(self, start: _Optional[bytes] = ..., states: _Optional[_Iterable[bytes]] = ..., uploads: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Apply(_message.Message):
     __slots__ = ("spend_lines",)
@@ -161,3 +194,45 @@ class Shape(_message.Message):
     size: int
     share: float
     def __init__(self, size: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
+
+class Journal(_message.Message):
+    __slots__ = ("protocol", "round", "attempt", "cohort", "chances", "steps", "dropped", "bytes_up", "bytes_down")
+    class DroppedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    COHORT_FIELD_NUMBER: _ClassVar[int]
+    CHANCES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_UP_FIELD_NUMBER: _ClassVar[int]
+    BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    round: int
+    attempt: int
+    cohort: _containers.RepeatedScalarFieldContainer[str]
+    chances: _containers.RepeatedScalarFieldContainer[float]
+    steps: _containers.RepeatedCompositeFieldContainer[Answers]
+    dropped: _containers.ScalarMap[str, str]
+    bytes_up: int
+    bytes_down: int
+    def __init__(self, protocol: _Optional[int] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., cohort: _Optional[_Iterable[str]] = ..., chances: _Optional[_Iterable[float]] = ..., steps: _Optional[_Iterable[_Union[Answers, _Mapping]]] = ..., dropped: _Optional[_Mapping[str, str]] = ..., bytes_up: _Optional[int] = ..., bytes_down: _Optional[int] = ...) -> None: ...
+
+class Answers(_message.Message):
+    __slots__ = ("replies",)
+    class RepliesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Reply
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Reply, _Mapping]] = ...) -> None: ...
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.MessageMap[str, Reply]
+    def __init__(self, replies: _Optional[_Mapping[str, Reply]] = ...) -> None: ...

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 import grpc
+from cryptography.exceptions import InvalidSignature
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
 
@@ -15,15 +16,22 @@ from protocol import frames
 from protocol.addresses import Address
 from protocol.calls import CALLS_A_PARTY, Calls, certificate_of
 from protocol.certificates import check_dates, to_pem
-from protocol.errors import ProtocolError, Refused
+from protocol.errors import Occupied, ProtocolError, Refused
 from protocol.keys import Identity
 from protocol.link import Packet
 from protocol.roster import Roster
-from protocol.settings import CLOSING_SECONDS, HELLO_KEY, METHOD, SERVICE, Settings
+from protocol.settings import (
+    CLOSING_SECONDS,
+    HELLO_KEY,
+    METHOD,
+    SERVICE,
+    Settings,
+    withdrawal_statement,
+)
 from protocol.switchboard import RECONNECT_GRACE_SECONDS, Exchange, Stream, Switchboard
 from protocol.transport_pb2 import Frame, Goodbye, Hello, Welcome
 
-# What all sites together may have in flight, unread, inside gRPC.
+# What the sites of one cohort together may have in flight, unread, inside gRPC.
 RECEIVE_WINDOW_BYTES = 32 * 1024 * 1024
 SPARE_CALLS = 16
 
@@ -49,7 +57,9 @@ class Server:
         listen: Address,
         upload_folder: Path | None = None,
         grace: float = RECONNECT_GRACE_SECONDS,
+        cohort: int | None = None,
     ) -> None:
+        """`cohort` is the most sites that upload at once."""
         roster = settings.roster
         check_coordinator(identity, roster)
         for card in roster.sites.values():
@@ -60,10 +70,9 @@ class Server:
         self.link = Switchboard(settings.payload_limit, upload_folder, grace)
         self._settings = settings
         self._site_by_certificate = {card.certificate: name for name, card in roster.sites.items()}
-        self._goodbye: Goodbye | None = None
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        self._server = self._build()
+        self._server = self._build(cohort or len(roster.sites))
         self.address = Address(listen.host, self._bind(identity, listen))
         self._server.start()
 
@@ -76,17 +85,18 @@ class Server:
     def close(self, goodbye: str | None = None) -> None:
         """With a goodbye, sites learn that the run is over. Without, they wait for a restart."""
         if goodbye is not None:
-            self._goodbye = Goodbye(reason=goodbye)
+            for site in self._settings.roster.sites:
+                self.link.dismiss(site, goodbye)
         self._health.enter_graceful_shutdown()
         self.link.close()
         self._server.stop(CLOSING_SECONDS).wait()
 
-    def _build(self) -> grpc.Server:
+    def _build(self, cohort: int) -> grpc.Server:
         sites = len(self._site_by_certificate)
         # A call holds a thread. The cap on calls turns an overload into an error where it would
         # otherwise queue unseen.
         threads, calls = CALLS_A_PARTY * (sites + 1) + SPARE_CALLS, Calls()
-        window = max(RECEIVE_WINDOW_BYTES // max(sites, 4), frames.CHUNK_BYTES)
+        window = max(RECEIVE_WINDOW_BYTES // max(cohort, 4), frames.CHUNK_BYTES)
         server = grpc.server(
             ThreadPoolExecutor(threads),
             maximum_concurrent_rpcs=threads,
@@ -129,6 +139,10 @@ class Server:
             stream = Stream(str(site), hello.process, context.cancel)
             if not hello.check_only:
                 self.link.join(stream)
+            elif hello.withdrawal:
+                self._take_withdrawal(stream.site, hello.withdrawal)
+        except Occupied:
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "Another process is connected.")
         except Refused as refusal:
             log.warning("site refused", extra={"site": site, "cause": str(refusal)})
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
@@ -153,8 +167,15 @@ class Server:
             except OSError as error:
                 self.link.give_up(stream, exchange, error)
                 return
-        if self._goodbye is not None:
-            yield Frame(goodbye=self._goodbye)
+        if stream.site in self.link.goodbyes:
+            yield Frame(goodbye=Goodbye(reason=self.link.goodbyes[stream.site]))
+
+    def _take_withdrawal(self, site: str, signature: bytes) -> None:
+        try:
+            self._settings.roster.verify(site, withdrawal_statement(self._settings.run), signature)
+        except InvalidSignature:
+            raise Refused("The withdrawal is not signed for this run.") from None
+        self.link.withdraw(site, signature)
 
     def _accepted_hello(self, site: str | None, context: grpc.ServicerContext) -> Hello:
         if site is None:
@@ -162,7 +183,7 @@ class Server:
         try:
             hello = Hello.FromString(dict(context.invocation_metadata()).get(HELLO_KEY, b""))
         except DecodeError:
-            raise Refused("The site's hello cannot be read. Install the same version.") from None
+            raise Refused("The site's hello cannot be read. Upgrade veilfed.") from None
         if objection := self._settings.objection(hello):
             raise Refused(objection)
         return hello

@@ -1,16 +1,21 @@
 """What both ends of a connection must agree on."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from protocol.frames import MAX_FRAME_BYTES, MAX_PAYLOAD_BYTES
 from protocol.roster import Roster
 from protocol.transport_pb2 import Hello
 
-WIRE_VERSION = 1
+# Parties with one protocol version work together, whatever their software's. CONTRIBUTING.md says
+# which changes need a new one.
+PROTOCOL_VERSION = 2
 SERVICE = "veilfed.transport.Transport"
 METHOD = "Connect"
 HELLO_KEY = "veilfed-hello-bin"
-PING_PATIENCE_SECONDS = 60
+# A ping can queue behind a whole payload, so its answer gets time for that on a slow line.
+SLOW_BYTES_A_SECOND = 64 * 1024
+MOST_PING_SECONDS = 60
 CLOSING_SECONDS = 2.0
 # On Windows, a thread that waits on a lock does not see Ctrl-C until it wakes.
 LONGEST_WAIT_SECONDS = 1.0
@@ -22,26 +27,25 @@ class Settings:
     run: str  # a digest of everything else that the parties agreed on
     software: str
     payload_limit: int = MAX_PAYLOAD_BYTES
-    # Shorter than the idle limit of common firewalls and load balancers, which is a minute or more.
-    keepalive_seconds: float = 20.0
+    keepalive_seconds: float = 3.0
+    least_ping_seconds: float = 7.0
 
-    def hello(self, process: bytes, holding: bytes = b"", check_only: bool = False) -> Hello:
-        return Hello(
-            wire_version=WIRE_VERSION,
-            software=self.software,
-            run=self.run,
-            process=process,
-            holding=holding,
-            check_only=check_only,
-        )
+    @property
+    def ping_seconds(self) -> float:
+        """A peer that leaves a ping unanswered for so long is frozen or gone."""
+        queued = self.payload_limit / SLOW_BYTES_A_SECOND
+        return min(self.least_ping_seconds + queued, MOST_PING_SECONDS)
+
+    def hello(self, **fields: Any) -> Hello:
+        return Hello(protocol=PROTOCOL_VERSION, software=self.software, run=self.run, **fields)
 
     def objection(self, hello: Hello) -> str | None:
         """Why a coordinator with these settings cannot work with that site."""
-        if (hello.wire_version, hello.software) != (WIRE_VERSION, self.software):
+        if hello.protocol != PROTOCOL_VERSION:
+            older = "site" if hello.protocol < PROTOCOL_VERSION else "coordinator"
             return (
-                f"The coordinator runs {self.software!r} (wire format {WIRE_VERSION}) and the site "
-                f"runs {hello.software[:40]!r} (wire format {hello.wire_version}). "
-                "Install the same version on both."
+                f"The coordinator speaks protocol {PROTOCOL_VERSION} ({self.software!r}) and the "
+                f"site protocol {hello.protocol} ({hello.software[:40]!r}). Upgrade the {older}."
             )
         if hello.run != self.run:
             return (
@@ -56,9 +60,13 @@ class Settings:
             ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
             # Pings keep a quiet stream open through firewalls, and find a peer that vanished.
             ("grpc.keepalive_time_ms", round(1000 * self.keepalive_seconds)),
-            ("grpc.keepalive_timeout_ms", 1000 * PING_PATIENCE_SECONDS),
-            ("grpc.http2.ping_timeout_ms", 1000 * PING_PATIENCE_SECONDS),
+            ("grpc.keepalive_timeout_ms", round(1000 * self.ping_seconds)),
+            ("grpc.http2.ping_timeout_ms", round(1000 * self.ping_seconds)),
             # By default gRPC stops pinging on a quiet stream, and evicts a peer that goes on.
             ("grpc.http2.max_pings_without_data", 0),
             ("grpc.http2.max_ping_strikes", 0),
         ]
+
+
+def withdrawal_statement(run: str) -> bytes:
+    return b"veilfed withdrawal\0" + run.encode()

@@ -1,22 +1,25 @@
 """Which site is on which stream, and what each still owes. Implements Link; holds no socket."""
 
+import math
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from protocol.errors import Refused
+from protocol.errors import Occupied
 from protocol.frames import check_packet
 from protocol.link import Packet
 from protocol.settings import LONGEST_WAIT_SECONDS
 from protocol.uploads import Uploads
 
 # How long an exchange waits for a site whose stream has dropped.
-RECONNECT_GRACE_SECONDS = 10.0
+RECONNECT_GRACE_SECONDS = 5.0
+# And how many times longer if it would fail without that site.
+GRACES_FOR_A_QUORUM = 18
 
 
 @dataclass(eq=False)
@@ -32,6 +35,7 @@ class Stream:
 class Exchange:
     unanswered: dict[str, Packet]
     uploads: Uploads
+    still_needed: int = 0
     id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
     sent_to: dict[str, bytes] = field(default_factory=dict)  # site -> process
     replies: deque[tuple[str, bytes, BinaryIO]] = field(default_factory=deque)
@@ -49,8 +53,10 @@ class Switchboard:
         self._streams: dict[str, Stream] = {}
         self._started = time.monotonic()
         self._lost_at: dict[str, float] = {}
-        self._replaced: dict[str, bytes] = {}
-        self._exchange: Exchange | None = None
+        self._asked: dict[str, Exchange] = {}  # by site, the newest that is not over
+        self._posted: dict[str, Exchange] = {}
+        self._withdrawals: dict[str, bytes] = {}
+        self.goodbyes: dict[str, str] = {}
         self._closed = False
 
     def connected(self) -> frozenset[str]:
@@ -65,40 +71,63 @@ class Switchboard:
             return self._ready()
 
     def exchange(
-        self, requests: Mapping[str, Packet], timeout: float
+        self, requests: Mapping[str, Packet], timeout: float, enough: int = 0
     ) -> Iterator[tuple[str, Packet]]:
-        for request in requests.values():
-            check_packet(request, self._payload_limit)
-        deadline = time.monotonic() + timeout
-        exchange = Exchange(dict(requests), Uploads(self._upload_folder))
-        with self._changed:
-            self._exchange = exchange
-            for site in requests.keys() & self._streams.keys():
-                self._streams[site].wake.set()
+        deadline, exchange = time.monotonic() + timeout, self._start(requests, enough)
         try:
             while reply := self._next_reply(exchange, deadline):
                 site, header, file = reply
                 yield site, Packet(header, exchange.uploads.take(file))
         finally:
-            with self._changed:
-                exchange.unanswered.clear()
-                for _, _, file in exchange.replies:
-                    file.close()
+            self._end(exchange, requests)
+
+    def post(self, requests: Mapping[str, Packet]) -> None:
+        self._posted |= {site: self._start({site: request}) for site, request in requests.items()}
+
+    def arrivals(self, wait: bool) -> list[tuple[str, bytes | None]]:
+        def over() -> list[str]:
+            now = time.monotonic()
+            return [site for site, post in self._posted.items() if self._hope(post) <= now]
+
+        with self._changed:
+            if wait and not over():
+                self._changed.wait(LONGEST_WAIT_SECONDS)
+            posts = {site: self._posted.pop(site) for site in over()}
+            for site, post in posts.items():
+                self._end(post, [site])
+        return [
+            (site, post.replies[0][1] if post.replies else None) for site, post in posts.items()
+        ]
+
+    def dismiss(self, site: str, reason: str) -> None:
+        with self._changed:
+            self.goodbyes[site] = reason
+            if site in self._streams:
+                self._streams[site].wake.set()
+
+    def withdrawals(self) -> Mapping[str, bytes]:
+        with self._changed:
+            return dict(self._withdrawals)
+
+    def clock(self) -> dict[str, float]:
+        return {}
+
+    def withdraw(self, site: str, signature: bytes) -> None:
+        with self._changed:
+            self._withdrawals[site] = signature
+            if site in self._asked:
+                self._asked[site].unanswered.pop(site, None)
+            self._changed.notify_all()
 
     def join(self, stream: Stream) -> None:
-        """A site's newest stream replaces its old one, which may not yet know that it is dead."""
+        """A process replaces its own old stream, which may not yet know that it is dead."""
         with self._changed:
-            if self._replaced.get(stream.site) == stream.process:
-                raise Refused(
-                    f"Another process has connected with the keys of {stream.site}. "
-                    "Run one copy of a site at a time."
-                )
             old = self._streams.get(stream.site)
             if old and old.process != stream.process:
-                self._replaced[stream.site] = old.process
+                raise Occupied
             self._streams[stream.site] = stream
             # A restarted site has lost its masking secrets, so waiting for it would be in vain.
-            exchange = self._exchange
+            exchange = self._asked.get(stream.site)
             if exchange and exchange.sent_to.get(stream.site, stream.process) != stream.process:
                 exchange.unanswered.pop(stream.site, None)
             self._changed.notify_all()
@@ -122,9 +151,10 @@ class Switchboard:
         while True:
             with self._changed:
                 stream.wake.clear()
-                if self._closed or self._streams.get(stream.site) is not stream:
+                over = self._closed or stream.site in self.goodbyes
+                if over or self._streams.get(stream.site) is not stream:
                     return None
-                exchange = self._exchange
+                exchange = self._asked.get(stream.site)
                 if exchange and stream.site in exchange.unanswered:
                     exchange.sent_to[stream.site] = stream.process
                     stream.working_on = exchange
@@ -137,6 +167,7 @@ class Switchboard:
                 file.close()
             else:
                 exchange.replies.append((stream.site, header, file))
+                exchange.still_needed -= 1
             stream.working_on = None
             self._changed.notify_all()
 
@@ -153,6 +184,26 @@ class Switchboard:
             for stream in self._streams.values():
                 stream.wake.set()
 
+    def _start(self, requests: Mapping[str, Packet], enough: int = 0) -> Exchange:
+        for request in requests.values():
+            check_packet(request, self._payload_limit)
+        with self._changed:
+            asked = {site: requests[site] for site in requests if site not in self._withdrawals}
+            exchange = Exchange(asked, Uploads(self._upload_folder), enough)
+            self._asked |= dict.fromkeys(asked, exchange)
+            for site in asked.keys() & self._streams.keys():
+                self._streams[site].wake.set()
+        return exchange
+
+    def _end(self, exchange: Exchange, sites: Iterable[str]) -> None:
+        with self._changed:
+            exchange.unanswered.clear()
+            for _, _, file in exchange.replies:
+                file.close()
+            for site in sites:
+                if self._asked.get(site) is exchange:
+                    del self._asked[site]
+
     def _ready(self) -> frozenset[str]:
         # A site that still owes an old reply is slow or frozen; asking it again would cost
         # every round a whole deadline.
@@ -163,16 +214,18 @@ class Switchboard:
     ) -> tuple[str, bytes, BinaryIO] | None:
         with self._changed:
             while not exchange.replies and not exchange.failure:
-                hope = max(map(self._hope_until, exchange.unanswered), default=0.0)
-                remaining = min(deadline, hope) - time.monotonic()
-                if not exchange.unanswered or remaining <= 0:
+                if (remaining := min(deadline, self._hope(exchange)) - time.monotonic()) <= 0:
                     return None
                 self._changed.wait(min(remaining, LONGEST_WAIT_SECONDS))
             if exchange.failure:
                 raise exchange.failure
             return exchange.replies.popleft()
 
-    def _hope_until(self, site: str) -> float:
-        if site in self._streams:
-            return float("inf")
-        return self._lost_at.get(site, self._started) + self._grace
+    def _hope(self, exchange: Exchange) -> float:
+        """Until when another reply may come."""
+        if not self._streams.keys().isdisjoint(exchange.unanswered):
+            return math.inf
+        needed = 0 < exchange.still_needed <= len(exchange.unanswered)
+        grace = self._grace * (GRACES_FOR_A_QUORUM if needed else 1)
+        lost = (self._lost_at.get(site, self._started) for site in exchange.unanswered)
+        return max(lost, default=-math.inf) + grace

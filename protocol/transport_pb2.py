@@ -24,23 +24,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18protocol/transport.proto\x12\x11veilfed.transport\"r\n\x05Hello\x12\x14\n\x0cwire_version\x18\x01 \x01(\r\x12\x10\n\x08software\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07process\x18\x04 \x01(\x0c\x12\x0f\n\x07holding\x18\x05 \x01(\x0c\x12\x12\n\ncheck_only\x18\x06 \x01(\x08\"\xbb\x01\n\x05\x46rame\x12-\n\x07welcome\x18\x01 \x01(\x0b\x32\x1a.veilfed.transport.WelcomeH\x00\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x18.veilfed.transport.StartH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06resend\x18\x04 \x01(\x0cH\x00\x12-\n\x07goodbye\x18\x05 \x01(\x0b\x32\x1a.veilfed.transport.GoodbyeH\x00\x42\x06\n\x04kind\"\t\n\x07Welcome\"N\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x14\n\x0cpayload_size\x18\x03 \x01(\x04\x12\x13\n\x0b\x66irst_chunk\x18\x04 \x01(\x0c\"\x19\n\x07Goodbye\x12\x0e\n\x06reason\x18\x01 \x01(\t2N\n\tTransport\x12\x41\n\x07\x43onnect\x12\x18.veilfed.transport.Frame\x1a\x18.veilfed.transport.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18protocol/transport.proto\x12\x11veilfed.transport\"\x82\x01\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x10\n\x08software\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0f\n\x07process\x18\x04 \x01(\x0c\x12\x0f\n\x07holding\x18\x05 \x01(\x0c\x12\x12\n\ncheck_only\x18\x06 \x01(\x08\x12\x12\n\nwithdrawal\x18\x07 \x01(\x0c\"\xbb\x01\n\x05\x46rame\x12-\n\x07welcome\x18\x01 \x01(\x0b\x32\x1a.veilfed.transport.WelcomeH\x00\x12)\n\x05start\x18\x02 \x01(\x0b\x32\x18.veilfed.transport.StartH\x00\x12\x0f\n\x05\x63hunk\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06resend\x18\x04 \x01(\x0cH\x00\x12-\n\x07goodbye\x18\x05 \x01(\x0b\x32\x1a.veilfed.transport.GoodbyeH\x00\x42\x06\n\x04kind\"\t\n\x07Welcome\"N\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x14\n\x0cpayload_size\x18\x03 \x01(\x04\x12\x13\n\x0b\x66irst_chunk\x18\x04 \x01(\x0c\"\x19\n\x07Goodbye\x12\x0e\n\x06reason\x18\x01 \x01(\t2N\n\tTransport\x12\x41\n\x07\x43onnect\x12\x18.veilfed.transport.Frame\x1a\x18.veilfed.transport.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'protocol.transport_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_HELLO']._serialized_start=47
-  _globals['_HELLO']._serialized_end=161
-  _globals['_FRAME']._serialized_start=164
-  _globals['_FRAME']._serialized_end=351
-  _globals['_WELCOME']._serialized_start=353
-  _globals['_WELCOME']._serialized_end=362
-  _globals['_START']._serialized_start=364
-  _globals['_START']._serialized_end=442
-  _globals['_GOODBYE']._serialized_start=444
-  _globals['_GOODBYE']._serialized_end=469
-  _globals['_TRANSPORT']._serialized_start=471
-  _globals['_TRANSPORT']._serialized_end=549
+  _globals['_HELLO']._serialized_start=48
+  _globals['_HELLO']._serialized_end=178
+  _globals['_FRAME']._serialized_start=181
+  _globals['_FRAME']._serialized_end=368
+  _globals['_WELCOME']._serialized_start=370
+  _globals['_WELCOME']._serialized_end=379
+  _globals['_START']._serialized_start=381
+  _globals['_START']._serialized_end=459
+  _globals['_GOODBYE']._serialized_start=461
+  _globals['_GOODBYE']._serialized_end=486
+  _globals['_TRANSPORT']._serialized_start=488
+  _globals['_TRANSPORT']._serialized_end=566
 # @@protoc_insertion_point(module_scope)

@@ -6,20 +6,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("wire_version", "software", "run", "process", "holding", "check_only")
-    WIRE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("protocol", "software", "run", "process", "holding", "check_only", "withdrawal")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     SOFTWARE_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     HOLDING_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
-    wire_version: int
+    WITHDRAWAL_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
     software: str
     run: str
     process: bytes
     holding: bytes
     check_only: bool
-    def __init__(self, wire_version: _Optional[int] = ..., software: _Optional[str] = ..., run: _Optional[str] = ..., process: _Optional[bytes] = ..., holding: _Optional[bytes] = ..., check_only: _Optional[bool] = ...) -> None: ...
+    withdrawal: bytes
+    def __init__(self, protocol: _Optional[int] = ..., software: _Optional[str] = ..., run: _Optional[str] = ..., process: _Optional[bytes] = ..., holding: _Optional[bytes] = ..., check_only: _Optional[bool] = ..., withdrawal: _Optional[bytes] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("welcome", "start", "chunk", "resend", "goodbye")

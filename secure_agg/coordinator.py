@@ -18,7 +18,7 @@ from secure_agg.messages_pb2 import (
     Shares,
     Survivors,
 )
-from secure_agg.session import Session, Verify, seed_digest, survivors_statement
+from secure_agg.session import Session, Summand, Verify, seed_digest, survivors_statement
 from secure_agg.shamir import SECRET_BYTES
 from secure_agg.total import Buffer, PlainTotal, Total
 
@@ -35,10 +35,9 @@ class CoordinatorSum:
     fewer than the threshold took part. No vector is kept but the running total.
     """
 
-    def __init__(self, session: Session, verify: Verify, total: Total | None = None) -> None:
+    def __init__(self, session: Session, verify: Verify) -> None:
         self.session = session
         self._verify = verify
-        self._total = total or PlainTotal(session)
         self._stage = _KEYS
         self._received: list[dict[str, Any]] = [{} for _ in _STAGES]
         self._statements: dict[str, bytes] = {}
@@ -77,8 +76,12 @@ class CoordinatorSum:
             raise PeerError(f"The shares from {site} have the wrong length.")
         self._received[_SHARES][site] = boxes
 
-    def inbox(self, site: str) -> Inbox:
+    def begin(self, summand: Summand, total: Total | None = None) -> None:
         self._close(_SHARES)
+        self._context = summand.context(self._transcript)
+        self.total = total or PlainTotal(summand)
+
+    def inbox(self, site: str) -> Inbox:
         shares = self._received[_SHARES]
         if site not in shares:
             raise SecureAggError(f"{site} sent no shares, so it has no inbox.")
@@ -87,13 +90,18 @@ class CoordinatorSum:
     def add_input(self, site: str, upload: Buffer) -> None:
         """Add one whole upload. The buffer may be reused as soon as this returns."""
         self._admit(_INPUT, site)
-        self._total.add(site, upload)
+        self.total.add(site, upload)
         self._received[_INPUT][site] = None
+
+    def restore_inputs(self, sites: Collection[str], total: Buffer) -> None:
+        """In place of these sites' uploads, what `total.packed` gave after them."""
+        self.total.add("the earlier total", total)
+        self._received[_INPUT] = dict.fromkeys(sites)
 
     def survivors(self) -> Survivors:
         self._close(_INPUT)
         names = self._senders(_INPUT)
-        self._agreed = survivors_statement(self._transcript, names)
+        self._agreed = survivors_statement(self._context, names)
         return Survivors(names=names)
 
     def add_confirmation(self, site: str, confirmation: Confirmation) -> None:
@@ -128,7 +136,7 @@ class CoordinatorSum:
         corrections = [self._undo_self_mask(site, secrets[site]) for site in survivors]
         for site in dropouts:
             corrections += self._missing_pair_masks(site, secrets[site], survivors)
-        return self._total.finish(corrections)
+        return self.total.finish(corrections)
 
     def _recover(self, owners: list[str]) -> dict[str, bytes]:
         holders = self._senders(_REVEAL)[: self.session.threshold]
@@ -142,7 +150,7 @@ class CoordinatorSum:
     def _undo_self_mask(self, site: str, seed: bytes) -> Mask:
         if seed_digest(seed) != self._received[_KEYS][site].seed_digest:
             raise Aborted(f"The shares do not give the seed of {site}: some site sent a wrong one.")
-        return masks.self_mask(seed, self._transcript).undone()
+        return masks.self_mask(seed, self._context).undone()
 
     def _missing_pair_masks(self, site: str, secret: bytes, survivors: list[str]) -> list[Mask]:
         """The masks that a dropout would have applied, which cancel the survivors' halves."""
@@ -152,7 +160,7 @@ class CoordinatorSum:
             raise Aborted(f"The shares do not give the key of {site}: some site sent a wrong one.")
         agreed = {peer: masks.agree(key, peer, keys[peer].mask_key) for peer in survivors}
         return [
-            masks.pair_mask(agreed[peer], self._transcript, positions[site], positions[peer])
+            masks.pair_mask(agreed[peer], self._context, positions[site], positions[peer])
             for peer in survivors
         ]
 

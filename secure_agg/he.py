@@ -20,7 +20,7 @@ import numpy as np
 
 from secure_agg.errors import PeerError, SecureAggError
 from secure_agg.masks import Mask, apply_masks, derive_key
-from secure_agg.session import Session, digest
+from secure_agg.session import Summand, digest
 from secure_agg.total import Buffer
 
 # 128-bit security allows a coefficient modulus of up to 109 bits at this degree.
@@ -99,23 +99,23 @@ class SharedKey:
     def to_bytes(self) -> bytes:
         return self._secret
 
-    def encrypt(self, masked: np.ndarray, session: Session) -> bytes:
-        session.check_vector(masked)
-        checks = self._check_values(session)
+    def encrypt(self, masked: np.ndarray, summand: Summand) -> bytes:
+        summand.check_vector(masked)
+        checks = self._check_values(summand)
         # Saved this way, a ciphertext's random half is replaced by its seed.
         return _pack(map(self._encryptor.encrypt_symmetric, _encode(masked, checks)))
 
-    def decrypt(self, total: Buffer, session: Session, survivors: int) -> np.ndarray:
-        """The sum of `survivors` uploads to this session, or PeerError.
+    def decrypt(self, total: Buffer, summand: Summand, survivors: int) -> np.ndarray:
+        """The sum of `survivors` uploads, or PeerError.
 
         A wrong key or a changed coefficient scrambles every slot of a block, the check included.
         This finds damage, not forgery: anyone can add a chosen number to a slot.
         """
         seal = require_tenseal().sealapi
         encoder, plain = seal.BatchEncoder(_context()), seal.Plaintext()
-        blocks = _unpack(total, session, "The encrypted total")
-        result = np.empty((_block_count(session.size), BLOCK_VALUES), session.dtype)
-        for row, block, check in zip(result, blocks, self._check_values(session), strict=True):
+        blocks = _unpack(total, summand, "The encrypted total")
+        result = np.empty((_block_count(summand.size), BLOCK_VALUES), summand.dtype)
+        for row, block, check in zip(result, blocks, self._check_values(summand), strict=True):
             self._decryptor.decrypt(block, plain)
             slots = np.fromiter(encoder.decode_uint64(plain), np.uint64, DEGREE)
             if slots[0] != survivors * check % PLAIN_MODULUS:
@@ -124,25 +124,25 @@ class SharedKey:
                     "under this key: a key is wrong, or a ciphertext is damaged."
                 )
             row[:] = slots[1:]
-        return result.reshape(-1)[: session.size]
+        return result.reshape(-1)[: summand.size]
 
-    def _check_values(self, session: Session) -> list[int]:
-        key = derive_key(self._secret, session.id, b"bfv check")
-        tags = (hmac.digest(key, b"%d" % i, "sha256") for i in range(_block_count(session.size)))
+    def _check_values(self, summand: Summand) -> list[int]:
+        key = derive_key(self._secret, summand.id, b"bfv check")
+        tags = (hmac.digest(key, b"%d" % i, "sha256") for i in range(_block_count(summand.size)))
         return [int.from_bytes(tag, "big") % PLAIN_MODULUS for tag in tags]
 
 
 class EncryptedTotal:
     """A running total of ciphertexts. It holds no key."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, summand: Summand) -> None:
+        self._summand = summand
         self._evaluator = require_tenseal().sealapi.Evaluator(_context())
         self._blocks: list[Any] = []
 
     def add(self, site: str, upload: Buffer) -> None:
         what = f"The encrypted vector of {site}"
-        blocks = list(_unpack(upload, self._session, what))
+        blocks = list(_unpack(upload, self._summand, what))
         # The sum grows in the new blocks, so a failure halfway leaves the old total as it was.
         try:
             for block, earlier in zip(blocks, self._blocks, strict=False):
@@ -151,13 +151,16 @@ class EncryptedTotal:
             raise PeerError(f"{what} cannot be added to the total.") from None
         self._blocks = blocks
 
+    def packed(self) -> bytes:
+        return _pack(self._blocks)
+
     def finish(self, masks: Sequence[Mask]) -> bytes:
-        correction = np.zeros(self._session.size, self._session.dtype)
+        correction = np.zeros(self._summand.size, self._summand.dtype)
         apply_masks(correction, masks)
         plains = _encode(correction, checks=[0] * len(self._blocks))
         for block, plain in zip(self._blocks, plains, strict=True):
             self._evaluator.add_plain_inplace(block, plain)
-        return _pack(self._blocks)
+        return self.packed()
 
 
 def _block_count(size: int) -> int:
@@ -186,15 +189,24 @@ def _encode(vector: np.ndarray, checks: Sequence[int]) -> Iterator[Any]:
 @contextmanager
 def _scratch_file() -> Iterator[Path]:
     """The binding saves and loads only by path. Nothing but ciphertext passes through here."""
-    with TemporaryDirectory(prefix="veilfed-bfv-") as folder:
-        yield Path(folder, "ciphertext")
+    try:
+        with TemporaryDirectory(prefix="veilfed-bfv-") as folder:
+            yield Path(folder, "ciphertext")
+    except OSError as error:
+        raise SecureAggError(
+            f"Encryption cannot write to the temporary folder: {error.strerror}. Free some space "
+            "there, or name another folder in TMPDIR, then start again."
+        ) from None
 
 
 def _pack(ciphertexts: Iterable[Any]) -> bytes:
     parts, checksum = [], hashlib.sha256()
     with _scratch_file() as path:
         for ciphertext in ciphertexts:
-            ciphertext.save(str(path))
+            try:
+                ciphertext.save(str(path))
+            except RuntimeError:  # all that the binding makes of a failed write
+                raise OSError(0, f"{path.parent.parent} is full or read-only") from None
             raw = path.read_bytes()
             # Rewriting a file in place makes some file systems flush it to disk first.
             path.unlink()
@@ -203,10 +215,10 @@ def _pack(ciphertexts: Iterable[Any]) -> bytes:
     return b"".join([checksum.digest(), *parts])
 
 
-def _unpack(packed: Buffer, session: Session, what: str) -> Iterator[Any]:
+def _unpack(packed: Buffer, summand: Summand, what: str) -> Iterator[Any]:
     seal = require_tenseal().sealapi
     with _scratch_file() as path:
-        for raw in _split(packed, session, what):
+        for raw in _split(packed, summand, what):
             path.write_bytes(raw)
             block = seal.Ciphertext()
             try:
@@ -220,20 +232,20 @@ def _unpack(packed: Buffer, session: Session, what: str) -> Iterator[Any]:
             yield block
 
 
-def _split(packed: Buffer, session: Session, what: str) -> list[memoryview]:
+def _split(packed: Buffer, summand: Summand, what: str) -> list[memoryview]:
     view = np.frombuffer(packed, np.uint8).data
-    if len(view) > 2 * encrypted_bytes(session.size):
-        raise PeerError(f"{what} is too long for {session.size} values.")
+    if len(view) > 2 * encrypted_bytes(summand.size):
+        raise PeerError(f"{what} is too long for {summand.size} values.")
     rest = view[_CHECKSUM_BYTES:]
     if hashlib.sha256(rest).digest() != view[:_CHECKSUM_BYTES]:
         raise PeerError(f"{what} is damaged: its checksum does not match.")
     parts = []
-    for _ in range(_block_count(session.size)):
+    for _ in range(_block_count(summand.size)):
         end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES], "big")
         if end > len(rest):
-            raise PeerError(f"{what} is too short for {session.size} values.")
+            raise PeerError(f"{what} is too short for {summand.size} values.")
         parts.append(rest[_LENGTH_BYTES:end])
         rest = rest[end:]
     if rest:
-        raise PeerError(f"{what} is too long for {session.size} values.")
+        raise PeerError(f"{what} is too long for {summand.size} values.")
     return parts

@@ -39,14 +39,14 @@ def agree(own: X25519PrivateKey, peer: str, public: bytes) -> bytes:
         raise PeerError(f"A key of {peer} has low order, so it would hide nothing.") from None
 
 
-def self_mask(seed: bytes, transcript: bytes) -> Mask:
-    return Mask(derive_key(seed, transcript, b"self mask"), subtract=False)
+def self_mask(seed: bytes, context: bytes) -> Mask:
+    return Mask(derive_key(seed, context, b"self mask"), subtract=False)
 
 
-def pair_mask(secret: bytes, transcript: bytes, own: int, peer: int) -> Mask:
+def pair_mask(secret: bytes, context: bytes, own: int, peer: int) -> Mask:
     """Of two sites, the one earlier in the cohort adds their mask and the later subtracts it."""
     purpose = b"pair mask" + bytes(sorted((own, peer)))
-    return Mask(derive_key(secret, transcript, purpose), subtract=own > peer)
+    return Mask(derive_key(secret, context, purpose), subtract=own > peer)
 
 
 def apply_masks(vector: np.ndarray, masks: Sequence[Mask]) -> None:

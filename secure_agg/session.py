@@ -23,7 +23,7 @@ MAX_NOTE_BYTES = 4096
 
 def digest(label: str, *parts: bytes) -> bytes:
     """SHA-256 of length-prefixed parts, so that no two statements share an encoding."""
-    framed = (b"veilfed masked sum 1", label.encode(), *parts)
+    framed = (b"veilfed masked sum 2", label.encode(), *parts)
     return hashlib.sha256(b"".join([len(p).to_bytes(4, "big") + p for p in framed])).digest()
 
 
@@ -31,28 +31,19 @@ def digest(label: str, *parts: bytes) -> bytes:
 class Session:
     """One attempt at one sum. Parties whose sessions differ in anything refuse each other's keys.
 
-    `binding` is the caller's digest of everything else that must match, such as the round and the
-    model. A site must never enter the same session twice.
+    `binding` is the caller's digest of what else must match, such as the run and the round. Keys
+    and shares need no more, so they can travel before it is known what will be added.
     """
 
     binding: bytes
     cohort: tuple[str, ...]
     threshold: int
     colluders: int
-    size: int
-    ring: DTypeLike = np.uint32
 
     def __post_init__(self) -> None:
         if len(set(self.cohort)) != len(self.cohort):
             raise SecureAggError("The cohort names a site twice.")
         check_threshold(len(self.cohort), self.threshold, self.colluders)
-        if self.size < 1:
-            raise SecureAggError(f"A sum needs at least one value, not {self.size}.")
-        ring_dtype(self.ring)
-
-    @cached_property
-    def dtype(self) -> np.dtype:
-        return ring_dtype(self.ring)
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -60,18 +51,11 @@ class Session:
 
     @cached_property
     def id(self) -> bytes:
-        numbers = f"{self.threshold} {self.colluders} {self.size} {self.dtype.itemsize}"
+        numbers = f"{self.threshold} {self.colluders}"
         return digest("session", self.binding, numbers.encode(), *map(str.encode, self.cohort))
 
     def in_order(self, names: Collection[str]) -> list[str]:
         return [name for name in self.cohort if name in names]
-
-    def check_vector(self, vector: np.ndarray) -> None:
-        if vector.dtype != self.dtype or vector.shape != (self.size,):
-            raise SecureAggError(
-                f"This sum takes {self.size} values of {self.dtype}, "
-                f"not an array of {vector.dtype} with shape {vector.shape}."
-            )
 
     def keys_statement(self, site: str, keys: Keys) -> bytes:
         fields = keys.mask_key, keys.box_key, keys.seed_digest, keys.note
@@ -85,7 +69,7 @@ class Session:
         statement = self.keys_statement(site, keys)
         with signature_or(
             f"The keys of {site} are not signed for this sum: they were replaced, or "
-            "that site was shown another round, model, cohort or threshold."
+            "that site was shown another round, cohort or threshold."
         ):
             verify(site, statement, keys.signature)
         return statement
@@ -95,8 +79,44 @@ class Session:
         return digest("key list", *(statements[name] for name in self.in_order(statements)))
 
 
-def survivors_statement(transcript: bytes, names: Iterable[str]) -> bytes:
-    return digest("survivors", transcript, *map(str.encode, names))
+@dataclass(frozen=True)
+class Summand:
+    """What each site adds. Sites that differ here have masks that never cancel.
+
+    `binding` is the caller's digest of all that the vectors follow from, such as the model.
+    """
+
+    binding: bytes
+    size: int
+    ring: DTypeLike = np.uint32
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise SecureAggError(f"A sum needs at least one value, not {self.size}.")
+        ring_dtype(self.ring)
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return ring_dtype(self.ring)
+
+    @cached_property
+    def id(self) -> bytes:
+        return digest("summand", self.binding, f"{self.size} {self.dtype.itemsize}".encode())
+
+    def context(self, transcript: bytes) -> bytes:
+        """Every mask and the survivor statement depend on it."""
+        return digest("context", transcript, self.id)
+
+    def check_vector(self, vector: np.ndarray) -> None:
+        if vector.dtype != self.dtype or vector.shape != (self.size,):
+            raise SecureAggError(
+                f"This sum takes {self.size} values of {self.dtype}, "
+                f"not an array of {vector.dtype} with shape {vector.shape}."
+            )
+
+
+def survivors_statement(context: bytes, names: Iterable[str]) -> bytes:
+    return digest("survivors", context, *map(str.encode, names))
 
 
 def seed_digest(seed: bytes) -> bytes:

@@ -24,6 +24,7 @@ from secure_agg.session import (
     MAX_NOTE_BYTES,
     Session,
     Sign,
+    Summand,
     Verify,
     seed_digest,
     survivors_statement,
@@ -112,23 +113,22 @@ class SiteSum:
             }
             return Shares(boxes=boxes)
 
-    def accept(self, inbox: Inbox) -> None:
-        """Open the peers' shares. This site will mask with exactly those who sent one."""
+    def accept(self, inbox: Inbox, summand: Summand) -> None:
+        """Open the peers' shares, to mask with exactly those who sent one, for this one summand."""
         with self._step("accept"):
+            self._summand, self._context = summand, summand.context(self._transcript)
             self._check_group("inbox", [self.name, *inbox.boxes], within=self.notes)
-            self._masks = [masks.self_mask(self._seed, self._transcript)]
+            self._masks = [masks.self_mask(self._seed, self._context)]
             for peer, box in inbox.boxes.items():
                 self._held[peer] = self._open(peer, box)
                 secret = masks.agree(self._mask_key, peer, self._peer_mask_keys[peer])
                 position = self.session.positions[peer]
-                self._masks.append(
-                    masks.pair_mask(secret, self._transcript, self._position, position)
-                )
+                self._masks.append(masks.pair_mask(secret, self._context, self._position, position))
 
     def mask(self, vector: np.ndarray) -> np.ndarray:
         """Mask the vector in place and return it. Two vectors under one mask would leak."""
         with self._step("mask"):
-            self.session.check_vector(vector)
+            self._summand.check_vector(vector)
             masks.apply_masks(vector, self._masks)
             return vector
 
@@ -137,7 +137,7 @@ class SiteSum:
         with self._step("confirm"):
             self._check_group("survivor list", survivors.names, within=self._held)
             self._survivors = set(survivors.names)
-            self._agreed = survivors_statement(self._transcript, survivors.names)
+            self._agreed = survivors_statement(self._context, survivors.names)
             return Confirmation(signature=self._sign(self._agreed))
 
     def reveal(self, confirmations: Confirmations) -> Reveal:
@@ -187,7 +187,9 @@ class SiteSum:
                 f"fewer than the threshold of {self.session.threshold}."
             )
         for signer in signers:
-            with signature_or(f"{signer} did not sign the survivor list that {self.name} saw."):
+            with signature_or(
+                f"{signer} did not sign the survivors and the model that {self.name} saw."
+            ):
                 self._verify(signer, self._agreed, signatures[signer])
 
     def _open(self, sender: str, box: bytes) -> bytes:

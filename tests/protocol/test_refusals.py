@@ -23,6 +23,7 @@ from protocol.keys import Card, Identity
 from protocol.link import Packet
 from protocol.roster import Roster
 from protocol.server import Server
+from protocol.settings import withdrawal_statement
 from tests.support.network import (
     ANY_PORT,
     PATIENCE,
@@ -108,16 +109,32 @@ def test_no_call_gets_in_without_a_client_certificate(network, tls):
     assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [({"software": "2.0"}, "runs '2.0'"), ({"run": "cd" * 32}, "the plan, the roster or a model")],
-)
-def test_the_hello_names_what_differs(network, change, cause):
-    settings = dataclasses.replace(network.settings, **change)
+def test_the_hello_names_another_run(network):
+    settings = dataclasses.replace(network.settings, run="cd" * 32)
     dialer = Dialer(network.identities["a"], settings, network.server.address)
-    assert cause in refusal(dialer)
-    with pytest.raises(Refused, match=cause):
+    assert "the plan, the roster or a model" in refusal(dialer)
+    with pytest.raises(Refused, match="the plan, the roster or a model"):
         dialer.check()
+
+
+@pytest.mark.parametrize(("protocol", "older"), [(1, "site"), (99, "coordinator")])
+def test_parties_agree_on_the_protocol_and_not_on_the_software(network, protocol, older):
+    settings = dataclasses.replace(network.settings, software="2.0")
+    Dialer(network.identities["a"], settings, network.server.address).check()
+    hello = settings.hello()
+    hello.protocol = protocol
+    assert f"Upgrade the {older}." in network.settings.objection(hello)
+
+
+def test_only_a_sites_own_signature_for_this_run_withdraws_it(network):
+    dialer = network.dialer("a")
+    for signer, run in ("b", network.settings.run), ("a", "cd" * 32):
+        signature = network.identities[signer].sign(withdrawal_statement(run))
+        with pytest.raises(Refused, match="not signed"):
+            dialer._greet(network.settings.hello(check_only=True, withdrawal=signature))
+    assert not network.server.link.withdrawals()
+    dialer.withdraw()
+    assert list(network.server.link.withdrawals()) == ["a"]
 
 
 def test_a_check_leaves_the_running_site_alone(network):

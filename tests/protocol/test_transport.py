@@ -3,6 +3,7 @@ import random
 import threading
 import time
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from protocol.client import Client
 from protocol.errors import Refused, Unreachable
 from protocol.frames import CHUNK_BYTES
 from protocol.link import Packet
+from protocol.switchboard import GRACES_FOR_A_QUORUM
 from protocol.transport_pb2 import Frame, Start
 from tests.support.network import PATIENCE, Network, eventually, free_address, in_background
 
@@ -132,19 +134,75 @@ def test_an_absent_site_is_waited_for_only_briefly(network):
     assert ask(network.listen(grace=0.05), "a", timeout=float("inf")) == []
 
 
-def test_a_restarted_site_replaces_its_old_stream(network):
+def test_a_site_that_the_exchange_needs_is_waited_for_longer(network):
+    link = network.listen(grace=PATIENCE / GRACES_FOR_A_QUORUM)
+    link._started -= PATIENCE / GRACES_FOR_A_QUORUM  # the brief wait is over
+    network.serve("a")
+    network.wait_for("a")
+    requests = dict.fromkeys("ab", Packet(b"ask"))
+    assert [site for site, _ in link.exchange(requests, PATIENCE, enough=1)] == ["a"]
+    replies = link.exchange(requests, PATIENCE, enough=2)
+    assert next(replies)[0] == "a"
+    network.serve("b")
+    assert next(replies)[0] == "b"
+
+
+def test_a_restarted_site_is_not_asked_what_its_predecessor_was(network):
     link = network.listen()
-    old, new = Handler(held=True), Handler(b"new")
-    serving = network.serve("a", old)
+    old, new, first = Handler(held=True), Handler(b"new"), Client(network.dialer("a"))
+    in_background(first.serve, old)
     asking = in_background(ask, link, "a", Packet(b"ask"), float("inf"))
     assert old.entered.wait(PATIENCE)
     network.serve("a", new)
+    first.stop()
     assert asking.result(PATIENCE) == []
-    assert new.calls == 0
     old.go.set()
-    with pytest.raises(Refused, match="Another process"):
-        serving.result(PATIENCE)
     assert ask(link, "a") == [("a", b"1", b"new")]
+
+
+def test_a_second_copy_of_a_site_gives_way_to_the_first(network):
+    link = network.listen()
+    first = network.serve("a", Handler(b"first"))
+    network.wait_for("a")
+    hasty = replace(
+        network.settings, keepalive_seconds=0.1, least_ping_seconds=0.5, payload_limit=1
+    )
+    with pytest.raises(Refused, match="Another process is connected"):
+        Client(replace(network.dialer("a"), settings=hasty)).serve(Handler())
+    assert ask(link, "a") == [("a", b"1", b"first")] and not first.done()
+
+
+def test_a_site_that_goes_silent_is_found_out():
+    with Network(keepalive_seconds=0.1, least_ping_seconds=0.5, payload_limit=1000) as network:
+        link = network.listen(grace=0.05)
+        relay, handler = network.relay(), Handler(held=True)
+        network.serve("a", handler, relay.address)
+        asking = in_background(ask, link, "a", Packet(b"ask"), float("inf"))
+        assert handler.entered.wait(PATIENCE)
+        relay.stall_after = 1
+        assert asking.result(PATIENCE) == []
+        handler.go.set()
+
+
+def test_a_post_holds_up_no_exchange_with_others(network):
+    link, slow = network.listen(), Handler(held=True)
+    network.serve("a", slow)
+    network.serve("b")
+    link.post({"a": Packet(b"train"), "c": Packet(b"train")})
+    assert slow.entered.wait(PATIENCE)
+    assert ask(link, "b") == [("b", b"ask", b"")] and not link.arrivals(wait=False)
+    network.dialer("c").withdraw()
+    assert link.arrivals(wait=False) == [("c", None)]
+    slow.go.set()
+    assert eventually(lambda: link.arrivals(wait=True)) == [("a", b"1")]
+
+
+def test_a_site_that_is_dismissed_goes_before_the_others(network):
+    link = network.listen()
+    first, second = network.serve("a"), network.serve("b")
+    network.wait_for("a", "b")
+    link.dismiss("a", "finished")
+    assert first.result(PATIENCE) == "finished" and not second.done()
 
 
 def raw_site(network, name, answer):
@@ -152,7 +210,7 @@ def raw_site(network, name, answer):
     dialer, outgoing = network.dialer(name), queue.Queue()
     channel = network.enter_context(dialer.channel())
     network.callback(outgoing.put, None)
-    call = dialer.call(channel, network.settings.hello(b"raw"), iter(outgoing.get, None))
+    call = dialer.call(channel, network.settings.hello(process=b"raw"), iter(outgoing.get, None))
 
     def serve():
         for frame in call:

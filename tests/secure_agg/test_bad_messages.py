@@ -124,7 +124,12 @@ def test_fuzzed_messages_give_a_named_error_or_the_right_sum(party, method):
         cohort = Cohort(SESSION)
         receiver = cohort.sites["s0"] if party == "site" else cohort.coordinator
         receive = getattr(receiver, method)
-        setattr(receiver, method, lambda *a, f=receive: f(*a[:-1], damaged(a[-1], rng)))
+        at = party != "site"  # the coordinator is told the sender first
+        setattr(
+            receiver,
+            method,
+            lambda *a, f=receive, at=at: f(*a[:at], damaged(a[at], rng), *a[at + 1 :]),
+        )
         try:
             result = cohort.result()
         except (PeerError, Aborted):

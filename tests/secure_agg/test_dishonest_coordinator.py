@@ -9,8 +9,8 @@ import pytest
 from secure_agg import masks, shamir
 from secure_agg.errors import PeerError, SecureAggError
 from secure_agg.messages_pb2 import Confirmations, Inbox, KeyList, Survivors
-from secure_agg.session import seed_digest
-from tests.support.masked_sum import STAGES, Cohort, make_session, make_site, roster_key
+from secure_agg.session import Summand, seed_digest
+from tests.support.masked_sum import STAGES, SUMMAND, Cohort, make_session, make_site, roster_key
 
 SESSION = make_session(6, colluders=1)  # the threshold is 4
 
@@ -43,15 +43,12 @@ def test_inventing_a_site():
 @pytest.mark.parametrize(
     "change",
     [
-        {"binding": b"round 1, another model"},
         {"binding": b"round 0"},
         {"cohort": SESSION.cohort[::-1]},
         {"threshold": 5},
         {"colluders": 0},
-        {"size": 10},
-        {"ring": np.uint8},
     ],
-    ids=["model", "round", "cohort", "threshold", "colluders", "size", "ring"],
+    ids=["round", "cohort", "threshold", "colluders"],
 )
 def test_showing_one_site_another_session(change):
     sites = {name: make_site(name, SESSION) for name in SESSION.cohort}
@@ -62,6 +59,45 @@ def test_showing_one_site_another_session(change):
             site.share(key_list)
 
 
+@pytest.mark.parametrize(
+    "change", [{"binding": b"model 2"}, {"size": 10}, {"ring": np.uint8}], ids=str
+)
+def test_two_models_never_share_a_quorum(change):
+    cohort, other = Cohort(SESSION).before("inputs"), dataclasses.replace(SUMMAND, **change)
+    for name in SESSION.cohort[:3]:
+        cohort.shown[name], cohort.vectors[name] = other, np.zeros(other.size, other.dtype)
+    for name in SESSION.cohort:
+        cohort.reply("inputs", name)
+    signatures = sign_list(cohort, SESSION.cohort, SESSION.cohort)
+    for site in cohort.sites.values():
+        with pytest.raises(PeerError, match="did not sign"):
+            site.reveal(Confirmations(signatures=signatures))
+
+
+@pytest.mark.parametrize("shown", [b"model 1", b"model 2"])
+def test_a_site_that_is_shown_a_model_of_its_own_stays_hidden(shown):
+    """The others get a model with no gradient, so that the sum would be the update of s0."""
+    cohort = Cohort(SESSION).before("inputs")
+    cohort.shown["s0"] = dataclasses.replace(SUMMAND, binding=shown)
+    for name in SESSION.cohort[1:]:
+        cohort.vectors[name][:] = 0
+    cohort.play("inputs").stops["s0"] = "confirmations"
+    coordinator = cohort.play("confirmations").coordinator
+    coordinator.confirmations()
+    total, victim = cohort.play("reveals").coordinator.unmask(), cohort.sites["s0"]
+    # The others have revealed the seed of s0, so the coordinator can redo its self mask.
+    own = masks.self_mask(victim._seed, victim._context)
+    masks.apply_masks(total, [masks.self_mask(victim._seed, coordinator._context), own.undone()])
+    assert set(total == cohort.vectors["s0"]) == {shown == SUMMAND.binding}
+
+
+def test_using_one_set_of_keys_for_a_second_model():
+    cohort = Cohort(SESSION).before("inputs")
+    cohort.sites["s0"].accept(cohort.coordinator.inbox("s0"), SUMMAND)
+    with pytest.raises(PeerError, match="out of order"):
+        cohort.sites["s0"].accept(cohort.coordinator.inbox("s0"), Summand(b"model 2", 9))
+
+
 def test_showing_two_key_lists():
     cohort = Cohort(SESSION).play("keys")
     full, short = cohort.coordinator.key_list(), cohort.coordinator.key_list()
@@ -69,7 +105,7 @@ def test_showing_two_key_lists():
     cohort.sites["s0"].share(short)
     boxes = {name: cohort.sites[name].share(full).boxes["s0"] for name in ("s1", "s2", "s3")}
     with pytest.raises(PeerError, match="different key lists"):
-        cohort.sites["s0"].accept(Inbox(boxes=boxes))
+        cohort.sites["s0"].accept(Inbox(boxes=boxes), SUMMAND)
 
 
 def test_replaying_confirmations_from_an_old_round():
@@ -84,7 +120,7 @@ def test_reflecting_a_box_to_its_sender():
     inbox = cohort.coordinator.inbox("s0")
     inbox.boxes["s1"] = cohort.coordinator.inbox("s1").boxes["s0"]
     with pytest.raises(PeerError, match="do not open"):
-        cohort.sites["s0"].accept(inbox)
+        cohort.sites["s0"].accept(inbox, SUMMAND)
 
 
 def test_announcing_a_low_threshold():
@@ -103,7 +139,9 @@ def test_withholding_shares_so_that_a_site_masks_with_few():
     cohort = Cohort(SESSION).before("inputs")
     boxes = cohort.coordinator.inbox("s0").boxes
     with pytest.raises(PeerError, match="fewer than the threshold"):
-        cohort.sites["s0"].accept(Inbox(boxes={name: boxes[name] for name in ("s1", "s2")}))
+        cohort.sites["s0"].accept(
+            Inbox(boxes={name: boxes[name] for name in ("s1", "s2")}), SUMMAND
+        )
 
 
 @pytest.mark.parametrize(
@@ -124,7 +162,7 @@ def test_listing_a_survivor_with_which_the_site_did_not_mask():
     cohort = Cohort(SESSION).before("inputs")
     inbox = cohort.coordinator.inbox("s0")
     del inbox.boxes["s5"]
-    cohort.sites["s0"].accept(inbox)
+    cohort.sites["s0"].accept(inbox, SUMMAND)
     cohort.sites["s0"].mask(cohort.vectors["s0"])
     with pytest.raises(PeerError, match="did not see take part"):
         sign_list(cohort, SESSION.cohort, ["s0"])
@@ -166,7 +204,7 @@ def test_calling_a_live_site_dead_leaves_its_upload_under_its_self_mask():
     assert not (upload == cohort.vectors["s0"]).any()
     assert keys["s0"].seed_digest not in map(seed_digest, secrets)
     victim = cohort.sites["s0"]
-    masks.apply_masks(upload, [masks.self_mask(victim._seed, victim._transcript).undone()])
+    masks.apply_masks(upload, [masks.self_mask(victim._seed, victim._context).undone()])
     np.testing.assert_array_equal(upload, cohort.vectors["s0"])
 
 

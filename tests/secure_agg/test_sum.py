@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from secure_agg.errors import Aborted, SecureAggError
+from secure_agg.session import Summand
 from secure_agg.threshold import least_threshold
 from tests.support.masked_sum import STAGES, Cohort, make_session
 
@@ -31,11 +32,13 @@ def test_any_pattern_of_dropouts(n, data):
     colluders = data.draw(st.integers(0, min(n - 2, 4)))
     threshold = data.draw(st.integers(least_threshold(n, colluders), n))
     ring = data.draw(st.sampled_from([np.uint32, np.uint16, np.uint8]))
-    session = make_session(n, colluders, threshold, data.draw(st.integers(1, 70)), ring)
+    session = make_session(n, colluders, threshold)
+    summand = Summand(b"", data.draw(st.integers(1, 70)), ring)
     # Up to just beyond what the sum survives, where the two outcomes meet.
     count = n - threshold + data.draw(st.integers(threshold - n, 1))
     leavers = data.draw(st.permutations(session.cohort))[:count]
-    check_outcome(Cohort(session, {name: data.draw(st.sampled_from(STAGES)) for name in leavers}))
+    stops = {name: data.draw(st.sampled_from(STAGES)) for name in leavers}
+    check_outcome(Cohort(session, stops, summand=summand))
 
 
 @pytest.mark.parametrize("n", [2, 3, 4])
@@ -47,7 +50,7 @@ def test_every_pattern_of_dropouts_in_a_small_cohort(n):
 
 
 def test_a_vector_of_several_blocks_with_a_dropout():
-    check_outcome(Cohort(make_session(4, size=70_001), {"s2": "inputs"}))
+    check_outcome(Cohort(make_session(4), {"s2": "inputs"}, summand=Summand(b"", 70_001)))
 
 
 def test_everyone_sees_the_notes_of_those_who_advertised():
@@ -57,7 +60,7 @@ def test_everyone_sees_the_notes_of_those_who_advertised():
 
 
 def test_an_upload_of_zeros_looks_uniform():
-    cohort = Cohort(make_session(3, size=20_000)).before("inputs")
+    cohort = Cohort(make_session(3), summand=Summand(b"", 20_000)).before("inputs")
     cohort.vectors["s0"][:] = 0
     upload = np.frombuffer(cohort.reply("inputs", "s0"), np.uint8)
     assert stats.chisquare(np.bincount(upload)).pvalue > 0.01
@@ -65,7 +68,7 @@ def test_an_upload_of_zeros_looks_uniform():
 
 def test_the_coordinator_keeps_no_upload():
     size = 200_000
-    cohort = Cohort(make_session(12, size=size)).before("inputs")
+    cohort = Cohort(make_session(12), summand=Summand(b"", size)).before("inputs")
     tracemalloc.start()
     try:
         cohort.play("inputs")

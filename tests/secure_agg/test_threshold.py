@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from secure_agg.errors import SecureAggError
-from secure_agg.session import Session
+from secure_agg.session import Session, Summand
 from secure_agg.threshold import MAX_COHORT, check_threshold, least_threshold
 
 
@@ -50,4 +50,4 @@ def test_a_refusal_names_the_remedy(n, t, c, message):
 )
 def test_a_session_checks_its_shape(cohort, size, ring, message):
     with pytest.raises(SecureAggError, match=message):
-        Session(b"", tuple(cohort), 3, 1, size, ring)
+        Session(b"", tuple(cohort), 3, 1), Summand(b"", size, ring)

@@ -33,7 +33,7 @@ def troubled_run(path):
 
     def carry(site, request, packet, handle):
         now = request.WhichOneof("step"), request.round, request.attempt
-        if now == ("inbox", 1, 1) and site == "s3":
+        if now == ("announce", 1, 1) and site == "s3":
             handle(packet)
             return None
         if site in ("s0", "s1"):

@@ -8,11 +8,12 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_agg.coordinator import CoordinatorSum
-from secure_agg.session import Session
+from secure_agg.session import Session, Summand
 from secure_agg.site import SiteSum
 from secure_agg.threshold import least_threshold
 
 STAGES = ("keys", "shares", "inputs", "confirmations", "reveals")
+SUMMAND = Summand(b"model 1", 9)
 
 
 @functools.cache
@@ -26,11 +27,11 @@ def verify(name, message, signature):
     roster_key(name).public_key().verify(signature, message)
 
 
-def make_session(n, colluders=None, threshold=None, size=9, ring=np.uint32, binding=b"round 1"):
+def make_session(n, colluders=None, threshold=None, binding=b"round 1"):
     colluders = min(1, n - 2) if colluders is None else colluders
     cohort = tuple(f"s{i}" for i in range(n))
     threshold = threshold or least_threshold(n, colluders)
-    return Session(binding, cohort, threshold, colluders, size, ring)
+    return Session(binding, cohort, threshold, colluders)
 
 
 def make_site(name, session, seed=0):
@@ -41,16 +42,17 @@ def make_site(name, session, seed=0):
 class Cohort:
     """Honest sites with random inputs. `stops` maps a site to the first stage that it misses."""
 
-    def __init__(self, session, stops=None, total=None, pack=np.ndarray.tobytes, seed=0):
-        self.session = session
+    def __init__(self, session, stops=None, total=None, pack=np.ndarray.tobytes, summand=SUMMAND):
+        self.session, self.summand, self.total = session, summand, total
+        self.shown = dict.fromkeys(session.cohort, summand)
         self.stops = stops or {}
         self.pack = pack
-        self.coordinator = CoordinatorSum(session, verify, total)
-        self.sites = {name: make_site(name, session, seed) for name in session.cohort}
-        rng = np.random.default_rng(seed)
-        top = np.iinfo(session.dtype).max
+        self.coordinator = CoordinatorSum(session, verify)
+        self.sites = {name: make_site(name, session) for name in session.cohort}
+        rng = np.random.default_rng(0)
+        top = np.iinfo(summand.dtype).max
         self.vectors = {
-            name: rng.integers(top, size=session.size, dtype=session.ring, endpoint=True)
+            name: rng.integers(top, size=summand.size, dtype=summand.ring, endpoint=True)
             for name in session.cohort
         }
 
@@ -65,7 +67,7 @@ class Cohort:
         if stage == "shares":
             return site.share(coordinator.key_list())
         if stage == "inputs":
-            site.accept(coordinator.inbox(name))
+            site.accept(coordinator.inbox(name), self.shown[name])
             return self.pack(site.mask(self.vectors[name].copy()))
         if stage == "confirmations":
             return site.confirm(coordinator.survivors())
@@ -78,27 +80,32 @@ class Cohort:
 
     def play(self, *stages):
         for stage in stages:
+            if stage == "inputs":
+                self.begin()
             for name in self.present(stage):
                 self.deliver(stage, name, self.reply(stage, name))
         return self
 
+    def begin(self):
+        if not hasattr(self.coordinator, "total"):
+            self.coordinator.begin(self.summand, self.total)
+        return self
+
     def before(self, stage):
-        return self.play(*STAGES[: STAGES.index(stage)])
+        self.play(*STAGES[: STAGES.index(stage)])
+        return self.begin() if stage == "inputs" else self
 
     def after(self, stage):
         return self.play(*STAGES[STAGES.index(stage) + 1 :])
 
     def result(self):
         c = self.coordinator
-        outcomes = c.key_list, self.first_inbox, c.survivors, c.confirmations, c.unmask
+        outcomes = c.key_list, self.begin, c.survivors, c.confirmations, c.unmask
         for stage, outcome in zip(STAGES, outcomes, strict=True):
             self.play(stage)
             result = outcome()
         return result
 
-    def first_inbox(self):
-        return self.coordinator.inbox([*self.present("shares"), None][0])
-
     def plain_sum(self, names):
         total = sum(self.vectors[name].astype(object) for name in names)
-        return (total % 2 ** (8 * self.session.dtype.itemsize)).astype(self.session.dtype)
+        return (total % 2 ** (8 * self.summand.dtype.itemsize)).astype(self.summand.dtype)

@@ -35,3 +35,29 @@ def changed(packet, change):
 
 def answer(site, packet):
     return wire.Reply.FromString(site.handle(packet).header)
+
+
+def ask(site, when=(1, 1), payload=b"", **step):
+    request = wire.Request(round=when[0], attempt=when[1], **step)
+    return answer(site, Packet(request.SerializeToString(), payload))
+
+
+def prepared(federation, attempt=1, round_number=1, cohort=None):
+    """Take the sites through keys and shares, and return each one's inbox."""
+    cohort, when = list(cohort or federation.sites), (round_number, attempt)
+    sites = {name: federation.sites[name] for name in cohort}
+    keys = {name: ask(site, when, open={"cohort": cohort}).keys for name, site in sites.items()}
+    boxes = {
+        name: ask(site, when, key_list={"keys": keys}).shares.boxes for name, site in sites.items()
+    }
+    return {to: {"boxes": {by: boxes[by][to] for by in cohort if by != to}} for to in cohort}
+
+
+def assert_no_quorum(federation):
+    """All have uploaded in round 1, and none gives up a share for a sum of them all."""
+    sites, everyone = federation.sites, {"names": list(federation.sites)}
+    signed = {
+        name: ask(site, survivors=everyone).confirmation.signature for name, site in sites.items()
+    }
+    for site in sites.values():
+        assert "did not sign" in ask(site, confirmations={"signatures": signed}).refusal

@@ -60,6 +60,7 @@ class EnterEntry(_InAttempt):
     kind: Literal["enter"]
     share: Amount | None = None  # of the budget, for a study's query
     key: str | None = None  # the digest of the sites' shared key
+    history: str | None = None  # in asynchronous rounds, the head of all states so far
     cpu: Amount | None = None
     memory: Amount | None = None
 
@@ -98,6 +99,18 @@ class SpendEntry(_InAttempt):
     left: list[str] = []
 
 
+class UploadEntry(_InAttempt):
+    """In asynchronous rounds, the sum that the last spend's vector went into."""
+
+    kind: Literal["upload"]
+    binding: str
+    history: str
+    age: Whole
+    quality: Amount
+    weight: Amount
+    lowered_by: str | None = None
+
+
 class SiteCloseEntry(_Entry):
     kind: Literal["close"]
     reason: str
@@ -131,6 +144,14 @@ class AttemptEntry(_InAttempt):
     bytes_up: int
     bytes_down: int
     seconds: float | None = None  # only in logs of 0.1.0
+    simulated_time: Amount | None = None
+
+
+class WithdrawalEntry(_Entry):
+    kind: Literal["withdrawal"]
+    site: str
+    notice: str  # the site's signature
+    rounds: int
 
 
 class EndEntry(_Entry):
@@ -152,11 +173,14 @@ class LogCloseEntry(_Entry):
 
 
 SITE_ENTRY: TypeAdapter[Any] = TypeAdapter(
-    Annotated[ApprovalEntry | EnterEntry | SpendEntry | SiteCloseEntry, Field(discriminator="kind")]
+    Annotated[
+        ApprovalEntry | EnterEntry | SpendEntry | UploadEntry | SiteCloseEntry,
+        Field(discriminator="kind"),
+    ]
 )
 LOG_ENTRY: TypeAdapter[Any] = TypeAdapter(
     Annotated[
-        StartEntry | BeginEntry | AttemptEntry | EndEntry | LogCloseEntry,
+        StartEntry | BeginEntry | AttemptEntry | WithdrawalEntry | EndEntry | LogCloseEntry,
         Field(discriminator="kind"),
     ]
 )

@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / "checkpoint.safetensors"
 
     @property
+    def journal(self) -> Path:
+        """What the coordinator has heard in its open attempt."""
+        return self.path / "attempt.journal"
+
+    @property
     def summary(self) -> Path:
         return self.path / "summary.json"
 

@@ -51,6 +51,7 @@ class RunTerms:
         self.cap = (demand.releases or self._usual_cap()) if self.private else NO_CAP
         self.noise = "shared" if plan.shares_noise else "local"
         self.noise += ", whole site" * (plan.unit == "site")
+        self.asynchronous = plan.aggregation.asynchronous
         self.protection = plan.aggregation.protection
         self.coordinator_sees_sums = self.protection != "masks+he"
         self.vector = VECTORS[self.protection]
@@ -68,6 +69,10 @@ class RunTerms:
         every = privacy.validate_every or math.ceil(rounds / VALIDATION_RELEASES)
         validation = Mechanism("validation", 1.0, self._noise(1.0, math.ceil(cap / every)), 1.0)
         return Terms(privacy.delta, cap, train, steps, validation, every)
+
+    def freshness(self, age: int) -> float:
+        """The factor on the weight of an update from so many rounds ago (Nguyen et al., 2022)."""
+        return 1 / math.sqrt(1 + min(age, self.plan.aggregation.max_age))
 
     @cached_property
     def any_site(self) -> Terms:

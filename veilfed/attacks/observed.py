@@ -13,11 +13,11 @@ from protocol.link import Packet
 from secure_agg.fixed_point import Grid
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.data.records import Records
+from veilfed.errors import VeilfedError
 from veilfed.federation.attempt import Attempt
 from veilfed.federation.noise.base import Noise
-from veilfed.federation.steps import Payload
+from veilfed.federation.steps import Handler, Payload
 from veilfed.federation.weights import Weights
-from veilfed.simulation.local_link import Handler
 from veilfed.simulation.simulation import Simulation
 from veilfed.workloads.base import SiteWork, Turn
 from veilfed.workloads.training.workload import Training
@@ -59,6 +59,11 @@ class ObservedSimulation(Simulation):
 
     def play(self) -> dict[str, Any]:
         """Run, and keep only the summary."""
+        if self.job.terms.asynchronous:
+            raise VeilfedError(
+                "Attacks watch synchronous rounds, which noise each update in the same way. Add "
+                "--set aggregation.asynchronous=false."
+            )
         watcher = self.on_release or (lambda *_: None)
         self._watched = WatchedNoise(self.job.noise, watcher)
         self.job.noise = cast(Noise, self._watched)

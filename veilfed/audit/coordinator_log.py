@@ -3,6 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from cryptography.exceptions import InvalidSignature
+
+from protocol.settings import withdrawal_statement
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import (
     FINISHED,
@@ -13,6 +16,7 @@ from veilfed.agreement.entries import (
     Head,
     LogCloseEntry,
     StartEntry,
+    WithdrawalEntry,
 )
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
@@ -35,6 +39,7 @@ class CoordinatorLog(SignedFile):
         self.notes: list[str] = []
         self.attempts: list[AttemptEntry] = []
         self.close: LogCloseEntry | None = None
+        self.withdrawals: dict[str, int] = {}  # by site, the rounds that were done by then
         self.summaries: set[str] = set()
         self._begun, self._ended = (0, 0), False
         self._heads: dict[str, list[tuple[int, Head]]] = {}
@@ -46,6 +51,8 @@ class CoordinatorLog(SignedFile):
                 break
             if isinstance(entry, BeginEntry):
                 self._begun = entry.when
+            elif isinstance(entry, WithdrawalEntry):
+                self._take_withdrawal(agreement, entry)
             elif isinstance(entry, EndEntry):
                 self._ended = True
             elif isinstance(entry, AttemptEntry):
@@ -58,6 +65,15 @@ class CoordinatorLog(SignedFile):
                     self._heads.setdefault(site, []).append((entry.index + 1, head))
         if self.torn and self.close:
             self.report(self.length + 1, "there is a broken line after the closing entry")
+
+    def _take_withdrawal(self, agreement: Agreement, entry: WithdrawalEntry) -> None:
+        try:
+            statement = withdrawal_statement(agreement.digest)
+            agreement.roster.verify(entry.site, statement, bytes.fromhex(entry.notice))
+        except (InvalidSignature, ValueError):
+            self.report(entry.index + 1, f"{entry.site!r:.70} did not sign this withdrawal")
+        else:
+            self.withdrawals[entry.site] = entry.rounds
 
     def cross_check(self, ledger: SiteLedger) -> None:
         """Report on whichever of the two files falls short of the other, and join their figures."""
@@ -77,6 +93,9 @@ class CoordinatorLog(SignedFile):
             if fault := self._misstatement(attempt, sound):
                 self.report(attempt.index + 1, f"in round {attempt.round}, {fault}")
                 break
+        heads = {pair for ledger in sound.values() for pair in ledger.histories.items()}
+        if forks := [number for number, seen in Counter(n for n, _ in heads).items() if seen > 1]:
+            self.report(None, f"sites were shown different models in round {min(forks)}")
         done = [attempt.round for attempt in self.attempts if attempt.outcome == "done"]
         if done != list(range(1, len(done) + 1)):
             self.report(None, "its finished rounds do not run from 1 up, each once")
@@ -127,7 +146,7 @@ class CoordinatorLog(SignedFile):
         if len(attempt.weights) < self._terms.quorum.min_sites:
             return "it counts fewer sites than a sum needs"
         signed = {s: sound[s].signed.get(attempt.when) for s in attempt.weights if s in sound}
-        spends = {site: spend.model_dump() for site, spend in signed.items() if spend}
+        spends = {site: spend for site, spend in signed.items() if spend}
         if len(spends) < len(attempt.weights):
             return None  # a ledger is at fault, and has been reported
         if any(spend["weight"] is None for spend in spends.values()):
@@ -156,9 +175,8 @@ class CoordinatorLog(SignedFile):
                     f"(line {line} of its log)",
                 )
                 return
-        paid = {(spend.round, spend.attempt) for spend in ledger.result.spends}
         for attempt in self.attempts:
-            if ledger.party in attempt.weights and attempt.when not in paid:
+            if ledger.party in attempt.weights and attempt.when not in ledger.signed:
                 ledger.report(None, f"round {attempt.round} counted an update that has no spend")
                 return
 
@@ -166,7 +184,9 @@ class CoordinatorLog(SignedFile):
         site = ledger.party
         attempts = {attempt.when: attempt for attempt in self.attempts if site in attempt.chances}
         for spend in ledger.result.spends:
-            if attempt := attempts.get((spend.round, spend.attempt)):
+            if spend.summed_in is None and self.close:
+                spend.outcome = "dropped"
+            if attempt := attempts.get(spend.summed_in or (0, 0)):
                 spend.chance, spend.weight = attempt.chances[site], attempt.weights.get(site)
                 if attempt.outcome == "failed":
                     spend.outcome = "failed"

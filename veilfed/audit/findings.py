@@ -47,6 +47,8 @@ class Spent:
     chance: float | None = None
     weight: float | None = None
     engine: str | None = None
+    summed_in: tuple[int, int] | None = None  # the round and attempt that its vector was sent in
+    age: int = 0  # the rounds from the model that it was made from to that one
 
 
 @dataclass
@@ -88,6 +90,7 @@ class Audit:
     problems: list[Finding]
     notes: list[str]
     account: Balance | None = None
+    withdrawals: dict[str, int] = field(default_factory=dict)  # by site, the rounds done by then
 
     @property
     def verdict(self) -> Verdict:

@@ -14,6 +14,7 @@ from veilfed.agreement.entries import (
     EnterEntry,
     SiteCloseEntry,
     SpendEntry,
+    UploadEntry,
 )
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
@@ -41,7 +42,7 @@ def same_figure(recorded: object, recomputed: float | None) -> bool:
 
 
 class SiteLedger(SignedFile):
-    """Reads the whole ledger when made. `entered` is the last attempt that the site entered."""
+    """Reads the whole ledger when made. `entered` is the last attempt that the site was in."""
 
     def __init__(self, agreement: Agreement, terms: RunTerms, folder: RunFolder, site: str) -> None:
         super().__init__(
@@ -51,7 +52,10 @@ class SiteLedger(SignedFile):
         self.result = SiteAudit(site, epsilon=0.0 if terms.private else None)
         self.entered = (0, 0)
         self.close: SiteCloseEntry | None = None
-        self.signed: dict[tuple[int, int], SpendEntry] = {}
+        # By attempt, the spend of the vector that went into it, with the fields of its upload.
+        self.signed: dict[tuple[int, int], dict[str, Any]] = {}
+        self.histories: dict[int, str] = {}  # by round, in asynchronous rounds
+        self._unsent: dict[str, Any] = {}
         self._history: History | None = None
         for entry, written in self.entries(SITE_ENTRY):
             try:
@@ -73,6 +77,8 @@ class SiteLedger(SignedFile):
             self._enter(entry)
         elif isinstance(entry, SpendEntry):
             self._spend(entry, self._history)
+        elif isinstance(entry, UploadEntry):
+            self._upload(entry)
         else:
             self.close, self.result.closed = entry, entry.reason
 
@@ -114,9 +120,27 @@ class SiteLedger(SignedFile):
             raise _Breach(f"round {entry.round} is outside the plan")
         if (entry.cpu, entry.memory) != (None, None) and "load" not in self._terms.leaves:
             raise _Breach("the site's load left it, which the plan does not provide for")
+        if self._terms.asynchronous:
+            self._see_history(entry.round, entry.history)
+            if self._unsent:  # lost in a restart
+                self.result.spends[-1].outcome, self._unsent = "dropped", {}
+            return
         if entry.round == self.entered[0] and self.entered in self.signed:
             self.result.spends[-1].outcome = "failed"
         self.entered = entry.when
+
+    def _upload(self, entry: UploadEntry) -> None:
+        if not self._terms.asynchronous or entry.round > self._agreement.plan.rounds:
+            raise _Breach(f"the plan has no asynchronous round {entry.round}")
+        self._see_history(entry.round, entry.history)
+        self.signed[entry.when], self._unsent = self._unsent | entry.model_dump(), {}
+        self.entered, spent = entry.when, self.result.spends[-1]
+        spent.summed_in, spent.age = entry.when, entry.age
+        spent.quality, spent.lowered_by = entry.quality, entry.lowered_by
+
+    def _see_history(self, round_number: int, head: str | None) -> None:
+        if head is None or self.histories.setdefault(round_number, head) != head:
+            raise _Breach(f"it names no history for round {round_number}, or a second one")
 
     def _spend(self, entry: SpendEntry, history: History) -> None:
         result, terms, made = self.result, history.terms, history.made()
@@ -140,7 +164,11 @@ class SiteLedger(SignedFile):
                 )
         if entry.delta != terms.delta:
             raise _Breach(f"it records delta {entry.delta:g}, and {terms.delta:g} was approved")
-        result.releases, result.epsilon, self.signed[entry.when] = made, spent, entry
+        result.releases, result.epsilon, later = made, spent, self._terms.asynchronous
+        if later:
+            self._unsent = entry.model_dump()
+        else:
+            self.signed[entry.when] = entry.model_dump()
         result.spends.append(
             Spent(
                 entry.round,
@@ -157,6 +185,7 @@ class SiteLedger(SignedFile):
                 entry.quality,
                 entry.lowered_by,
                 engine=entry.engine,
+                summed_in=None if later else entry.when,
             )
         )
 

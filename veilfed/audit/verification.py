@@ -154,6 +154,8 @@ def _check_log(result: Audit, folder: RunFolder, ledgers: list[SiteLedger]) -> N
         log.fall_short(f"{folder.summary.name} is written only after the closing entry")
     result.attempts, result.ending = log.attempts, log.close.reason if log.close else None
     result.problems += log.problems
+    result.withdrawals = log.withdrawals
+    result.notes += [f"{site} withdrew after round {n}." for site, n in log.withdrawals.items()]
     check_trained(result, folder, log)
     if result.own_site or not log.close:
         return

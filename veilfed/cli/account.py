@@ -88,6 +88,7 @@ def withdraw(
         "released results, so its cost stays" if charged else "released nothing and costs nothing"
     )
     console.print(f"Withdrawn. The run {cost}.")
+    console.print("A running site tells the coordinator. If none runs, start `veilfed site` once.")
 
 
 def recover(

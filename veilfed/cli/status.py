@@ -69,8 +69,11 @@ def _run_lines(run: dict[str, Any]) -> Iterator[str]:
 
     progress = f", round {run['round']} of {run['rounds']}" if "round" in run else ""
     yield f"Run {run['run'][:16]}: {run['state']}{progress}"
-    if run["state"] == "running":
+    if run["state"] in ("running", "waiting"):
         yield f"  Connected: {', '.join(run.get('connected', ())) or 'nobody'}"
+    for key, title in (("waiting_for", "Waiting for"), ("withdrawn", "Withdrawn")):
+        if run.get(key):
+            yield f"  {title}: {', '.join(run[key])}"
     if "validation_accuracy" in run:
         yield f"  Noised validation accuracy, recent rounds: {run['validation_accuracy']:.3f}"
     if "test" in run:

@@ -68,6 +68,10 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             f"In the last round, {summary['overflowed']} sites had values beyond the fixed-point "
             "range. The excess is not in the model; more rounds would carry it in."
         )
+    if "simulated_time" in summary:
+        lines.append(f"Simulated time: {summary['simulated_time']:g} updates at speed 1.")
+    if "withdrawn" in summary:
+        lines.append(f"Withdrew: {', '.join(summary['withdrawn'])}")
     if summary["without_model"]:
         lines.append(f"Not yet given the result: {', '.join(summary['without_model'])}")
     console.print(text("\n".join([*lines, f"Results are in {folder}"])))

@@ -21,7 +21,9 @@ from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, spoken
 from veilfed.deployment.status import Status, reporting, spending
 from veilfed.errors import VeilfedError
-from veilfed.federation.coordinator.coordinator import Coordinator, Patience
+from veilfed.federation.coordinator.attendance import Patience
+from veilfed.federation.coordinator.coordinator import Coordinator
+from veilfed.federation.coordinator.record import Checkpoint
 from veilfed.federation.job import Job, job_for
 from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource
@@ -67,7 +69,7 @@ def run_coordinator(
     check_coordinator(identity, agreement.roster)
     job = job_for(agreement, model, loss)
     evaluate, folder = None if test is None else _evaluator(job, test), RunFolder(Path(out))
-    if end_now and not folder.checkpoint.exists():
+    if end_now and not Checkpoint.load(folder.checkpoint)[0].rounds_done:
         raise VeilfedError(f"{folder.path} holds no finished round, so there is no run to end.")
     settings = settings_for(agreement, protection_for(job).payload_limit())
     folder.open_for(agreement)
@@ -96,7 +98,9 @@ def run_coordinator(
         )
         grace = min(deadline, RECONNECT_GRACE_SECONDS)
         with (
-            Server(identity, settings, address, folder.path, grace) as server,
+            Server(
+                identity, settings, address, folder.path, grace, job.terms.quorum.cohort
+            ) as server,
             reporting(folder, lambda: _status(job, coordinator, server) | latest),
         ):
             where = {"address": str(server.address), "digest": spoken(agreement.digest)}
@@ -129,6 +133,8 @@ def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
         "round": coordinator.rounds_done,
         "rounds": job.plan.rounds,
         "connected": sorted(server.link.connected()),
+        "waiting_for": sorted(set(coordinator.waiting_for) - server.link.wait_for(bool, 0)),
+        "withdrawn": [site for site, member in coordinator.members.items() if member.withdrawn],
         "sites": {
             site: spending(job.plan, member.spend, member.releases)
             for site, member in coordinator.members.items()

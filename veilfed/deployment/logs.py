@@ -14,7 +14,7 @@ EVENTS_FILE = "events.jsonl"
 MAX_FILE_BYTES = 16 * 2**20
 OLD_FILES = 4
 # Named one by one, because the loggers of data and models may speak of records.
-SOURCES = ("protocol", "veilfed.deployment", "veilfed.federation.members")
+SOURCES = ("protocol", "veilfed.deployment", "veilfed.federation")
 
 _STANDARD = vars(logging.makeLogRecord({})).keys() | {"message", "asctime"}
 

@@ -27,16 +27,19 @@ from veilfed.deployment.connection import check_seconds, dialer_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, read_roster
-from veilfed.deployment.status import ENDED_EARLY, Status, reporting, spending
+from veilfed.deployment.status import ENDED_EARLY, Status, Withdrawn, reporting, spending
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import job_for
 from veilfed.federation.protection import protection_for
 from veilfed.federation.site.site import Site
+from veilfed.federation.steps import answer_both
 from veilfed.plan.loading import PlanSource
 from veilfed.workloads.pacing import Pacer, Unpaced, loading_allowance
 from veilfed.workloads.registry import terms_of
 
 CHECKED_UNITS = 16
+# How far the data's size may be from the declared one, which is a round figure.
+DOUBTED_FACTOR, REFUSED_FACTOR, SPARE_UNITS = 1.25, 2, 10
 WAIT_SECONDS = 7 * 86_400.0
 # With the model in hand, a site stays this long for a coordinator that crashed before it had
 # stored the site's last ledger line.
@@ -71,9 +74,18 @@ def run_site(
     place = Home.at(home)
     agreement = agree(plan, roster, place.begun_run(read_roster(roster)))
     dialer = dialer_for(place.identity, agreement, connect, proxy)
-    folder = _approved_folder(place, agreement)
-    with running_in(folder), events_to(EventFile(folder)):
-        return _SiteProcess(place, agreement, data, model, loss).serve(dialer, wait)
+    try:
+        folder = _approved_folder(place, agreement)
+        with running_in(folder), events_to(EventFile(folder)):
+            return _SiteProcess(place, agreement, data, model, loss).serve(dialer, wait)
+    except Withdrawn:
+        try:
+            dialer.withdraw()
+        except ProtocolError as error:
+            raise Withdrawn(
+                f"{WITHDRAWN} The coordinator could not be told, so run this again later. {error}"
+            ) from None
+        raise Withdrawn(f"{WITHDRAWN} The coordinator has been told.") from None
 
 
 def check_site(
@@ -98,9 +110,9 @@ def check_site(
         _approved_folder(place, agreement)  # before any of that code runs
     pacer = _pacer_for(agreement, partial(place.count_overrun, agreement.digest))
     records = _load(data, agreement, name, pacer)
-    unit = "people" if agreement.plan.task.id else "records"
-    declared = agreement.roster.sizes[name]
-    on_pass(f"Data: {records.units:,} {unit} fit the plan. The roster declares {declared:,}.")
+    _check_size(place, agreement, records)
+    found, declared = _in_words(agreement, records), agreement.roster.sizes[name]
+    on_pass(f"Data: {found} fit the plan. The roster declares {declared:,}.")
     workload, secret = job_for(agreement, model, loss, name).workload, Randomness.system()
     sample = records.select_units(np.arange(min(records.units, CHECKED_UNITS)))
     on_pass(
@@ -124,11 +136,34 @@ def _load(data: Any, agreement: Agreement, site: str, pacer: Unpaced) -> Records
         return load_records(data, plan.task, plan.folder)
 
 
+def _in_words(agreement: Agreement, records: Records) -> str:
+    return f"{records.units:,} {'people' if agreement.plan.task.id else 'records'}"
+
+
+def _check_size(home: Home, agreement: Agreement, records: Records) -> None:
+    """The weight, the sampling rate and the time of an answer all follow the declared size."""
+    declared = agreement.roster.sizes[home.identity.name]
+    low, high = sorted((declared, records.units))
+    mismatch = (
+        f"The data holds {_in_words(agreement, records)}, but the roster declares {declared:,}. "
+        "This site's weight and batches follow the declared size."
+    )
+    reservation = home.checked_balance().runs.get(agreement.roster.nonce)
+    # A run that has released something can only go on with the data that it began with.
+    if high > REFUSED_FACTOR * low + SPARE_UNITS and not (reservation and reservation.released):
+        raise VeilfedError(
+            f"{mismatch} Check the file, or withdraw, which costs nothing yet, and ask the "
+            "organiser for a roster with the right size."
+        )
+    if high > DOUBTED_FACTOR * low + SPARE_UNITS:
+        logging.getLogger("veilfed.data").warning("%s", mismatch)  # kept out of the event log
+
+
 def _approved_folder(home: Home, agreement: Agreement) -> RunFolder:
     name, balance = member_name(home, agreement), home.checked_balance()
     reservation, folder = reservation_for(balance, agreement), home.run(agreement.digest)
     if is_withdrawn(balance, agreement):
-        raise VeilfedError(WITHDRAWN)
+        raise Withdrawn(WITHDRAWN)
     if not reservation.closed:
         Policy.from_fields(balance.policy).check(terms_of(agreement))
     if reservation.released and not folder.ledger(name).exists():
@@ -147,6 +182,7 @@ class _SiteProcess:
         self._last_spend.parent.mkdir(exist_ok=True)
         pacer = _pacer_for(agreement, partial(home.count_overrun, agreement.digest))
         records = _load(data, agreement, home.identity.name, pacer)
+        _check_size(home, agreement, records)
         self._job = job_for(agreement, model, loss, home.identity.name)
         save = self._job.workload.save
         balance, private = home.open_account().balance(), home.private_folder(agreement.digest)
@@ -166,7 +202,8 @@ class _SiteProcess:
         self._charged = reservation_for(balance, agreement).released
         if self._charged and not site.gate.releases:
             raise RestoredLedgerError(_LOST_LEDGER.format(site.ledger.path))
-        self._noted_releases = -1
+        # After a crash the last spend may not be noted yet. It is no new release, though.
+        self._noted_releases, self._releases_at_start = -1, site.gate.releases
         self._account_size = 0
 
     def serve(self, dialer: Dialer, wait: float) -> Status:
@@ -179,8 +216,9 @@ class _SiteProcess:
             with suppress(OSError, DpError):  # the next request meets the same fault, and stops
                 if self._site.misfit or self._withdrawn():
                     client.stop()
-            connected = [self._agreement.roster.coordinator.name] if client.connected else []
-            return self._status() | {"connected": connected}
+            hub = [self._agreement.roster.coordinator.name]
+            connected, missing = (hub, []) if client.connected else ([], hub)
+            return self._status() | {"connected": connected, "waiting_for": missing}
 
         started = {"run": self._agreement.digest, "releases": gate.releases}
         log.info("started", extra=started | {"engine": self._site.parts.work.engine})
@@ -191,10 +229,10 @@ class _SiteProcess:
                 if not gate.closed:
                     raise
             if not gate.closed:
+                self._stop_if_withdrawn()
                 raise VeilfedError(
-                    self._site.misfit or WITHDRAWN
-                    if goodbye is None or self._site.misfit
-                    else f"The run ended ({goodbye!r}) before this site had the final model. Ask "
+                    self._site.misfit
+                    or f"The run ended ({goodbye!r}) before this site had the final model. Ask "
                     "the organiser to start the coordinator once more, then run this again."
                 )
             status = self._status()
@@ -209,13 +247,14 @@ class _SiteProcess:
     def _handle(self, request: Packet) -> Packet:
         self._stop_if_withdrawn()
         try:
-            reply = self._site.handle(request)
+            reply = answer_both(self._site.handle, request)
         finally:
             # A reply carries every ledger line that the coordinator lacks, also one from before a
             # crash, and others can see that a computation failed. So this follows every request.
             if self._site.gate.releases not in (0, self._noted_releases):
                 self._note_release()
         self._stop_if_withdrawn()
+        assert reply is not None
         return reply
 
     def _note_release(self) -> None:
@@ -228,11 +267,12 @@ class _SiteProcess:
         draft.write_bytes(self._site.ledger.lines_from(gate.last_spend["index"])[0])
         draft.replace(self._last_spend)
         self._noted_releases, spend = gate.releases, gate.last_spend
-        log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})
+        if gate.releases > self._releases_at_start:
+            log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})
 
     def _stop_if_withdrawn(self) -> None:
         if self._withdrawn():
-            raise VeilfedError(WITHDRAWN)
+            raise Withdrawn(WITHDRAWN)
 
     def _withdrawn(self) -> bool:
         """The account only grows, so it is read again only when its size has changed."""

@@ -1,10 +1,12 @@
 """What a running party says of itself, and reading that beside the account and the ledgers."""
 
+import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from dp.account import Reservation
@@ -20,11 +22,15 @@ from veilfed.plan.plan import Plan
 
 STATUS_FILE = "status.json"
 SECONDS_BETWEEN_WRITES = 0.5
-ENDED_EARLY = "ended early"
+RUNNING, WAITING, ENDED_EARLY = "running", "waiting", "ended early"
 
 Status = dict[str, Any]
 
 log = logging.getLogger(__name__)
+
+
+class Withdrawn(VeilfedError):
+    """The site's own decision, and no failure."""
 
 
 @contextmanager
@@ -33,26 +39,34 @@ def reporting(folder: RunFolder, look: Callable[[], Status]) -> Iterator[None]:
 
     `look` gives a `state` only once the run has ended.
     """
-    over, written = threading.Event(), None
+    over, written, path = threading.Event(), None, folder.path / STATUS_FILE
 
     def write(state: str) -> None:
         nonlocal written
         status = {"version": 1, "state": state} | look()
+        if status["state"] == RUNNING and status.get("waiting_for"):
+            status["state"] = WAITING
         if status != written:
-            with suppress(VeilfedError):  # a full disk is the ledger's to report
-                write_json(folder.path / STATUS_FILE, status)
-                written = status
+            try:
+                write_json(path, status)
+            except VeilfedError:  # a full disk is the ledger's to report
+                _overwrite(path, status)
+            written = status
 
     def keep_fresh() -> None:
         while not over.wait(SECONDS_BETWEEN_WRITES):
-            write("running")
+            write(RUNNING)
 
-    write("running")
+    write(RUNNING)
     thread = threading.Thread(target=keep_fresh, daemon=True)
     thread.start()
     state = "stopped"
     try:
         yield
+    except Withdrawn:
+        state = "withdrawn"
+        log.info(state)
+        raise
     except Exception as error:
         state = "failed"
         # Only the kind: an error's text may speak of records.
@@ -62,6 +76,14 @@ def reporting(folder: RunFolder, look: Callable[[], Status]) -> Iterator[None]:
         over.set()
         thread.join()
         write(state)
+
+
+def _overwrite(path: Path, status: Status) -> None:
+    """In place and without indents, which needs no new room on the disk."""
+    with suppress(OSError), path.open("r+b") as file:
+        text, size = json.dumps(status, separators=(",", ":")).encode(), path.stat().st_size
+        if len(text) <= size:
+            file.write(text.ljust(size))
 
 
 def spending(plan: Plan, last_spend: Entry, releases: int) -> Status:
@@ -86,12 +108,12 @@ def _run_status(folder: RunFolder) -> Status:
     found = read_json(path) if path.exists() else {"version": 1, "state": "not started"}
     if not path.exists() and folder.summary.exists():
         raise VeilfedError(f"{folder.path} holds a simulation. Look at it with `veilfed audit`.")
-    if found["state"] not in (FINISHED, ENDED_EARLY) and running:
-        found["state"] = "running"
-    elif found["state"] == "running":
+    if found["state"] not in (FINISHED, ENDED_EARLY, WAITING) and running:
+        found["state"] = RUNNING
+    elif found["state"] in (RUNNING, WAITING) and not running:
         found["state"] = "interrupted"
     if not running:
-        found["connected"] = []
+        found |= {"connected": [], "waiting_for": []}
     return found | {"run": folder.read_agreement().digest, "folder": str(folder.path)}
 
 

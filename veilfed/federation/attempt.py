@@ -9,7 +9,6 @@ import numpy as np
 
 from secure_agg.fixed_point import Grid, count_width, decode_count, encode_count
 from veilfed.errors import VeilfedError
-from veilfed.federation.steps import Payload
 from veilfed.workloads.base import Shape, Workload
 
 # A weight is a whole number of these parts of 1, so that the total can be checked exactly.
@@ -27,9 +26,10 @@ class Summed:
 
 
 class Attempt:
-    """Parties that differ in anything here get different bindings, and refuse each other.
+    """Parties that differ in anything here get different bindings, and never make one sum.
 
-    `state` is as it was sent. It holds a study's whole query, with its share and its bound.
+    `state` is the digest of the state as it was sent, which holds a study's whole query with its
+    share and its bound. In asynchronous rounds it covers all earlier states too.
     """
 
     def __init__(
@@ -37,13 +37,14 @@ class Attempt:
         run: str,
         when: tuple[int, int],
         cohort: Sequence[str],
-        state: Payload,
+        state: bytes,
         shape: Shape,
         workload: Workload,
     ) -> None:
         self.round, self.number = self.when = when
+        self.state = state
         self.cohort, self.share, self.ring = tuple(cohort), shape.share, workload.ring
-        parts = [run, *when, self.cohort, hashlib.sha256(state).hexdigest(), *shape]
+        parts = [run, *when, self.cohort, state.hex(), *shape]
         self.binding = hashlib.sha256(json.dumps(parts).encode()).digest()
         self._sites, self._values = len(cohort), shape.size
         self._bits = [WEIGHT_UNITS.bit_length(), 1] + [SCALAR_BITS] * workload.scalars

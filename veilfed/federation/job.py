@@ -12,7 +12,6 @@ from veilfed.agreement.agreement import Agreement
 from veilfed.federation.attempt import WEIGHT_UNITS, Attempt
 from veilfed.federation.noise import noise_for
 from veilfed.federation.noise.base import Noise
-from veilfed.federation.steps import Payload
 from veilfed.workloads.base import RoundSum, Shape, State, Workload
 from veilfed.workloads.registry import workload_for
 
@@ -28,7 +27,7 @@ class Job:
         self._verify_once = lru_cache(maxsize=512)(agreement.roster.verify)
 
     def attempt(
-        self, when: tuple[int, int], cohort: Sequence[str], state: Payload, shape: Shape
+        self, when: tuple[int, int], cohort: Sequence[str], state: bytes, shape: Shape
     ) -> Attempt:
         return Attempt(self.agreement.digest, when, cohort, state, shape, self.workload)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import lru_cache
+from typing import Any
 
 from dp.gate import Spend
 from dp.ledger import Entry
@@ -26,35 +27,55 @@ class Weights:
 
     def declare(self, spend: Spend, site: str, signals: Signals) -> tuple[float, int]:
         """Put a site's signals on its spend, and give its quality and its weight."""
-        terms, (quality, weight) = self._workload.terms, self._derive(site, signals)
-        left = [item for item in terms.leaves if item == terms.vector or item in signals]
-        spend.declare(signals=signals, quality=quality, weight=weight / WEIGHT_UNITS, left=left)
-        if quality < 1 and (why := self._workload.weighting.lowered_by(*self._case(site, signals))):
-            spend.declare(lowered_by=why)
-        return quality, weight
+        fields, weight = self.derive(site, signals)
+        spend.declare(**signal_fields(self._workload, signals), **fields)
+        return fields["quality"], weight
 
-    def signed(self, site: str, spend: Entry) -> int:
-        """The weight on a site's spend. Raises unless both are right for this attempt."""
-        made_in = spend.get("round"), spend.get("attempt"), spend.get("binding")
-        if made_in != (*self._attempt.when, self._attempt.binding.hex()) or "signals" not in spend:
+    def signed(self, site: str, line: Entry) -> int:
+        """The weight on a site's spend, or on its later upload. Raises unless it is right."""
+        attempt, later = self._attempt, line.get("kind") == "upload"
+        made_in = line.get("round"), line.get("attempt"), line.get("binding")
+        if made_in != (*attempt.when, attempt.binding.hex()) or not (later or "signals" in line):
             raise PeerError(f"{site} sent a vector with no spend for it on its ledger.")
+        age = line.get("age", 0)
+        if later and not (line.get("history") == attempt.state.hex() and _is_age(age)):
+            raise PeerError(f"The upload of {site} names another history, or no age.")
         try:
-            quality, weight = self._derive(site, spend["signals"])
+            # By the time of a later upload, the signals are in the site's standing.
+            due, weight = self.derive(site, {} if later else line["signals"], age if later else 0)
         except FeddaawError as error:
             raise PeerError(f"The signals of {site} are malformed: {error}.") from None
-        if (spend.get("quality"), spend.get("weight")) != (quality, weight / WEIGHT_UNITS):
+        if (line.get("quality"), line.get("weight")) != (due["quality"], due["weight"]):
             raise PeerError(f"The weight on the ledger of {site} does not follow from its signals.")
         return weight
 
-    def _derive(self, site: str, signals: Signals) -> tuple[float, int]:
-        """Quality times size share, in parts of `WEIGHT_UNITS`. The largest site has share 1."""
-        quality = self._workload.weighting.quality(*self._case(site, signals))
-        share = self._sizes[site] / self._largest if self._workload.weighs_by_size else 1.0
-        return quality, max(1, round(quality * share * WEIGHT_UNITS))
+    def derive(self, site: str, signals: Signals, age: int = 0) -> tuple[dict[str, Any], int]:
+        """The ledger's fields, and the weight in parts of `WEIGHT_UNITS`.
+
+        It is quality times size share times freshness. The largest site has share 1.
+        """
+        workload, case = self._workload, self._case(site, signals)
+        quality = workload.weighting.quality(*case)
+        share = self._sizes[site] / self._largest if workload.weighs_by_size else 1.0
+        weight = max(1, round(quality * share * workload.terms.freshness(age) * WEIGHT_UNITS))
+        fields: dict[str, Any] = {"quality": quality, "weight": weight / WEIGHT_UNITS}
+        if quality < 1 and (why := workload.weighting.lowered_by(*case)):
+            fields["lowered_by"] = why
+        return fields, weight
 
     def _case(self, site: str, signals: Signals) -> tuple[Standing, list[Standing], int]:
         own = update(self._standings[site], read_signal(signals))
         return own, list(self._standings.values()), self._attempt.round
+
+
+def signal_fields(workload: Workload, signals: Signals) -> dict[str, Any]:
+    """For a spend: the signals, and all that leaves the site for it."""
+    terms = workload.terms
+    return {"signals": signals, "left": [i for i in terms.leaves if i in (terms.vector, *signals)]}
+
+
+def _is_age(value: object) -> bool:
+    return type(value) is int and value >= 0
 
 
 def to_note(standing: Standing) -> bytes:

@@ -10,6 +10,7 @@ from veilfed.plan.section import Section
 DEFAULT_SITES = 4
 
 Paths = str | Annotated[list[str], Field(min_length=1, max_length=MAX_SITES)]
+Speed = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
 class Partition(Section):
@@ -54,6 +55,7 @@ class SimulationPlan(Section):
     altered: Altered | None = None
     dropouts: float = Field(default=0.0, ge=0, lt=1)
     stragglers: float = Field(default=0.0, ge=0, lt=1)
+    speeds: Annotated[list[Speed], Field(min_length=1, max_length=MAX_SITES)] | None = None
 
     @field_validator("partition", mode="before")
     @classmethod

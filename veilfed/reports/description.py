@@ -246,6 +246,11 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
             f"crafted {'queries' if plan.study_table else 'models'}, and masks do not protect "
             "against that."
         )
+    if plan.aggregation.protection != "none" and plan.aggregation.asynchronous:
+        trust.append(
+            "Rounds are asynchronous, so one sum can hold updates to different models. That makes "
+            "it easier for a cheating coordinator to single out one update. Epsilon still holds."
+        )
     if plan.aggregation.protection == "masks+he":
         trust.append(
             "A coordinator that follows the protocol sees neither the sums nor the model, unless a "

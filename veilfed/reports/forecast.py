@@ -19,11 +19,13 @@ MOST_ROWS = 12
 
 @dataclass(frozen=True)
 class Traffic:
-    """The model's trainable values, and the bytes of a site's vector and of the state it gets."""
+    """The model's trainable values, and a round's bytes: of one site, and of the coordinator."""
 
     parameters: int
     bytes_up: int
     bytes_down: int
+    coordinator_sends: int
+    coordinator_receives: int
 
 
 @dataclass(frozen=True)
@@ -238,10 +240,14 @@ class Forecast:
         return TextTable.from_records("What each min_sites costs", records, caption)
 
     def _traffic_table(self) -> TextTable:
-        up, down, cohort = self.traffic.bytes_up, self.traffic.bytes_down, self.quorum.cohort
+        traffic, cohort = self.traffic, self.quorum.cohort
         rows = [
-            ["Each site", f"{up:,}", f"{down:,}"],
-            ["The coordinator", f"{cohort * down:,}", f"{cohort * up:,}"],
+            ["Each site", f"{traffic.bytes_up:,}", f"{traffic.bytes_down:,}"],
+            [
+                "The coordinator",
+                f"{traffic.coordinator_sends:,}",
+                f"{traffic.coordinator_receives:,}",
+            ],
         ]
         values = "values, as in the first query," if self.plan.study_table else "parameters"
         caption = (
@@ -249,5 +255,5 @@ class Forecast:
             "Keys, shares and ledger lines add a few kB a site, and about 1 kB for each peer."
         )
         if not self._terms.coordinator_sees_sums:
-            caption += " Sites also get the sealed key, and one in each round the encrypted sum."
+            caption += " In each round one site also gets the encrypted sum, and returns the state."
         return TextTable("Bytes per round", ["", "Sends", "Receives"], rows, caption)

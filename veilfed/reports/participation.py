@@ -9,10 +9,7 @@ from veilfed.reports.tables import TextTable, evenly_spaced, for_workload
 from veilfed.text import count, rounded_up
 
 _RULES = {
-    "size": (
-        "Every available site had the same chance of being drawn, and its weight followed its "
-        "declared size."
-    ),
+    "size": ("A site's weight followed its declared size."),
     "feddaaw": (
         "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
         "The factor falls when the signals that it sends are clearly out of line with the others'. "
@@ -22,6 +19,10 @@ _RULES = {
         "FedDAAW as published: sites are drawn by their past accuracy, share of the data, "
         "first-layer cosine and free resources, and weighted by their accuracy."
     ),
+}
+_CHANCES = {
+    "size": "Every available site had the same chance. ",
+    "feddaaw": "A site's chance followed its signals and the releases that it had left. ",
 }
 
 _ENGINES = {"opacus": "Opacus", "tuned": "veilfed's tuned path", "autograd": "plain autograd"}
@@ -38,13 +39,19 @@ def rule_in_words(audit: Audit) -> str:
     drawn = f"Each round drew {cohort:,} of the {count(len(sizes), 'site')}. "
     if cohort == len(sizes):
         drawn = "Every available site was asked to join every round. "
+    if audit.terms.asynchronous:
+        least, floor = audit.terms.quorum.min_sites, audit.terms.freshness(plan.aggregation.max_age)
+        drawn = (
+            f"Each round summed the first sites to be ready, at least {least}. An update from an "
+            f"older model counted less, and at least {floor:.0%} as much. "
+        )
     if plan.study_table:
         return drawn + "A study adds up what the sites send, with no weights."
     if plan.unit == "site":
         return drawn + "A site is the unit of privacy, so all had the same chance and weight."
     rule = audit.terms.demand.weighting
-    if rule == "feddaaw" and cohort < len(sizes):
-        drawn += "A site's chance followed its signals and the releases that it had left. "
+    if rule in _CHANCES and cohort < len(sizes) and not audit.terms.asynchronous:
+        drawn += _CHANCES[rule]
     return drawn + _RULES[rule]
 
 
@@ -71,7 +78,7 @@ def weights_table(audit: Audit) -> TextTable:
         "checked against the weights that the sites signed. "
         "A cosine of 1 means that the first layer did not turn."
     )
-    if audit.terms.quorum.cohort == len(sizes):
+    if audit.terms.quorum.cohort == len(sizes) or audit.terms.asynchronous:
         # With no draw, a chance of 25% would read as one round in four.
         records = [{name: r[name] for name in r if name != "Chance"} for r in records]
     else:
@@ -83,7 +90,10 @@ def setbacks_table(audit: Audit, most: int) -> TextTable:
     rows, failures = [], []
     for attempt in audit.attempts:
         when = [str(attempt.round), str(attempt.attempt)]
-        rows += [[*when, f"{site} dropped out. {why}"] for site, why in attempt.dropped.items()]
+        for site, why in attempt.dropped.items():
+            # The log's note of a withdrawal carries the site's signature, and has its own row.
+            if site not in audit.withdrawals or attempt.round < audit.withdrawals[site]:
+                rows.append([*when, f"{site} dropped out. {why}"])
         if attempt.outcome == "failed":
             failures.append([*when, f"The attempt failed. {attempt.reason}"])
             rows.append(failures[-1])
@@ -97,8 +107,9 @@ def setbacks_table(audit: Audit, most: int) -> TextTable:
         )
         rows = failures or rows
         caption += f" Only the {f'first {most} ' * (len(rows) > most)}{shown} are listed."
+    left = [[str(done), "", f"{site} withdrew."] for site, done in audit.withdrawals.items()]
     headings = ["Round", "Attempt", "What happened"]
-    return TextTable("Dropouts and failed attempts", headings, rows[:most], caption, 1)
+    return TextTable("Dropouts and failed attempts", headings, rows[:most] + left, caption, 1)
 
 
 def departures_table(audit: Audit) -> TextTable:
@@ -165,6 +176,8 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
         reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
+    if oldest := max(spend.age for spend in site.spends):
+        reason += f" Less for age: its updates were up to {count(oldest, 'round')} old."
     last = site.spends[-1].round
     if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
         reason += f" Retired at its cap in round {last}."

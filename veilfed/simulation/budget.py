@@ -73,7 +73,11 @@ def _traffic(job: Job) -> Traffic:
     """Of the first round."""
     workload, cohort = job.workload, list(job.terms.sizes)[: job.terms.quorum.cohort]
     state = workload.first_state()
-    shape, down = workload.shape(state), len(workload.pack(workload.for_sites(state)))
+    shape, protection = workload.shape(state), protection_for(job)
     assert shape
-    up = protection_for(job).vector_bytes(job.attempt((1, 1), cohort, b"", shape).size)
-    return Traffic(len(state["model"]) if "model" in state else shape.size, up, down)
+    size, state_bytes = job.attempt((1, 1), cohort, b"", shape).size, protection.state_bytes(state)
+    # Ahead of an asynchronous sum a site gets one model to train on, and another with the sum.
+    up, down = protection.vector_bytes(size), state_bytes * (1 + job.terms.asynchronous)
+    sent, received = protection.extra_bytes(size, state_bytes)
+    totals = len(cohort) * down + sent, len(cohort) * up + received
+    return Traffic(len(state["model"]) if "model" in state else shape.size, up, down, *totals)

@@ -2,14 +2,13 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from protocol import rounds_pb2 as wire
 from protocol.link import Packet
+from veilfed.federation.steps import Handler, answer_both
+from veilfed.simulation.simulated_link import SimulatedLink, step_of
 
-# Returns None where the site does not answer.
-Handler = Callable[[Packet], Packet | None]
 Answer = tuple[str, Packet | None]
 
 # Short calls are mostly Python, and in threads only fight for the interpreter's lock. Between
@@ -18,12 +17,12 @@ NEVER_IN_THREADS, ALWAYS_IN_THREADS = 0.001, 0.05
 TRIES = 2
 
 
-class LocalLink:
+class LocalLink(SimulatedLink):
     """Sums are exact and each site has its own streams, so threads never change a result."""
 
     def __init__(self, sites: Mapping[str, Handler], threads: int = 1) -> None:
+        super().__init__(sites)
         self._sites, self._threads = sites, threads
-        self._names = frozenset(sites)
         # By step and by whether it ran in threads: the seconds for each site, in the first tries.
         self._tries: defaultdict[tuple[str | None, bool], list[float]] = defaultdict(list)
         self._pool = ThreadPoolExecutor(threads)
@@ -31,15 +30,8 @@ class LocalLink:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def wait_for(self, enough: Callable[[frozenset[str]], bool], timeout: float) -> frozenset[str]:
-        return self._names
-
-    def exchange(
-        self, requests: Mapping[str, Packet], timeout: float
-    ) -> Iterator[tuple[str, Packet]]:
-        if not requests:
-            return
-        step = wire.Request.FromString(next(iter(requests.values())).header).WhichOneof("step")
+    def deliver(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Packet]]:
+        step = step_of(requests)
         threaded, start = self._threads > 1 and self._threads_help(step), time.perf_counter()
         for site, reply in (self._in_threads if threaded else self._in_turn)(requests):
             if reply is not None:
@@ -56,7 +48,7 @@ class LocalLink:
         return len(in_turn) == TRIES and min(threaded) < min(in_turn)
 
     def _call(self, site: str, request: Packet) -> Answer:
-        return site, self._sites[site](request)
+        return site, answer_both(self._sites[site], request)
 
     def _in_turn(self, requests: Mapping[str, Packet]) -> Iterator[Answer]:
         return (self._call(site, request) for site, request in requests.items())

@@ -14,7 +14,6 @@ from typing import Any
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol.keys import Identity
-from protocol.link import Link
 from protocol.roster import Roster
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
@@ -23,12 +22,14 @@ from veilfed.errors import VeilfedError
 from veilfed.federation.coordinator.coordinator import Coordinator
 from veilfed.federation.job import job_for
 from veilfed.federation.site.site import Site
+from veilfed.federation.steps import Handler
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.model import for_module
 from veilfed.simulation import advice
 from veilfed.simulation.cluster import open_workers
-from veilfed.simulation.local_link import Handler, LocalLink
+from veilfed.simulation.local_link import LocalLink
 from veilfed.simulation.partitions import SimulatedData, counted_data, split_sites
+from veilfed.simulation.simulated_link import SimulatedLink
 from veilfed.simulation.sites import handler_for, simulated_site
 from veilfed.simulation.worker_link import WorkerLink
 from veilfed.workloads.base import Metrics, Outcome, State
@@ -96,6 +97,12 @@ class Simulation:
         if model is not None and not plan.study_table:
             plan = plan.model_copy(update={"model": for_module(plan.model)})
         self.identities = {site: Identity.generate(site) for site in self.data.sites}
+        speeds = plan.simulation.speeds or []
+        if len(speeds) not in (0, len(self.identities)):
+            raise VeilfedError(
+                f"simulation.speeds lists {len(speeds)} speeds for {len(self.identities)} sites."
+            )
+        self.speeds = dict(zip(self.identities, speeds, strict=False))
         self.coordinator_identity = Identity.generate("coordinator")
         roster = Roster.create(
             self.coordinator_identity.card,
@@ -134,7 +141,7 @@ class Simulation:
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         with self.job.workload.side_by_side() as threads, ExitStack() as stack:
-            link: Link
+            link: SimulatedLink
             if jobs is None and scheduler is None:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="veilfed-")))
                 sites = {name: self.handler(name, scratch, folder) for name in self.data.sites}
@@ -148,6 +155,7 @@ class Simulation:
                 workers = stack.enter_context(closing(open_workers(jobs, scheduler)))
                 link = WorkerLink(workers, self.job.agreement, partial(self._receive, folder))
                 stack.enter_context(closing(link)).place(self.identities, self.data.sites)
+            link.set_speeds(self.speeds)
             return self.coordinator(folder, on_attempt).run(link, self._results)
 
     def coordinator(

@@ -13,9 +13,8 @@ from veilfed.data.records import Records
 from veilfed.federation.job import Job
 from veilfed.federation.protection import protection_for
 from veilfed.federation.site.site import Site
-from veilfed.federation.steps import Step
+from veilfed.federation.steps import Handler, Step
 from veilfed.plan.simulation import SimulationPlan
-from veilfed.simulation.local_link import Handler
 from veilfed.workloads.base import Outcome
 
 CONSENT = Consent("simulation", "An experiment on data that its author already holds.")

@@ -15,6 +15,8 @@ from veilfed.agreement.pinned_files import pinned_files
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import job_for
+from veilfed.federation.steps import answer_both
+from veilfed.simulation.simulated_link import SimulatedLink
 from veilfed.simulation.sites import handler_for, simulated_site
 from veilfed.simulation.workers import WorkerLost, Workers
 from veilfed.workloads.base import Outcome
@@ -25,7 +27,7 @@ SITES_A_CALL = 16
 Stays = dict[str, Any]
 
 
-class WorkerLink:
+class WorkerLink(SimulatedLink):
     """Each site stays with one worker, which holds its records, ledger and memory."""
 
     def __init__(
@@ -34,7 +36,8 @@ class WorkerLink:
         sizes, self._on_finish = agreement.roster.sizes, on_finish
         self._agreement = replace(agreement, folder=agreement.folder.absolute())
         self._residents = workers.residents(len(sizes))
-        self._names, self._threads = frozenset(sizes), ThreadPoolExecutor(len(self._residents))
+        super().__init__(sizes)
+        self._threads = ThreadPoolExecutor(len(self._residents))
         # Dealt by size, so that each worker gets its part of the large sites.
         by_size = sorted(sizes, key=sizes.__getitem__)
         self._home = {site: at % len(self._residents) for at, site in enumerate(by_size)}
@@ -44,12 +47,7 @@ class WorkerLink:
         for _ in self._on_each_worker(partial(_host, self._agreement), sites):
             pass
 
-    def wait_for(self, enough: Callable[[frozenset[str]], bool], timeout: float) -> frozenset[str]:
-        return self._names
-
-    def exchange(
-        self, requests: Mapping[str, Packet], timeout: float
-    ) -> Iterator[tuple[str, Packet]]:
+    def deliver(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Packet]]:
         for replies, finished in self._on_each_worker(_deliver, requests):
             for site, outcome in finished.items():
                 self._on_finish(site, outcome)
@@ -102,6 +100,6 @@ def _deliver(
     replies = {
         site: Packet(reply.header, bytes(reply.payload))
         for site, request in requests.items()
-        if (reply := stays["handlers"][site](request)) is not None
+        if (reply := answer_both(stays["handlers"][site], request)) is not None
     }
     return replies, {site: stays["finished"].pop(site) for site in list(stays["finished"])}

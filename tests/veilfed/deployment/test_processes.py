@@ -55,9 +55,11 @@ def test_a_stopped_or_killed_party_does_not_look_successful(tmp_path):
     assert ("site connected", "a") in [(event["event"], event.get("site")) for event in events]
 
 
-@pytest.mark.parametrize(("protection", "seed"), [("masks", 1), ("masks+he", 2)])
-def test_runs_survive_seeded_faults(protection, seed):
-    options = ["--faults", "5", "--seed", str(seed), "--protection", protection]
+@pytest.mark.parametrize(
+    ("kind", "seed"), [("masks", 1), ("masks+he", 2), ("masks --asynchronous", 3)]
+)
+def test_runs_survive_seeded_faults(kind, seed):
+    options = ["--faults", "5", "--seed", str(seed), "--protection", *kind.split()]
     done = subprocess.run(
         [sys.executable, BENCHMARKS / "faults.py", *options], capture_output=True, text=True
     )

@@ -247,7 +247,7 @@ def test_a_check_fails_if_the_model_can_use_no_record(tmp_path):
             return super().forward(inputs) / (inputs[:, :1] < 100)
 
     parties = approved(tmp_path, PAIR, model={"name": "module"}, task={"classes": 2, "shape": [3]})
-    data = np.full((8, 3), 1000, np.float32), np.zeros(8, np.int64)
+    data = np.full((99, 3), 1000, np.float32), np.zeros(99, np.int64)
     with pytest.raises(VeilfedError, match="failed on all"):
         veilfed.check_site(**parties.arguments("a", data=data, model=Fussy(3, 2)))
 

@@ -1,6 +1,8 @@
 """A coordinator's lies, told to real sites in the middle of a real run."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +11,16 @@ from protocol import rounds_pb2 as wire
 from protocol.link import Packet
 from secure_agg import he
 from tests.support.federation import Federation, entries, first_payload, small_plan
-from tests.support.tampering import Interrupted, answer, changed, run_until, step_of
+from tests.support.tampering import (
+    answer,
+    ask,
+    assert_no_quorum,
+    changed,
+    prepared,
+    run_until,
+    step_of,
+)
+from veilfed.federation.job import job_for
 from veilfed.federation.noise.local import LocalNoise
 from veilfed.federation.protection import encryption
 from veilfed.workloads.base import Shape
@@ -38,26 +49,42 @@ def assert_refused(site, packet, reason):
     assert site.ledger.length == length
 
 
-def test_showing_one_site_another_model(tmp_path):
+def test_showing_two_models(tmp_path):
     federation = Federation(tmp_path, small_plan(rounds=1))
-    honest_keys = {}
-
-    def carry(name, request, packet, handle):
-        if step_of(request) == "announce" and name == "s0":
-            packet = Packet(packet.header, packet.payload[:-4] + np.float32(7).tobytes())
-        if step_of(request) == "key_list":
-            raise Interrupted(name, packet)
-        reply = handle(packet)
-        honest_keys[name] = wire.Reply.FromString(reply.header).keys
-        return reply
-
-    with pytest.raises(Interrupted):
-        federation.run(carry)
-    # An honest coordinator would leave s0 out. This one passes its keys on.
-    request = wire.Request(round=1, attempt=1, key_list={"keys": honest_keys})
+    inboxes, model = prepared(federation), first_payload(federation.job)
     for name, site in federation.sites.items():
-        assert_refused(site, Packet(request.SerializeToString()), "not signed for this sum")
-        assert not own_spends(federation, name)
+        shown = model if name in ("s0", "s1") else model[:-4] + np.float32(7).tobytes()
+        assert ask(site, payload=shown, announce={"inbox": inboxes[name]}).HasField("upload")
+    assert_no_quorum(federation)
+
+
+def test_keys_that_rode_along_serve_only_their_own_attempt(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce", 2)
+    later = changed(packet, lambda request: setattr(request, "attempt", 2))
+    assert_refused(federation.sites[name], later, "is not in round 2, attempt 2")
+
+
+@pytest.mark.parametrize("end", ["a refusal", "another attempt", "a restart"])
+def test_keys_that_rode_along_die_with_any_abort(tmp_path, end):
+    federation, name, packet = stopped_before(tmp_path, "announce", 2)
+    site = federation.sites[name]
+    if end == "a refusal":
+        assert ask(site, survivors={}).refusal
+    elif end == "another attempt":
+        assert ask(site, (1, 2), open={"cohort": SITES}).HasField("keys")
+    assert_refused(federation.new_site(name) if end == "a restart" else site, packet, "is not in")
+
+
+def test_bringing_keys_from_another_attempt_or_run(tmp_path):
+    federation, other = Federation(tmp_path), Federation(tmp_path / "other")
+    other.simulation.identities = federation.simulation.identities
+    twin = replace(federation.job.agreement, seed=2)
+    other.simulation.job = job_for(twin)
+    shutil.rmtree(other.scratch / "sites")
+    for stranger, when in (federation.sites["s3"], (1, 2)), (other.new_site("s3"), (1, 1)):
+        keys = {name: ask(federation.sites[name], open={"cohort": SITES}).keys for name in SITES}
+        keys["s3"] = ask(stranger, when, open={"cohort": SITES}).keys
+        assert "not signed" in ask(federation.sites["s0"], key_list={"keys": keys}).refusal
 
 
 def test_swapping_a_key(tmp_path):
@@ -84,9 +111,9 @@ def test_replaying_an_old_round(tmp_path, restart):
     site = federation.new_site(name) if restart else federation.sites[name]
     model = first_payload(federation.job)
     old = [request for sender, request, _ in federation.received if sender == name]
-    assert len(old) == 10
-    for request in old:
-        reason = "does not come after" if step_of(request) == "announce" else "is not in round"
+    assert len(old) == 12
+    for request in (request for request in old if request.round < 3):
+        reason = "does not come after" if step_of(request) == "open" else "is not in round"
         assert_refused(site, Packet(request.SerializeToString(), model), reason)
 
 
@@ -120,69 +147,73 @@ def test_the_binding_differs_between_rounds_attempts_and_runs(tmp_path):
     ],
 )
 def test_announcing_a_cohort_that_would_lower_the_threshold(tmp_path, cohort, reason):
-    federation, _, packet = stopped_before(tmp_path, "announce")
+    federation, _, packet = stopped_before(tmp_path, "open")
 
     def shrink(request):
         request.ClearField("ledger_line")
-        request.announce.cohort[:] = cohort
+        request.open.cohort[:] = cohort
 
     assert_refused(federation.sites["s0"], changed(packet, shrink), reason)
 
 
 def test_announcing_a_cohort_so_large_that_two_quorums_fit(tmp_path):
-    federation, name, packet = stopped_before(tmp_path, "announce", aggregation__cohort=3)
+    federation, name, packet = stopped_before(tmp_path, "open", aggregation__cohort=3)
 
     def grow(request):
-        request.announce.cohort[:] = SITES
+        request.open.cohort[:] = SITES
 
     assert_refused(federation.sites[name], changed(packet, grow), "the plan asks for 3 to 3")
 
 
 def test_asking_for_a_round_beyond_the_plan(tmp_path):
-    federation, name, packet = stopped_before(tmp_path, "announce")
+    federation, name, packet = stopped_before(tmp_path, "open")
     late = changed(packet, lambda request: setattr(request, "round", 4))
     assert_refused(federation.sites[name], late, "no round 4")
 
 
 def test_asking_for_an_unmasked_vector(tmp_path):
-    federation, name, packet = stopped_before(tmp_path, "inbox")
-    plain = changed(packet, lambda request: request.notes.SetInParent())
+    federation, name, packet = stopped_before(tmp_path, "key_list")
+    plain = changed(packet, lambda request: request.announce.notes.update(s1=b"{}"))
     assert_refused(federation.sites[name], plain, "out of order")
     assert not own_spends(federation, name)
 
 
 def test_withholding_shares_costs_no_privacy(tmp_path):
-    federation, name, packet = stopped_before(tmp_path, "inbox")
-    alone = changed(packet, lambda request: request.inbox.boxes.clear())
+    federation, name, packet = stopped_before(tmp_path, "announce")
+    alone = changed(packet, lambda request: request.announce.inbox.boxes.clear())
     assert_refused(federation.sites[name], alone, "fewer than the threshold")
     assert not own_spends(federation, name)
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("step", ["announce", "key_list", "inbox", "survivors", "confirmations"])
+@pytest.mark.parametrize("step", ["key_list", "announce", "survivors", "confirmations"])
 def test_asking_twice(tmp_path, step, restart):
     federation, name, packet = stopped_before(tmp_path, step)
     assert not answer(federation.sites[name], packet).refusal
     site = federation.new_site(name) if restart else federation.sites[name]
-    reason = "does not come after" if step == "announce" else name
-    assert_refused(site, packet, reason)
+    assert_refused(site, packet, name)
+
+
+def test_entering_an_attempt_again_with_keys_that_were_made_before(tmp_path):
+    federation, name, packet = stopped_before(tmp_path, "announce")
+    federation.sites[name].gate.enter(1, 1)
+    assert_refused(federation.sites[name], packet, "does not come after")
 
 
 def test_showing_two_survivor_lists(tmp_path):
     federation, _, _ = stopped_before(tmp_path, "survivors")
 
-    def ask(name, **step):
-        request = wire.Request(round=1, attempt=1, **step)
-        return answer(federation.sites[name], Packet(request.SerializeToString()))
-
     lists = {"s0": SITES, "s1": SITES, "s2": SITES[1:], "s3": SITES[1:]}
     signatures = {
-        name: ask(name, survivors={"names": names}).confirmation.signature
+        name: ask(federation.sites[name], survivors={"names": names}).confirmation.signature
         for name, names in lists.items()
     }
     for name, names in lists.items():
         shown = {signer: signatures[signer] for signer in names}
-        assert "did not sign" in ask(name, confirmations={"signatures": shown}).refusal
+        assert (
+            "did not sign"
+            in ask(federation.sites[name], confirmations={"signatures": shown}).refusal
+        )
 
 
 def test_each_new_attempt_is_paid_for_until_the_site_retires(tmp_path):
@@ -200,9 +231,8 @@ def test_each_new_attempt_is_paid_for_until_the_site_retires(tmp_path):
 
 def test_a_site_at_its_cap_refuses_more(tmp_path):
     federation, name, _ = stopped_before(tmp_path, "finish", 1, privacy__max_releases=1)
-    request = wire.Request(round=2, attempt=1, announce={"cohort": SITES})
-    model = first_payload(federation.job)
-    assert_refused(federation.sites[name], Packet(request.SerializeToString(), model), "all 1")
+    request = wire.Request(round=2, attempt=1, open={"cohort": SITES})
+    assert_refused(federation.sites[name], Packet(request.SerializeToString()), "all 1")
 
 
 @pytest.mark.parametrize("protection", ["masks", "masks+he"])
@@ -252,15 +282,16 @@ def test_asking_for_a_second_key_to_split_the_sites(tmp_path):
             wire.Reply.FromString(r.header).shared_key for r in (key_from, snapshot_from)
         )
         briefing = wire.Briefing(key=key.sealed[name], snapshot=signed.snapshot)
-        request = wire.Request(round=1, attempt=1, announce={"cohort": SITES, "briefing": briefing})
+        announced = {"briefing": briefing, "inbox": inboxes[name]}
+        request = wire.Request(round=1, attempt=1, announce=announced)
         return Packet(request.SerializeToString(), snapshot_from.payload)
 
+    inboxes = prepared(federation)
     assert_refused(federation.sites["s1"], announce("s1", first, second), "another key")
-    made = dict(zip(SITES, [first, first, second, second], strict=True))
-    keys = {s: answer(federation.sites[s], announce(s, made[s], made[s])).keys for s in SITES}
-    key_list = Packet(wire.Request(round=1, attempt=1, key_list={"keys": keys}).SerializeToString())
-    for site in federation.sites.values():
-        assert_refused(site, key_list, "not signed for this sum")
+    inboxes = prepared(federation)
+    for name, made in zip(SITES, [first, first, second, second], strict=True):
+        assert answer(federation.sites[name], announce(name, made, made)).HasField("upload")
+    assert_no_quorum(federation)
 
 
 @pytest.mark.parametrize("lie", ["changed", "signed by the coordinator", "from an earlier round"])
@@ -283,7 +314,7 @@ def test_a_false_snapshot(tmp_path, lie):
 
 def test_passing_off_one_sites_ciphertext_as_the_sum(tmp_path):
     federation, name, packet = stopped_before(tmp_path, "apply", **HE)
-    upload = next(reply for _, r, reply in federation.received if step_of(r) == "inbox")
+    upload = next(reply for _, r, reply in federation.received if step_of(r) == "announce")
     assert_refused(federation.sites[name], Packet(packet.header, upload.payload), "not a sum of 4")
 
 

@@ -70,7 +70,7 @@ def test_a_snapshot_under_another_key_is_passed_over(tmp_path):
 
     def lose_the_key(site, request, packet, handle):
         if (site, request.WhichOneof("step"), request.round) == ("s3", "apply", 3):
-            federation.sites[site].parts.protection._keyring.digest = bytes(32)
+            federation.sites[site].parts.protection.keyring.digest = bytes(32)
         return handle(packet)
 
     assert federation.run(lose_the_key)["failed_attempts"] == 0

@@ -69,7 +69,10 @@ def test_small_sites_still_count_when_the_large_one_drops_out(
 
     def lose_large_site(self):
         def carry(name, request, packet, handle):
-            lost = (name, request.WhichOneof("step")) == ("s3", "inbox") and request.round % 3 == 0
+            lost = (name, request.WhichOneof("step")) == (
+                "s3",
+                "announce",
+            ) and request.round % 3 == 0
             return None if lost else handle(packet)
 
         return run(self, carry)

@@ -12,7 +12,7 @@ from tests.support.federation import Federation, small_plan
 from tests.support.tampering import answer, run_until, step_of
 from veilfed.workloads.training.state import BOUND
 
-MASKED_STEPS = ["announce", "key_list", "inbox", "survivors", "confirmations"]
+MASKED_STEPS = ["open", "key_list", "announce", "survivors", "confirmations"]
 
 
 def damaged(packet, rng, payload_too):
@@ -25,8 +25,7 @@ def damaged(packet, rng, payload_too):
 @pytest.mark.parametrize("direction", ["to a site", "from a site"])
 def test_a_run_survives_fuzzed_packets(tmp_path, protection, direction):
     """One site's traffic is damaged in every round. The other three suffice."""
-    # Announcements come last, as a site that is told of a later round sits out those before it.
-    steps = ["notes", "announce"] if protection == "none" else MASKED_STEPS[::-1]
+    steps = ["announce", "open"] if protection == "none" else MASKED_STEPS[::-1]
     targets = [step for step in steps for _ in range(4)]
     plan = small_plan(
         rounds=len(targets),
@@ -73,7 +72,8 @@ def test_a_malformed_announcement_is_refused(tmp_path, spoil, reason):
     federation = Federation(tmp_path)
     name, packet = run_until(federation, "announce")
     assert reason in answer(federation.sites[name], spoil(packet)).refusal
-    assert answer(federation.sites[name], packet).HasField("keys")
+    assert "is not in round" in answer(federation.sites[name], packet).refusal
+    assert federation.sites[name].ledger.length == 1
 
 
 @pytest.mark.parametrize("bound", [0.0, -1.0, 1e300])
@@ -126,7 +126,7 @@ def test_a_bad_upload_leaves_the_sum_as_if_it_never_came(tmp_path, protection, s
         federation = Federation(tmp_path / name, plan)
 
         def carry(site, request, packet, handle):
-            uploads = site == "s1" and step_of(request) in ("inbox", "notes")
+            uploads = site == "s1" and step_of(request) == "announce"
             return treat(handle(packet)) if uploads else handle(packet)
 
         federation.run(carry)

@@ -44,7 +44,7 @@ def test_noise_in_the_sum_is_at_least_the_claim(
     gone = ["s6", "s0"][:dropouts]
     federation.run(
         lambda site, request, packet, handle: (
-            None if site in gone and request.WhichOneof("step") == "inbox" else handle(packet)
+            None if site in gone and request.WhichOneof("step") == "announce" else handle(packet)
         )
     )
 

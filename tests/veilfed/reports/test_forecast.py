@@ -32,7 +32,7 @@ def test_the_forecast_is_what_the_run_then_spends(tmp_path):
 def test_the_bytes_are_those_of_a_real_upload(tmp_path, overrides):
     federation = Federation(tmp_path, small_plan(rounds=1, **overrides), site_data([60] * 4))
     federation.run()
-    sent = next(r.payload for _, asked, r in federation.received if asked.HasField("inbox"))
+    sent = next(r.payload for _, asked, r in federation.received if asked.HasField("announce"))
     expected = forecast(**overrides).traffic
     assert expected.parameters == 12
     assert 0.95 * expected.bytes_up <= len(sent) <= expected.bytes_up

@@ -3,8 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,25 +20,20 @@ from veilfed.agreement.run_folder import (
     summary_digest,
 )
 from veilfed.errors import VeilfedError
+from veilfed.federation.conversation import Question
+from veilfed.federation.coordinator.attendance import Attendance, Patience
+from veilfed.federation.coordinator.cohorts import DrawnCohorts, cohorts_for
 from veilfed.federation.coordinator.record import RunRecord
 from veilfed.federation.coordinator.round import play_round
 from veilfed.federation.job import Job
-from veilfed.federation.members import Conversation
-from veilfed.federation.steps import Step
+from veilfed.federation.protection.base import Summing
+from veilfed.federation.steps import Message, Step
+from veilfed.text import listed
 from veilfed.workloads.base import Metrics, Outcome, Shape
 
 MAX_FAILURES_IN_A_ROW = 50
 
 Summary = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Patience:
-    """Seconds to wait."""
-
-    reply: float = 3600.0  # for a site's answer, training included
-    gather: float = 600.0  # for all sites at the start and the end, before going on with enough
-    quorum: float = 86_400.0  # for enough sites, before stopping
 
 
 class Coordinator:
@@ -67,32 +60,36 @@ class Coordinator:
     def rounds_done(self) -> int:
         return self._run.progress.rounds_done
 
+    @property
+    def waiting_for(self) -> list[str]:
+        return self._run.waiting_for
+
     def run(self, link: Link, more: Callable[[Summary], Summary] = lambda summary: {}) -> Summary:
         """Run the remaining rounds, give every site the result, and return the summary.
 
         `more` adds to the summary before it is signed.
         """
-        needed, failures = self._job.terms.quorum.min_sites, 0
-        talk_in = partial(Conversation, self.members, link, timeout=self._patience.reply)
-        if not self._run.ending:
-            link.wait_for(set(self._active()).issubset, self._patience.gather)
-        while not self._run.ending and (shape := self._next()) and len(self._active()) >= needed:
-            if not shape.size:
-                self.end("the study's code failed")
-                break
-            available = self._available(link, talk_in((0, 0)))
-            entry = play_round(self._run, shape, available, talk_in, self._randomness, self._test)
+        run, sites, failures = self._run, Attendance(self._run, link, self._patience), 0
+        cohorts = cohorts_for(run, sites, self._randomness)
+
+        def measure(number: int) -> dict[str, Any]:
+            return {"test": self._test(number), **link.clock()}
+
+        if not run.ending:
+            wanted = sites.open_sites() if run.unfinished else cohorts.active(self._share())
+            sites.wait(wanted, len(wanted), self._patience.gather)
+        while not run.ending and (shape := self._next()):
+            if (summing := self._summing(shape, sites, cohorts)) is None:
+                continue
+            entry = play_round(run, shape, summing, cohorts, measure)
             self._on_attempt(entry)
             failures = failures + 1 if entry["outcome"] == "failed" else 0
             if failures >= MAX_FAILURES_IN_A_ROW:
                 raise VeilfedError(
                     f"Round {entry['round']} failed {failures} times in a row. {entry['reason']}"
                 )
-        self.end(
-            f"a round needs {needed} sites that take part and have budget left, "
-            f"and there remained {len(self._active())}"
-        )
-        return self._finish(link, talk_in((self.rounds_done, 0)), more)
+        self.end("")
+        return self._finish(sites, lambda summary: link.clock() | more(summary))
 
     def end(self, why: str) -> None:
         """Run no more rounds, also after a restart. `why` is recorded if some were left."""
@@ -108,34 +105,30 @@ class Coordinator:
         failed = shape is not None and not shape.size
         return shape if failed or self.rounds_done < self._job.plan.rounds else None
 
-    def _active(self) -> list[str]:
-        share = shape.share if (shape := self._next()) else None
-        return [site for site, member in self.members.items() if member.can_afford(share)]
+    def _share(self) -> float | None:
+        return shape.share if (shape := self._next()) else None
 
-    def _available(self, link: Link, talk: Conversation) -> list[str]:
-        """Wait until a round can start, and return the sites that could join it."""
-        active, needed, wait = (
-            self._active(),
-            self._job.terms.quorum.min_sites,
-            self._patience.quorum,
-        )
-        if self._run.protection.set_up(
-            talk, lambda site: site in link.wait_for({site}.issubset, wait)
-        ):
-            self._run.save()
-        connected = link.wait_for(lambda sites: len(sites.intersection(active)) >= needed, wait)
-        available = [site for site in active if site in connected]
-        if len(available) < needed:
-            raise VeilfedError(
-                f"Only {len(available)} sites are connected, and a round needs {needed}. The run "
-                f"stopped after round {self.rounds_done}; the same command takes it up again, and "
-                "--end-now hands out the model as it is."
+    def _summing(self, shape: Shape, sites: Attendance, cohorts: DrawnCohorts) -> Summing | None:
+        """The next attempt. None if the run ends here, or if sites left during the wait."""
+        run = self._run
+        if run.unfinished:
+            return cohorts.take_up(run.unfinished)
+        if not shape.size:
+            self.end("the study's code failed")
+        elif (active := len(cohorts.active(shape.share))) < sites.needed:
+            left = [site for site, member in self.members.items() if member.withdrawn]
+            self.end(
+                f"a round needs {sites.needed} sites that take part and have budget left, and "
+                f"there remained {active}" + (f" after {listed(left)} withdrew" if left else "")
             )
-        return available
+        else:
+            wait = self._patience.quorum
+            if run.protection.set_up(sites.talk((0, 0)), lambda s: bool(sites.wait([s], 1, wait))):
+                run.save()
+            return cohorts.next(shape.share)
+        return None
 
-    def _finish(
-        self, link: Link, talk: Conversation, more: Callable[[Summary], Summary]
-    ) -> Summary:
+    def _finish(self, sites: Attendance, more: Callable[[Summary], Summary]) -> Summary:
         """Safe to repeat, so that a site that was away at the end can still get its result."""
         job, run, rounds, final = (
             self._job,
@@ -145,7 +138,7 @@ class Coordinator:
         )
         if final is not None and not self._folder.result.exists():
             job.workload.save(Outcome(rounds, final), self._folder)
-        self._hand_out(link, talk)
+        self._hand_out(sites)
         delta = job.plan.privacy.delta if job.terms.private else None
         guarantees = [m.spend["epsilon_guarantee"] for m in self.members.values() if m.spend]
         summary = {
@@ -158,8 +151,10 @@ class Coordinator:
             "test": run.progress.record.get("test") or self._test(job.plan.rounds),
             "guarantee": max(guarantees, default=0.0) if job.terms.private else None,
             "sites": {s: {"epsilon": m.epsilon, "delta": delta} for s, m in self.members.items()},
-            "without_model": self._unclosed(),
+            "without_model": sites.open_sites(),
         }
+        if left := [site for site, member in self.members.items() if member.withdrawn]:
+            summary["withdrawn"] = left
         summary |= more(summary)
         result = {} if final is None else job.workload.result(final)
         run.log.append(
@@ -176,24 +171,31 @@ class Coordinator:
         self._folder.write_summary(summary)
         return summary
 
-    def _hand_out(self, link: Link, talk: Conversation) -> None:
-        """Give the result to each site as soon as it is there, until all have it or time is up."""
-        payload, tries = self._run.protection.payload(final=True), Counter[str]()
-        deadline = time.monotonic() + self._patience.gather
+    def _hand_out(self, sites: Attendance) -> None:
+        """Give the result to each site as soon as it is there, and let it go when it has signed."""
+        run, link, talk = self._run, sites.link, sites.talk((self.rounds_done, 0))
+        payload, tries, start = run.protection.payload(final=True), Counter[str](), time.monotonic()
 
         def message(site: str) -> wire.Finish:
-            return wire.Finish(reason=self._run.ending, briefing=self._run.briefing(site))
+            return wire.Finish(reason=run.ending, briefing=run.full_briefing(site))
 
-        while waiting := {s for s in self._unclosed() if tries[s] < MAX_FAILURES_IN_A_ROW}:
-            left = max(0.0, deadline - time.monotonic())
-            present = sorted(waiting & link.wait_for(lambda sites: bool(sites & waiting), left))
-            if not present:
+        def let_go(site: str, _: Message) -> None:
+            if not self.members[site].is_open:
+                link.dismiss(site, run.ending)
+
+        for site in self.members.keys() - sites.open_sites():
+            link.dismiss(site, run.ending)
+        while waiting := [s for s in sites.open_sites() if tries[s] < MAX_FAILURES_IN_A_ROW]:
+            # A site that is connected is still at work, and has as long as for any answer.
+            working = not link.connected().isdisjoint(waiting)
+            patience = max(self._patience.gather, self._patience.reply * working)
+            left = max(0.0, start + patience - time.monotonic())
+            present = sites.wait(waiting, 1, min(left, self._patience.gather))
+            if not (present or left):
                 break
-            talk.ask(present, Step.FINISH, message, lambda *_: None, payload)
-            tries.update(present)
-
-    def _unclosed(self) -> list[str]:
-        return [site for site, member in self.members.items() if member.is_open]
+            if present:
+                talk.ask(Question(present, Step.FINISH, message, let_go, payload))
+                tries.update(present)
 
     def _test(self, rounds_done: int) -> Metrics | None:
         plan = self._job.plan

@@ -16,9 +16,12 @@ from veilfed.agreement.entries import open_log
 from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
+from veilfed.federation.ancestry import KeptHistory
+from veilfed.federation.conversation import Journal
 from veilfed.federation.job import Job
-from veilfed.federation.members import Conversation, Member
+from veilfed.federation.members import Member
 from veilfed.federation.protection import protection_for
+from veilfed.federation.protection.base import Summing
 
 FORMAT_VERSION = "1"
 
@@ -59,22 +62,50 @@ class RunRecord:
         folder.open_for(job.agreement)
         self.members = {site: Member(job, site, folder) for site in job.terms.sizes}
         self.progress, stored = Checkpoint.load(folder.checkpoint)
+        self._history = KeptHistory(stored.pop("history", b"")) if job.terms.asynchronous else None
         self.protection = protection.coordinator_end(job, stored)
         self.log = open_log(job.agreement, identity, folder)
         self.failed_attempts, self.ending, self._begun = 0, "", (0, 0)
+        self.waiting_for: list[str] = []
+        # A simulation is never resumed, since its seed repeats it.
+        self.resumes = not job.agreement.simulated
+        self.unfinished: Journal | None = None
         self._resume()
 
-    def begin_attempt(self) -> tuple[int, int]:
-        """Logged first: sites never enter an attempt twice, so a restart must know to skip it."""
+    def next_serial(self) -> tuple[int, int]:
         number = self.progress.rounds_done + 1
-        when = number, self._begun[1] + 1 if self._begun[0] == number else 1
-        self.log.append("begin", round=when[0], attempt=when[1])
-        self._begun = when
-        return when
+        return number, self._begun[1] + 1 if self._begun[0] == number else 1
 
-    def end_attempt(self, fields: dict[str, Any], talk: Conversation) -> Entry:
-        cohort = [self.members[site] for site in fields["chances"]]
+    def begin_attempt(self, when: tuple[int, int]) -> None:
+        """Logged first: sites never enter an attempt twice, so a restart must know of it."""
+        if when != self._begun:
+            # Asked again after a restart, the first state must be the same to the bit.
+            if not self.folder.checkpoint.exists():
+                self.save()
+            self.log.append("begin", round=when[0], attempt=when[1])
+        self._begun, self.unfinished = when, None
+
+    def bound_state(self, state_digest: bytes) -> bytes:
+        return self._history.head(state_digest) if self._history else state_digest
+
+    def add_state(self, state_digest: bytes, uploads: dict[str, bytes]) -> None:
+        if self._history:
+            self._history.add(state_digest, uploads)
+
+    def note_withdrawal(self, site: str, notice: bytes) -> bool:
+        """Says whether this is news."""
+        news = self.members[site].is_open
+        if news:
+            rounds = self.progress.rounds_done
+            self.log.append("withdrawal", site=site, notice=notice.hex(), rounds=rounds)
+            self.members[site].withdrawn = True
+        return news
+
+    def end_attempt(self, summing: Summing, fields: dict[str, Any]) -> Entry:
+        talk = summing.talk
+        cohort = [self.members[site] for site in summing.cohort]
         fields = {"round": self._begun[0], "attempt": self._begun[1], **fields} | {
+            "chances": summing.chances,
             "dropped": talk.dropped,
             "epsilons": {member.name: member.epsilon for member in cohort},
             "heads": {member.name: member.head for member in cohort},
@@ -87,28 +118,42 @@ class RunRecord:
             self.save()
         else:
             self.failed_attempts += 1
-        return self.log.append("attempt", **fields)
+        entry = self.log.append("attempt", **fields)
+        if talk.journal:
+            talk.journal.discard()
+        return entry
 
     def briefing(self, site: str) -> wire.Briefing:
         briefing = self.protection.briefing(site)
         briefing.counted_round, briefing.counted_attempt = self.progress.counted.get(site, (0, 0))
+        if self._history:
+            briefing.ancestry.CopyFrom(self._history.since(self.members[site].entered[0]))
+        return briefing
+
+    def full_briefing(self, site: str) -> wire.Briefing:
+        """For a step outside an attempt, which no opening has come before."""
+        briefing = self.briefing(site)
         briefing.sketch[:] = self.job.workload.sketch
         return briefing
 
     def save(self) -> None:
-        # A simulation is never resumed, since its seed repeats it.
-        if not self.job.agreement.simulated:
-            self.progress.save(self.folder.checkpoint, self.protection.stored())
+        if self.resumes:
+            history = {"history": self._history.stored()} if self._history else {}
+            self.progress.save(self.folder.checkpoint, self.protection.stored() | history)
 
     def _resume(self) -> None:
-        logged = 0
+        logged, ended = 0, (0, 0)
         for entry in self.log.entries():
+            if entry["kind"] == "attempt":
+                ended = entry["round"], entry["attempt"]
             if entry["kind"] == "begin":
                 self._begun = entry["round"], entry["attempt"]
             elif entry["kind"] == "attempt" and entry["outcome"] == "done":
                 logged = entry["round"]
             elif entry["kind"] == "attempt":
                 self.failed_attempts += 1
+            elif entry["kind"] == "withdrawal":
+                self.members[entry["site"]].withdrawn = True
             elif entry["kind"] == "end":
                 self.ending = entry["reason"]
         if logged > self.progress.rounds_done:
@@ -118,3 +163,5 @@ class RunRecord:
             )
         if logged < self.progress.rounds_done:
             self.log.append("attempt", **self.progress.record)
+        elif ended != self._begun:
+            self.unfinished = Journal.find(self.folder.journal, self._begun)

@@ -26,11 +26,17 @@ class LocalNoise(Noise):
     def vector(
         self, work: SiteWork, spend: Spend, turn: Turn, attempt: Attempt, weights: Weights
     ) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            sent, signals = self.contribution(work, spend, turn)
+        _, weight = weights.declare(spend, turn.site, signals)
+        return self.encode(work, turn, attempt, sent, weight)
+
+    def encode(
+        self, work: SiteWork, turn: Turn, attempt: Attempt, sent: Contribution, weight: int
+    ) -> np.ndarray:
         grid = self.grid(attempt, turn.state)
         try:
             with np.errstate(all="ignore"):
-                sent, signals = self.contribution(work, spend, turn)
-                _, weight = weights.declare(spend, turn.site, signals)
                 values, carry_over = work.pack(turn, sent.vector, weight / WEIGHT_UNITS)
                 vector = attempt.blank(weight, grid.overflows(values), sent.scalars)
                 carry_over(grid.encode(values, attempt.values_of(vector))[1])

@@ -1,18 +1,17 @@
 """What a round asks of its protection: one end at each site, and one at the coordinator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from protocol import rounds_pb2 as wire
 from protocol.keys import Identity
-from secure_agg.errors import PeerError
+from secure_agg.errors import Aborted, PeerError
 from veilfed.federation.attempt import Attempt
+from veilfed.federation.conversation import Conversation, Preparation, Question, Questions
 from veilfed.federation.job import Job
-from veilfed.federation.members import Conversation
 from veilfed.federation.steps import Message, Payload, Step
 from veilfed.federation.weights import Weights, to_note
 from veilfed.workloads.base import Shape, State
@@ -25,17 +24,51 @@ Result = TypeVar("Result")
 Exchanges = Generator[Message, Message, Result]
 Notes = Mapping[str, bytes]
 Stored = dict[str, bytes]
+Briefings = Callable[[str], wire.Briefing]
+# Draws the next cohort, once this round's signals are in.
+LookAhead = Callable[[], Preparation | None]
 
 
-class SiteEnd(ABC):
-    """It serves one attempt at a time, and that attempt's secrets are in memory only."""
+class SiteSumming(ABC):
+    """One attempt at a site. Its secrets are in this object alone, and so in memory only."""
 
+    _upload: Payload = b""
+
+    def __init__(self, end: "SiteEnd", when: tuple[int, int], cohort: Sequence[str]) -> None:
+        self.end, self.job, self.when, self.cohort = end, end.job, when, cohort
+
+    @abstractmethod
+    def prepare(self, note: bytes) -> Exchanges[Message]:
+        """The steps that need no state. Returns the announcement that follows them."""
+
+    @abstractmethod
+    def accept(self, announced: wire.Announce, attempt: Attempt, state: State) -> Notes:
+        """Returns the notes of the sites that are there."""
+
+    def protect(self, vector: np.ndarray) -> None:
+        self._upload = vector.data.cast("B")
+
+    def send(self, attempt: Attempt, weights: Weights) -> Exchanges[None]:
+        """The vector, and the steps after it."""
+        yield self._take_upload()
+
+    def _take_upload(self) -> Message:
+        upload, self._upload = self._upload, b""
+        return Message({}, upload)
+
+
+class SiteEnd:
+    """What lasts from one attempt to the next."""
+
+    summing: ClassVar[type[SiteSumming]]
     # With a key, a digest of the result tells the coordinator nothing.
     digest_key: bytes | None = None
 
     def __init__(self, job: Job, identity: Identity) -> None:
         self.job, self.identity = job, identity
-        self._upload: Payload = b""
+
+    def join(self, when: tuple[int, int], cohort: Sequence[str]) -> SiteSumming:
+        return self.summing(self, when, cohort)
 
     def open(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
         # A view of a reused buffer could change after it was hashed.
@@ -48,68 +81,75 @@ class SiteEnd(ABC):
     def make_key(self) -> Message:
         raise PeerError("This run has no shared key.")
 
-    @abstractmethod
-    def prepare(self, attempt: Attempt, note: bytes) -> Exchanges[Notes]:
-        """The steps before the vector. Returns the notes of the sites that are still there."""
 
-    def protect(self, vector: np.ndarray) -> None:
-        self._upload = vector.data.cast("B")
-
-    def send(self, attempt: Attempt, weights: Weights) -> Exchanges[None]:
-        """The vector, and the steps after it."""
-        yield self._take_upload()
-
-    def forget(self) -> None:
-        self._upload = b""
-
-    def _take_upload(self) -> Message:
-        upload, self._upload = self._upload, b""
-        return Message({}, upload)
-
-
-@dataclass
-class Summing:
-    """One attempt at the coordinator. `announcements` are what each site is told of it."""
+class Summing(ABC):
+    """One attempt at the coordinator. `chances` has the cohort, each with its chance of a draw."""
 
     attempt: Attempt
-    announcements: Mapping[str, wire.Announce]
-    payload: bytes
-    talk: Conversation
-    weights: dict[str, int] = field(default_factory=dict)  # the survivors', in the cohort's order
-    spend_lines: dict[str, bytes] = field(default_factory=dict)
-    present: list[str] = field(default_factory=list)  # those that answered to the end
-    total: Any = None
+    total: Any
 
-    def announce(self, step: Step, receive: Callable[[str, Message], None]) -> list[str]:
-        message = self.announcements.__getitem__
-        return self.talk.ask(self.attempt.cohort, step, message, receive, self.payload)
+    def __init__(self, job: Job, talk: Conversation, chances: dict[str, float]) -> None:
+        self.job, self.talk, self.chances, self.cohort = job, talk, chances, list(chances)
+        self.sites = self.cohort  # those that have answered every step so far
+        self.weights: dict[str, int] = {}  # the survivors', in the cohort's order
+        self.weight_lines: dict[str, bytes] = {}  # the ledger lines that these stand on
+        self.preparation = Preparation(talk, self.prepare())
+
+    @abstractmethod
+    def prepare(self) -> Questions:
+        """The steps that need no state."""
+
+    @abstractmethod
+    def collect(self, brief: Briefings, payload: bytes, look_ahead: LookAhead) -> None:
+        """The rest of the sum, once `attempt` is set. Raises Aborted if too few sites stay."""
+
+    def question(
+        self, step: Step, message: Callable[[str], Any], receive: Callable[[str, Message], None]
+    ) -> Question:
+        return Question(self.sites, step, message, receive, b"", self.job.terms.quorum.min_sites)
+
+    def opening(self, step: Step, receive: Callable[[str, Message], None]) -> Question:
+        message = wire.Open(cohort=self.cohort, sketch=self.job.workload.sketch)
+        return self.question(step, lambda _: message, receive)
+
+    def require(self, sites: list[str]) -> None:
+        if len(sites) < (needed := self.job.terms.quorum.min_sites):
+            raise Aborted(f"Only {len(sites)} sites could go on, of {needed} needed.")
+        self.sites = sites
 
     def check_note(self, site: str, note: bytes) -> None:
-        if note != to_note(self.talk.members[site].standing):
+        # A note from the journal was checked before the ledger moved on.
+        if not self.talk.recalls and note != to_note(self.talk.members[site].standing):
             raise PeerError(f"The standing of {site} does not follow from its ledger.")
 
     def take_vectors(
         self,
-        sites: list[str],
-        step: Step,
-        message: Callable[[str], Any],
-        weights: Weights,
+        message: Callable[[str], wire.Announce],
+        payload: bytes,
+        notes: Notes,
         add: Callable[[str, Payload], None],
     ) -> None:
         """A vector is added only with a spend for it on the site's ledger."""
-        signed = {}
+        weights, signed = Weights(self.job.workload, self.attempt, notes), {}
 
         def receive(site: str, upload: Message) -> None:
             member = self.talk.members[site]
-            signed[site] = weights.signed(site, member.spend)
-            add(site, upload.payload)
-            self.spend_lines[site] = member.ledger.last_line
+            signed[site] = weights.signed(site, member.release)
+            if member.release["index"] != member.ledger.length - 1:
+                raise PeerError(f"The ledger of {site} goes on after the spend for its vector.")
+            if not self.talk.recalls:
+                add(site, upload.payload)
+            self.weight_lines[site] = member.ledger.last_line
 
-        self.weights = {site: signed[site] for site in self.talk.ask(sites, step, message, receive)}
+        question = self.question(Step.VECTOR, message, receive)._replace(payload=payload)
+        self.sites = self.talk.ask(question)
+        self.weights = {site: signed[site] for site in self.sites}
 
 
-class CoordinatorEnd(ABC):
+class CoordinatorEnd:
     """Holds the state between rounds: here, in the clear."""
+
+    summing: ClassVar[type[Summing]]
 
     def __init__(self, job: Job, stored: Stored) -> None:
         self.job, self.workload = job, job.workload
@@ -140,10 +180,6 @@ class CoordinatorEnd(ABC):
     def briefing(self, site: str) -> wire.Briefing:
         return wire.Briefing()
 
-    @abstractmethod
-    def collect(self, summing: Summing) -> None:
-        """Take the steps of one sum. Raises Aborted if too few sites stay."""
-
     def apply(self, summing: Summing) -> int | None:
         """Returns how many sites carry values over, where the coordinator may know that."""
         applied = self.job.apply_sum(self._state, summing.attempt, summing.weights, summing.total)
@@ -162,6 +198,13 @@ class Protection:
 
     def vector_bytes(self, size: int) -> int:
         return size * self._workload.ring.itemsize
+
+    def state_bytes(self, state: State) -> int:
+        return len(self._workload.pack(self._workload.for_sites(state)))
+
+    def extra_bytes(self, size: int, state_bytes: int) -> tuple[int, int]:
+        """What the coordinator sends and receives in a round, beside each site's two payloads."""
+        return 0, 0
 
     def payload_limit(self) -> int:
         """No honest packet in this run has a longer payload."""

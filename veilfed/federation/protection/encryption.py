@@ -24,10 +24,18 @@ from secure_agg.he import SharedKey
 from secure_agg.masks import derive_key
 from veilfed.errors import VeilfedError
 from veilfed.federation.attempt import Attempt
+from veilfed.federation.conversation import Conversation, Question
 from veilfed.federation.job import Job
-from veilfed.federation.members import Conversation
-from veilfed.federation.protection.base import Exchanges, Protection, Stored, Summing
-from veilfed.federation.protection.masks import MaskingSite, Masks, UnmaskingCoordinator
+from veilfed.federation.protection.base import (
+    CoordinatorEnd,
+    Exchanges,
+    Notes,
+    Protection,
+    SiteEnd,
+    Stored,
+    Summing,
+)
+from veilfed.federation.protection.masks import Masking, Masks, Unmasking, summand_of
 from veilfed.federation.steps import Message, Payload, Step
 from veilfed.federation.weights import Weights
 from veilfed.workloads.base import Shape, State
@@ -98,26 +106,15 @@ class Keyring:
         return self._job.workload.unpack(plain, whole=True)
 
 
-class _Site(MaskingSite):
-    _box: bytes | None = None  # that the keyring came from
+class _Encrypting(Masking):
+    end: "_Site"
 
-    def open(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
-        if self._box != briefing.key.box:
-            self._keyring = Keyring.unseal(self.job, self.identity, briefing.key)
-            self._box, self.digest_key = briefing.key.box, self._keyring.digest_key
-        self._state = self._keyring.open(payload, briefing.snapshot, rounds_done)
-        return self._state
-
-    def entry_fields(self) -> dict[str, str]:
-        return {"key": self._keyring.digest.hex()}
-
-    def make_key(self) -> Message:
-        keyring = Keyring.generate(self.job, self.identity)
-        snapshot, signed = keyring.snapshot(self.job.workload.first_state(), 0)
-        return Message(wire.SharedKey(sealed=keyring.seal_for_all(), snapshot=signed), snapshot)
+    def accept(self, announced: wire.Announce, attempt: Attempt, state: State) -> Notes:
+        self._state, self._summand, self._keyring = state, summand_of(attempt), self.end.keyring
+        return super().accept(announced, attempt, state)
 
     def protect(self, vector: np.ndarray) -> None:
-        self._upload = self._keyring.key.encrypt(self.sum.mask(vector), self.sum.session)
+        self._upload = self._keyring.key.encrypt(self.sum.mask(vector), self._summand)
 
     def send(self, attempt: Attempt, weights: Weights) -> Exchanges[None]:
         """If asked, decrypt the sum, apply it, and give the new state back sealed."""
@@ -128,20 +125,39 @@ class _Site(MaskingSite):
             line, verify = asked.content.spend_lines.get(site, b""), partial(self.job.verify, site)
             with signature_or(f"{site} sent a vector with no spend for it on its ledger."):
                 signed[site] = weights.signed(site, signed_entry(line, verify))
-        total = self._keyring.key.decrypt(asked.payload, self.sum.session, len(signed))
+        total = self._keyring.key.decrypt(asked.payload, self._summand, len(signed))
         state, _ = self.job.apply_sum(self._state, attempt, signed, total)
         snapshot, signature = self._keyring.snapshot(state, attempt.round)
         yield Message(signature, snapshot)
 
-    def forget(self) -> None:
-        super().forget()
-        self._state = {}
+
+class _Site(SiteEnd):
+    summing = _Encrypting
+    _box: bytes | None = None  # that the keyring came from
+
+    def open(self, briefing: wire.Briefing, payload: Payload, rounds_done: int) -> State:
+        if self._box != briefing.key.box:
+            self.keyring = Keyring.unseal(self.job, self.identity, briefing.key)
+            self._box, self.digest_key = briefing.key.box, self.keyring.digest_key
+        return self.keyring.open(payload, briefing.snapshot, rounds_done)
+
+    def entry_fields(self) -> dict[str, str]:
+        return {"key": self.keyring.digest.hex()}
+
+    def make_key(self) -> Message:
+        keyring = Keyring.generate(self.job, self.identity)
+        snapshot, signed = keyring.snapshot(self.job.workload.first_state(), 0)
+        return Message(wire.SharedKey(sealed=keyring.seal_for_all(), snapshot=signed), snapshot)
 
 
-class _Coordinator(UnmaskingCoordinator):
+class _AddingCiphertexts(Unmasking):
+    new_total = he.EncryptedTotal
+
+
+class _Coordinator(CoordinatorEnd):
     """Holds no key, and so neither a sum nor a result."""
 
-    total = he.EncryptedTotal
+    summing = _AddingCiphertexts
 
     def load(self, stored: Stored) -> None:
         self._first_shape = self.workload.shape(self.workload.first_state())
@@ -166,7 +182,7 @@ class _Coordinator(UnmaskingCoordinator):
         for _ in range(MOST_TRIES):
             if not is_there(holder):
                 break
-            if talk.ask([holder], Step.SHARED_KEY, lambda _: wire.Empty(), keep):
+            if talk.ask(Question([holder], Step.SHARED_KEY, receive=keep)):
                 return True
         reason = talk.dropped.get(holder, "It is not connected.")
         raise VeilfedError(f"{holder} did not make the shared key. {reason}")
@@ -191,8 +207,8 @@ class _Coordinator(UnmaskingCoordinator):
 
     def apply(self, summing: Summing) -> None:
         """If one site fails at it, the next is asked."""
-        talk, present, number = summing.talk, summing.present, summing.attempt.round
-        request = wire.Apply(spend_lines=summing.spend_lines)
+        talk, present, number = summing.talk, summing.sites, summing.attempt.round
+        request = wire.Apply(spend_lines=summing.weight_lines)
 
         def keep(site: str, applied: Message) -> None:
             signed, snapshot = applied
@@ -204,7 +220,7 @@ class _Coordinator(UnmaskingCoordinator):
 
         first = number % len(present)
         for site in present[first:] + present[:first]:
-            if talk.ask([site], Step.SNAPSHOT, lambda _: request, keep, summing.total):
+            if talk.ask(Question([site], Step.SNAPSHOT, lambda _: request, keep, summing.total)):
                 return
         raise Aborted("No site could decrypt and apply the sum.")
 
@@ -215,6 +231,13 @@ class Encryption(Protection):
 
     def vector_bytes(self, size: int) -> int:
         return he.encrypted_bytes(size)
+
+    def extra_bytes(self, size: int, state_bytes: int) -> tuple[int, int]:
+        """One site gets the total, with no seed for its random half, and returns a snapshot."""
+        return 2 * he.encrypted_bytes(size), state_bytes
+
+    def state_bytes(self, state: State) -> int:
+        return DIGEST_BYTES + NONCE_BYTES + TAG_BYTES + len(self._workload.pack(state))
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -1,38 +1,48 @@
 """Pairwise masks, which cancel only in the sum. The two state machines are in `secure_agg`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dp.randomness import Randomness
+from protocol import rounds_pb2 as wire
 from secure_agg.coordinator import CoordinatorSum
-from secure_agg.session import Session
+from secure_agg.errors import Aborted, PeerError
+from secure_agg.session import Session, Summand
 from secure_agg.site import SiteSum
 from secure_agg.total import PlainTotal, Total
+from veilfed.agreement.files import write_atomically
 from veilfed.federation.attempt import Attempt
+from veilfed.federation.conversation import Question, Questions
 from veilfed.federation.job import Job
 from veilfed.federation.protection.base import (
+    Briefings,
     CoordinatorEnd,
     Exchanges,
+    LookAhead,
     Notes,
     Protection,
     SiteEnd,
+    SiteSumming,
     Summing,
 )
 from veilfed.federation.steps import Message, Step
 from veilfed.federation.weights import Weights
+from veilfed.workloads.base import State
 
 
-class MaskingSite(SiteEnd):
-    def prepare(self, attempt: Attempt, note: bytes) -> Exchanges[Notes]:
-        identity, session = self.identity, _session(self.job, attempt)
+class Masking(SiteSumming):
+    def prepare(self, note: bytes) -> Exchanges[Message]:
+        identity, session = self.end.identity, _session(self.job, self.when, self.cohort)
         secrets = Randomness.system().bytes
-        self.sum = own = SiteSum(identity.name, session, identity.sign, self.job.verify, secrets)
-        key_list = yield Message(own.advertise(note))
-        inbox = yield Message(own.share(key_list.content))
-        own.accept(inbox.content)
-        return own.notes
+        self.sum = SiteSum(identity.name, session, identity.sign, self.job.verify, secrets)
+        key_list = yield Message(self.sum.advertise(note))
+        return (yield Message(self.sum.share(key_list.content)))
+
+    def accept(self, announced: wire.Announce, attempt: Attempt, state: State) -> Notes:
+        self.sum.accept(announced.inbox, summand_of(attempt))
+        return self.sum.notes
 
     def protect(self, vector: np.ndarray) -> None:
         super().protect(self.sum.mask(vector))
@@ -47,39 +57,68 @@ class MaskingSite(SiteEnd):
         confirmations = yield Message(self.sum.confirm(survivors.content))
         return list(survivors.content.names), Message(self.sum.reveal(confirmations.content))
 
-    def forget(self) -> None:
-        super().forget()
-        vars(self).pop("sum", None)
 
+class Unmasking(Summing):
+    new_total: Callable[[Summand], Total] = PlainTotal
 
-class UnmaskingCoordinator(CoordinatorEnd):
-    total: Callable[[Session], Total] = PlainTotal
-
-    def collect(self, summing: Summing) -> None:
-        session = _session(self.job, summing.attempt)
-        masked = CoordinatorSum(session, self.job.verify, self.total(session))
-
-        def ask(sites: Iterable[str], step: Step, message: Any, add: Any) -> list[str]:
-            return summing.talk.ask(sites, step, lambda _: message, lambda s, m: add(s, m.content))
+    def prepare(self) -> Questions:
+        session = _session(self.job, self.talk.when, self.cohort)
+        self._sum = masked = CoordinatorSum(session, self.job.verify)
 
         def add_keys(site: str, keys: Message) -> None:
-            summing.check_note(site, keys.content.note)
+            self.check_note(site, keys.content.note)
             masked.add_keys(site, keys.content)
 
-        sites = summing.announce(Step.KEYS, add_keys)
-        sites = ask(sites, Step.SHARES, masked.key_list(), masked.add_shares)
-        weights = Weights(self.workload, summing.attempt, masked.notes)
-        summing.take_vectors(sites, Step.MASKED_VECTOR, masked.inbox, weights, masked.add_input)
-        sites = ask(summing.weights, Step.CONFIRMATION, masked.survivors(), masked.add_confirmation)
-        summing.present = ask(sites, Step.REVEAL, masked.confirmations(), masked.add_reveal)
-        summing.total = masked.unmask()
+        self.sites = yield self.opening(Step.KEYS, add_keys)
+        self.require((yield self._to_all(Step.SHARES, masked.key_list(), masked.add_shares)))
+
+    def collect(self, brief: Briefings, payload: bytes, look_ahead: LookAhead) -> None:
+        masked, summand, ask = self._sum, summand_of(self.attempt), self.talk.ask
+        masked.begin(summand, self.new_total(summand))
+        self._add_vectors(brief, payload)
+        survivors, ahead = masked.survivors(), look_ahead()
+        self.sites = ask(self._to_all(Step.CONFIRMATION, survivors, masked.add_confirmation), ahead)
+        self.sites = ask(
+            self._to_all(Step.REVEAL, masked.confirmations(), masked.add_reveal), ahead
+        )
+        self.total = masked.unmask()
+
+    def _add_vectors(self, brief: Briefings, payload: bytes) -> None:
+        masked, journal, recalled = self._sum, self.talk.journal, self.talk.recalls
+
+        def announce(site: str) -> wire.Announce:
+            return wire.Announce(briefing=brief(site), inbox=masked.inbox(site))
+
+        self.take_vectors(announce, payload, masked.notes, masked.add_input)
+        if journal and recalled:
+            try:
+                masked.restore_inputs(self.sites, journal.total.read_bytes())
+            except (FileNotFoundError, PeerError):
+                raise Aborted(f"{journal.total.name} is missing or damaged.") from None
+        elif journal:
+            write_atomically(journal.total, masked.total.packed())
+
+    def _to_all(self, step: Step, message: Any, add: Callable[[str, Any], None]) -> Question:
+        return self.question(step, lambda _: message, lambda site, reply: add(site, reply.content))
+
+
+class _Site(SiteEnd):
+    summing = Masking
+
+
+class _Coordinator(CoordinatorEnd):
+    summing = Unmasking
 
 
 class Masks(Protection):
-    name, site_end, coordinator_end = "masks", MaskingSite, UnmaskingCoordinator
-    steps = (Step.KEYS, Step.SHARES, Step.MASKED_VECTOR, Step.CONFIRMATION, Step.REVEAL)
+    name, site_end, coordinator_end = "masks", _Site, _Coordinator
+    steps = (Step.KEYS, Step.SHARES, Step.VECTOR, Step.CONFIRMATION, Step.REVEAL)
 
 
-def _session(job: Job, attempt: Attempt) -> Session:
-    least, colluders = job.terms.quorum.min_sites, job.terms.quorum.colluders
-    return Session(attempt.binding, attempt.cohort, least, colluders, attempt.size, attempt.ring)
+def summand_of(attempt: Attempt) -> Summand:
+    return Summand(attempt.binding, attempt.size, attempt.ring)
+
+
+def _session(job: Job, when: tuple[int, int], cohort: Sequence[str]) -> Session:
+    serial, quorum = f"{job.agreement.digest} {when[0]} {when[1]}", job.terms.quorum
+    return Session(serial.encode(), tuple(cohort), quorum.min_sites, quorum.colluders)

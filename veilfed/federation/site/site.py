@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -16,15 +17,25 @@ from veilfed.agreement.entries import Consent, approved_terms, open_ledger
 from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder, result_digest
 from veilfed.data.records import Records
+from veilfed.federation.ancestry import digest_of
 from veilfed.federation.job import Job
 from veilfed.federation.protection import protection_for
 from veilfed.federation.protection.base import Exchanges
-from veilfed.federation.site.round import Misfit, SiteParts, play_round
+from veilfed.federation.site.parts import Misfit, SiteParts
+from veilfed.federation.site.round import play_round
+from veilfed.federation.site.updates import updates_for
 from veilfed.federation.steps import Message, Payload, Step
 from veilfed.text import one_line
 from veilfed.workloads.base import Outcome
 from veilfed.workloads.memory import validation_coins
 from veilfed.workloads.pacing import Unpaced
+
+
+@dataclass
+class _Underway:
+    when: tuple[int, int]
+    exchanges: Exchanges[None]
+    steps_left: deque[Step]
 
 
 class Site:
@@ -64,8 +75,12 @@ class Site:
             self.parts.remember(entry)
         # Why this site can take no part, once a briefing has shown that.
         self.misfit: str | None = None
-        self._round: Exchanges[None] | None = None
-        self._steps_left: deque[Step] = deque()
+        self._updates = updates_for(self.parts)
+        # The attempt that has its state, and the one whose keys wait for theirs.
+        self._announced: _Underway | None = None
+        self._opened: _Underway | None = None
+        # The last request of the announced attempt, and the answer.
+        self._last: tuple[object, tuple[Step, Message]] | None = None
 
     def handle(self, packet: Packet) -> Packet:
         """A request that breaks a rule ends the attempt, and is refused with the reason.
@@ -82,7 +97,10 @@ class Site:
             step, (content, payload) = self._answer(request, packet.payload)
             reply = wire.Reply(**{step.reply: content})
         except BaseException as error:
-            self._leave_round()
+            self._opened = None
+            # Bad keys for the next attempt must not cost the release that was made in this one.
+            if request.WhichOneof("step") not in (Step.KEYS.request, Step.SHARES.request):
+                self._leave_round()
             if not isinstance(error, PeerError | Aborted):
                 raise
             self.misfit = str(error) if isinstance(error, Misfit) else self.misfit
@@ -102,27 +120,44 @@ class Site:
             if not self.gate.closed:
                 self._finish(request.round, message)
             return Step.FINISH, Message({})
+        if asked == Step.CATCH_UP.request:
+            return Step.CATCH_UP, Message({})
+        if asked == Step.TRAIN.request:
+            self._leave_round()
+            self._updates.train(request.round, message)
+            return Step.TRAIN, Message({})
         if asked == self._steps[0].request:
-            self._leave_round()
-            self._round, self._steps_left = (
-                play_round(self.parts, when, message),
-                deque(self._steps),
-            )
-            reply = next(self._round)
-        elif self._round is None or when != self.gate.entered:
+            exchanges = play_round(self.parts, self._updates, when, message.content)
+            self._opened = _Underway(when, exchanges, deque(self._steps[1:]))
+            return self._steps[0], next(exchanges)
+        if asked == Step.SHARES.request or self.parts.job.agreement.simulated:
+            return self._go_on(when, asked, message)
+        # A coordinator that restarted asks its last question again. Nothing is computed twice.
+        same = when, asked, message.content, digest_of(payload)
+        if not (self._last and self._last[0] == same):
+            self._last = None
+            self._last = same, self._go_on(when, asked, message)
+        return self._last[1]
+
+    def _go_on(
+        self, when: tuple[int, int], asked: str | None, message: Message
+    ) -> tuple[Step, Message]:
+        attempt = next((a for a in (self._announced, self._opened) if a and a.when == when), None)
+        if attempt is None:
             raise PeerError(f"{self.name} is not in round {when[0]}, attempt {when[1]}.")
-        elif asked != self._steps_left[0].request:
-            raise PeerError(f"{self.name} was asked for a step that is unknown or out of order.")
-        else:
-            reply = self._round.send(message)
-        step = self._steps_left.popleft()
-        if not self._steps_left:
+        step = attempt.steps_left.popleft()
+        if asked != step.request:
             self._leave_round()
+            raise PeerError(f"{self.name} was asked for a step that is unknown or out of order.")
+        if step is Step.VECTOR:
+            self._announced, self._opened = attempt, None
+        reply = attempt.exchanges.send(message)
+        if not attempt.steps_left:
+            self._announced = None
         return step, reply
 
     def _leave_round(self) -> None:
-        self._round = None
-        self.parts.protection.forget()
+        self._announced = self._opened = self._last = None
 
     def _finish(self, rounds: int, finish: Message) -> None:
         parts, briefing, workload = self.parts, finish.content.briefing, self.parts.job.workload

@@ -62,6 +62,11 @@ def strategy_class(plan: Plan) -> type[Strategy]:
 def training_demand(plan: Plan, sizes: Mapping[str, int]) -> Demand:
     """From the plan's text alone: a user's code runs only after approval."""
     privacy, aggregation = plan.privacy, plan.aggregation
+    if aggregation.asynchronous and privacy.noise == "shared":
+        raise VeilfedError(
+            "Asynchronous rounds need local noise: a share of the noise protects only a sum that "
+            'all its sites computed for one model. Remove noise = "shared" or asynchronous = true.'
+        )
     known = None if aggregation.own_strategy else strategy_class(plan)
     if plan.unit == "site":
         # The coordinator picks the cohort, so the sampling of sites amplifies nothing. One record
@@ -125,6 +130,8 @@ def _objection(plan: Plan, named: type[Strategy]) -> str | None:
     aggregation = plan.aggregation
     if aggregation.private_steps and not aggregation.own_strategy:
         return "private_steps is for a strategy of your own; this one counts its steps itself"
+    if aggregation.asynchronous and named.memory_follows_sum:
+        return "what its sites keep must stay in step with the sums, so they cannot be asynchronous"
     if plan.site_models and not issubclass(named, Distillation):
         return 'only "distillation" lets sites have models of their own'
     if plan.unit == "site":

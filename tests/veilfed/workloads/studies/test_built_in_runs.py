@@ -97,7 +97,7 @@ def counting_federation(tmp_path):
 
 def test_a_dropout_is_left_out_of_the_counts_and_the_noise(tmp_path):
     federation = counting_federation(tmp_path)
-    federation.run(silence("s2", "inbox"))
+    federation.run(silence("s2", "announce"))
     results = veilfed.read_results(federation.folder.path)
     assert (results["sites"], results["sites_counted"]) == (4, 3)
     assert abs(results["count"]["value"] - 8000) < 4 * results["noise_deviation"] < 20

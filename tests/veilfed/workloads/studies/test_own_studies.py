@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 import textwrap
 import tomllib
@@ -19,7 +20,7 @@ from tests.support.deployment import Deployment
 from tests.support.federation import Federation, entries, silence
 from tests.support.network import PATIENCE
 from tests.support.patients import patients, patients_task
-from tests.support.tampering import answer, run_until, step_of
+from tests.support.tampering import answer, assert_no_quorum, prepared, run_until, step_of
 from veilfed.data.loading import load_records
 from veilfed.errors import VeilfedError
 from veilfed.workloads.studies.columns import readable_columns
@@ -252,18 +253,15 @@ def asking(share=0.5, bound=1.0, parameters=()):
 
 
 @pytest.mark.parametrize("other", [{"share": 1.0}, {"bound": 9.0}, {"parameters": [1]}], ids=str)
-def test_sites_that_are_given_unequal_queries_release_nothing(plan, other):
+def test_sites_that_are_given_unequal_queries_make_no_sum(plan, other):
     """With shared noise, a larger share at the others would leave s0 with too little of theirs."""
-    federation, cohort = federation_of(plan, **{"privacy.noise": "shared"}), list(SITES)
-    announce = wire.Request(round=1, attempt=1, announce={"cohort": cohort}).SerializeToString()
-    keys = {
-        name: answer(site, Packet(announce, asking() if name == "s0" else asking(**other))).keys
-        for name, site in federation.sites.items()
-    }
-    key_list = Packet(wire.Request(round=1, attempt=1, key_list={"keys": keys}).SerializeToString())
-    for site in federation.sites.values():
-        assert "not signed for this sum" in answer(site, key_list).refusal
-        assert site.gate.releases == 0
+    federation = federation_of(plan, **{"privacy.noise": "shared"})
+    inboxes = prepared(federation)
+    for name, site in federation.sites.items():
+        announce = wire.Request(round=1, attempt=1, announce={"inbox": inboxes[name]})
+        query = asking() if name in ("s0", "s1") else asking(**other)
+        assert answer(site, Packet(announce.SerializeToString(), query)).HasField("upload")
+    assert_no_quorum(federation)
 
 
 def test_a_coordinator_cannot_ask_past_the_budget(plan):
@@ -276,13 +274,17 @@ def test_a_coordinator_cannot_ask_past_the_budget(plan):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_damaged_query_is_refused_or_harmless(plan, seed):
     federation, random = federation_of(plan), np.random.default_rng(seed)
-    name, packet = run_until(federation, "announce")
-    for attempt in range(1, 200):
+    _, packet = run_until(federation, "announce")
+    for attempt in range(2, 100):
         payload = bytearray(packet.payload)
         payload[random.integers(len(payload))] = random.integers(256)
-        request = wire.Request(round=1, attempt=attempt, announce={"cohort": list(SITES)})
-        reply = answer(federation.sites[name], Packet(request.SerializeToString(), bytes(payload)))
-        assert reply.WhichOneof("step") in ("refusal", "keys")
+        announce = {"inbox": prepared(federation, attempt)["s0"]}
+        request = wire.Request(round=1, attempt=attempt, announce=announce)
+        reply = answer(federation.sites["s0"], Packet(request.SerializeToString(), bytes(payload)))
+        assert reply.WhichOneof("step") in ("refusal", "upload")
+        if federation.sites["s0"].gate.releases:  # a site with its budget whole again
+            shutil.rmtree(federation.scratch / "sites" / "s0")
+            federation.sites["s0"] = federation.new_site("s0")
 
 
 def test_an_edit_to_the_file_during_a_run_does_not_run(plan):
