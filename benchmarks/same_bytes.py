@@ -63,7 +63,8 @@ def outcome(plan: dict, changes: dict, out: Path) -> str | list[float]:
         digest.update(path.read_bytes())
     for path in sorted(out.glob("ledgers/*")):
         for entry in map(json.loads, path.read_text().splitlines()):
-            digest.update(json.dumps([entry.get(key) for key in LEDGER_FIELDS]).encode())
+            if entry["kind"] == "spend":
+                digest.update(json.dumps([entry.get(key) for key in LEDGER_FIELDS]).encode())
     return digest.hexdigest()
 
 

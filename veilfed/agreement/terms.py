@@ -21,6 +21,8 @@ FAILED_ATTEMPT_SHARE = 0.02
 LUCK = 1.5
 # Without privacy nothing is spent, so no site ever retires.
 NO_CAP = 10**9
+# What a round of age takes off a weight. A steeper fall only made models forget the slow sites.
+AGEING, LEAST_FRESHNESS = 0.1, 0.5
 # As a ledger names the vector under each protection.
 VECTORS = {
     "none": "unmasked vector",
@@ -71,8 +73,8 @@ class RunTerms:
         return Terms(privacy.delta, cap, train, steps, validation, every)
 
     def freshness(self, age: int) -> float:
-        """The factor on the weight of an update from so many rounds ago (Nguyen et al., 2022)."""
-        return 1 / math.sqrt(1 + min(age, self.plan.aggregation.max_age))
+        """The factor on the weight of an update that was made so many rounds ago."""
+        return max(LEAST_FRESHNESS, 1 - AGEING * min(age, self.plan.aggregation.max_age))
 
     @cached_property
     def any_site(self) -> Terms:

@@ -83,7 +83,7 @@ class AggregationPlan(Section):
     min_sites: int | None = Field(default=None, ge=1)
     colluders: int | None = Field(default=None, ge=0)
     asynchronous: bool = False
-    max_age: int = Field(default=3, ge=0, le=99)
+    max_age: int = Field(default=2, ge=0, le=99)
     compression: Literal["none", "sign", "random-k", "top-k", "low-rank"] = "none"
     bits: Literal[32, 16, 8] = 32
     keep: float = Field(default=0.1, gt=0, le=1)

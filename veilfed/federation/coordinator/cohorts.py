@@ -1,5 +1,7 @@
 """Who is in the next sum: sites that are drawn, or the first to be ready in asynchronous rounds."""
 
+import time
+
 from dp.history import MIN_SHARE
 from dp.randomness import Randomness
 from feddaaw.selection import draw
@@ -82,7 +84,9 @@ class ReadyCohorts(DrawnCohorts):
 
     def __init__(self, run: RunRecord, sites: Attendance, randomness: Randomness) -> None:
         super().__init__(run, sites, randomness)
-        self._training: set[str] = set()
+        self._training: dict[
+            str, tuple[int, float]
+        ] = {}  # by site, the round and the time of asking
         self._ready: list[str] = []  # in the order in which they came
         self._refused: dict[str, int] = {}  # by site, the last round in which it would not train
         self._last: Summing | None = None
@@ -110,10 +114,10 @@ class ReadyCohorts(DrawnCohorts):
             if there is None:
                 break
             self._ready = [site for site in self._ready if site in there]
-            busy = self._training.union(self._ready)
+            busy = {*self._training, *self._ready}
             self._set_to_work([site for site in there if site not in busy], when[0])
-            self._hear_arrivals(when[0], wait=len(self._ready) < sites.needed)
-            if len(self._ready) >= sites.needed:
+            self._hear_arrivals(when[0], wait=not self._may_sum(when[0]))
+            if self._may_sum(when[0]):
                 size = run.job.terms.quorum.cohort
                 cohort, self._ready = self._ready[:size], self._ready[size:]
                 self._last = self._summing(when, dict.fromkeys(cohort, 1 / len(cohort)))
@@ -124,6 +128,13 @@ class ReadyCohorts(DrawnCohorts):
     def look_ahead(self, current: Summing) -> None:
         """Nobody knows who will be ready next."""
 
+    def _may_sum(self, round_number: int) -> bool:
+        """Fast sites may run only so far ahead, or the model would forget the slow ones."""
+        plan, since = self._run.job.plan, time.monotonic() - self._sites.patience.reply
+        oldest = round_number - plan.aggregation.max_age * (round_number < plan.rounds)
+        due = any(asked <= oldest and at > since for asked, at in self._training.values())
+        return len(self._ready) >= self._sites.needed and not due
+
     def _set_to_work(self, idle: list[str], round_number: int) -> None:
         if idle:
             run = self._run
@@ -133,12 +144,12 @@ class ReadyCohorts(DrawnCohorts):
             requests = self._sites.talk((round_number, 0)).requests(question)
             self._sites.link.post(requests)
             self._sent += sum(map(len, requests.values()))
-            self._training.update(idle)
+            self._training |= dict.fromkeys(idle, (round_number, time.monotonic()))
 
     def _hear_arrivals(self, round_number: int, wait: bool) -> None:
         talk = self._sites.talk((round_number, 0))
         for site, header in self._sites.link.arrivals(wait):
-            self._training.remove(site)
+            del self._training[site]
             if header is None:
                 continue
             if talk.hear(Question([site], Step.TRAIN), site, header):
