@@ -83,6 +83,7 @@ class Federation:
             return handle
 
         with closing(LocalLink({name: handler(name) for name in self.sites})) as link:
+            link.set_speeds(self.simulation.speeds)
             return self.simulation.coordinator(self.folder).run(link)
 
     def model(self):

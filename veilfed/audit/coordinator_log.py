@@ -184,9 +184,9 @@ class CoordinatorLog(SignedFile):
         site = ledger.party
         attempts = {attempt.when: attempt for attempt in self.attempts if site in attempt.chances}
         for spend in ledger.result.spends:
-            if spend.summed_in is None and self.close:
+            if spend.sent_in_round is None and self.close:
                 spend.outcome = "dropped"
-            if attempt := attempts.get(spend.summed_in or (0, 0)):
+            if attempt := attempts.get((spend.sent_in_round or 0, spend.sent_in_attempt or 0)):
                 spend.chance, spend.weight = attempt.chances[site], attempt.weights.get(site)
                 if attempt.outcome == "failed":
                     spend.outcome = "failed"

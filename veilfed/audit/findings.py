@@ -47,8 +47,9 @@ class Spent:
     chance: float | None = None
     weight: float | None = None
     engine: str | None = None
-    summed_in: tuple[int, int] | None = None  # the round and attempt that its vector was sent in
-    age: int = 0  # the rounds from the model that it was made from to that one
+    # Where its vector was sent, if it was. In asynchronous rounds that can be a later round.
+    sent_in_round: int | None = None
+    sent_in_attempt: int | None = None
 
 
 @dataclass

@@ -135,7 +135,7 @@ class SiteLedger(SignedFile):
         self._see_history(entry.round, entry.history)
         self.signed[entry.when], self._unsent = self._unsent | entry.model_dump(), {}
         self.entered, spent = entry.when, self.result.spends[-1]
-        spent.summed_in, spent.age = entry.when, entry.age
+        spent.sent_in_round, spent.sent_in_attempt = entry.when
         spent.quality, spent.lowered_by = entry.quality, entry.lowered_by
 
     def _see_history(self, round_number: int, head: str | None) -> None:
@@ -185,7 +185,8 @@ class SiteLedger(SignedFile):
                 entry.quality,
                 entry.lowered_by,
                 engine=entry.engine,
-                summed_in=None if later else entry.when,
+                sent_in_round=None if later else entry.round,
+                sent_in_attempt=None if later else entry.attempt,
             )
         )
 

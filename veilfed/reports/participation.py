@@ -176,7 +176,7 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
         reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
-    if oldest := max(spend.age for spend in site.spends):
+    if oldest := max((s.sent_in_round or s.round) - s.round for s in site.spends):
         reason += f" Less for age: its updates were up to {count(oldest, 'round')} old."
     last = site.spends[-1].round
     if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:

@@ -78,6 +78,6 @@ def _traffic(job: Job) -> Traffic:
     size, state_bytes = job.attempt((1, 1), cohort, b"", shape).size, protection.state_bytes(state)
     # Ahead of an asynchronous sum a site gets one model to train on, and another with the sum.
     up, down = protection.vector_bytes(size), state_bytes * (1 + job.terms.asynchronous)
-    sent, received = protection.extra_bytes(size, state_bytes)
+    sent, received = protection.extra_bytes(size, state)
     totals = len(cohort) * down + sent, len(cohort) * up + received
     return Traffic(len(state["model"]) if "model" in state else shape.size, up, down, *totals)

@@ -147,22 +147,6 @@ def test_a_site_with_another_plan_is_refused_and_the_rest_finish(tmp_path):
     assert veilfed.audit_folder(parties.run(COORDINATOR).path).ok
 
 
-def test_withdrawal_stops_a_running_site(tmp_path):
-    parties, home = approved(tmp_path, PAIR), tmp_path / "a"
-
-    def withdraw_and_leave(entry):
-        assert veilfed.withdraw(parties.digest, reason="Consent ended", home=home)
-        assert "withdrawn" in str(sites[0].exception(PATIENCE))
-        raise Interruption
-
-    running = parties.coordinate(on_attempt=withdraw_and_leave)
-    sites = [parties.join(site, wait=BRIEFLY) for site in PAIR]
-    assert isinstance(running.exception(PATIENCE), Interruption)
-    (run,) = parties.status("a")["runs"]
-    assert (run["state"], run["sites"]["a"]["releases"]) == ("withdrawn", 1)
-    assert run["charged"]["epsilon"] == 3
-
-
 def test_a_full_disk_stops_a_site_before_its_upload(tmp_path, monkeypatch):
     parties, sync = approved(tmp_path, PAIR), os.fsync
     ledger = parties.run("a").ledger("a")

@@ -5,7 +5,7 @@ import pytest
 import tomli_w
 
 from tests.support.audited import MARKUP, plan_with_markup
-from tests.support.federation import Federation, site_data, small_plan
+from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed import audit_folder, budget, simulate
 from veilfed.reports.exports import to_dict
 
@@ -36,6 +36,20 @@ def test_the_bytes_are_those_of_a_real_upload(tmp_path, overrides):
     expected = forecast(**overrides).traffic
     assert expected.parameters == 12
     assert 0.95 * expected.bytes_up <= len(sent) <= expected.bytes_up
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("protection", ["masks", "masks+he"])
+def test_the_coordinators_bytes_are_those_of_a_real_round(tmp_path, protection, asynchronous):
+    overrides = {"aggregation__protection": protection, "aggregation__asynchronous": asynchronous}
+    plan = small_plan(task__shape=[50_000], **overrides)
+    federation = Federation(
+        tmp_path, plan, site_data([20] * 4, features=50_000), test=blobs(9, features=50_000)
+    )
+    federation.run()
+    real, expected = federation.attempts()[1], budget(plan, sizes=[20] * 4).traffic
+    assert real["bytes_down"] == pytest.approx(expected.coordinator_sends, rel=0.05)
+    assert real["bytes_up"] == pytest.approx(expected.coordinator_receives, rel=0.05)
 
 
 def test_only_a_site_that_drowns_in_noise_is_called_too_small():

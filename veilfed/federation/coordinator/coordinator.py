@@ -75,8 +75,16 @@ class Coordinator:
         def measure(number: int) -> dict[str, Any]:
             return {"test": self._test(number), **link.clock()}
 
-        if not run.ending:
-            wanted = sites.open_sites() if run.unfinished else cohorts.active(self._share())
+        if not run.ending and (shape := self._next()):
+            # After a restart, a site that was away before it holds nobody up.
+            before = (
+                run.unfinished.chances if run.unfinished else run.progress.record.get("weights")
+            )
+            wanted = (
+                [s for s in sites.open_sites() if s in before]
+                if before
+                else cohorts.active(shape.share)
+            )
             sites.wait(wanted, len(wanted), self._patience.gather)
         while not run.ending and (shape := self._next()):
             if (summing := self._summing(shape, sites, cohorts)) is None:
@@ -104,9 +112,6 @@ class Coordinator:
         shape = self._run.protection.shape()
         failed = shape is not None and not shape.size
         return shape if failed or self.rounds_done < self._job.plan.rounds else None
-
-    def _share(self) -> float | None:
-        return shape.share if (shape := self._next()) else None
 
     def _summing(self, shape: Shape, sites: Attendance, cohorts: DrawnCohorts) -> Summing | None:
         """The next attempt. None if the run ends here, or if sites left during the wait."""

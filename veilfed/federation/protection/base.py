@@ -202,7 +202,7 @@ class Protection:
     def state_bytes(self, state: State) -> int:
         return len(self._workload.pack(self._workload.for_sites(state)))
 
-    def extra_bytes(self, size: int, state_bytes: int) -> tuple[int, int]:
+    def extra_bytes(self, size: int, state: State) -> tuple[int, int]:
         """What the coordinator sends and receives in a round, beside each site's two payloads."""
         return 0, 0
 

@@ -232,12 +232,13 @@ class Encryption(Protection):
     def vector_bytes(self, size: int) -> int:
         return he.encrypted_bytes(size)
 
-    def extra_bytes(self, size: int, state_bytes: int) -> tuple[int, int]:
-        """One site gets the total, with no seed for its random half, and returns a snapshot."""
-        return 2 * he.encrypted_bytes(size), state_bytes
-
     def state_bytes(self, state: State) -> int:
-        return DIGEST_BYTES + NONCE_BYTES + TAG_BYTES + len(self._workload.pack(state))
+        """Each briefing holds the sealed key, which a site that restarts has lost."""
+        return he.MAX_KEY_BYTES + len(self._workload.pack(state))
+
+    def extra_bytes(self, size: int, state: State) -> tuple[int, int]:
+        """One site gets the total, with no seed for its random half, and returns a snapshot."""
+        return 2 * he.encrypted_bytes(size), len(self._workload.pack(state))
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

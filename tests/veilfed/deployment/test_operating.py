@@ -1,0 +1,165 @@
+"""What an operator meets: withdrawals, second copies, wrong sizes, and what the status says."""
+
+import errno
+import json
+import os
+import shutil
+import threading
+
+import pytest
+
+import veilfed
+from tests.support.audited import sign_again
+from tests.support.deployment import Deployment, Interruption, interrupt_after, unchanged
+from tests.support.network import PATIENCE, eventually
+from tests.support.patients import patients
+from veilfed import VeilfedError
+from veilfed.deployment.loopback import COORDINATOR
+
+PAIR = {"a": 100, "b": 100}
+BRIEFLY = 0.05
+
+
+def approved(folder, *sizes, **tables):
+    parties = Deployment(folder, *sizes, **tables)
+    parties.approve_all()
+    return parties
+
+
+def events(parties, party):
+    lines = (parties.run(party).path / "events.jsonl").read_text().splitlines()
+    return [json.loads(line)["event"] for line in lines]
+
+
+def withdraw(parties, site):
+    return veilfed.withdraw(parties.digest, reason="Consent ended", home=parties.home(site).path)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_nobody_waits_for_a_site_that_withdrew(tmp_path, asynchronous):
+    parties = approved(tmp_path, aggregation={"asynchronous": asynchronous})
+
+    def leave(entry):
+        if entry["round"] == 1:
+            withdraw(parties, "a")
+            assert "has been told" in str(sites[0].exception(PATIENCE))
+
+    running = parties.coordinate(on_attempt=leave, gather=10 * PATIENCE)
+    sites = [parties.join(site) for site in parties.sizes]
+    summary, hub = running.result(PATIENCE), parties.run(COORDINATOR)
+    assert (summary["status"], summary["failed_attempts"]) == ("finished", 0)
+    assert (summary["withdrawn"], summary["without_model"]) == (["a"], [])
+    assert parties.status("a")["runs"][0]["state"] == "withdrawn"
+    assert events(parties, "a")[-1] == "withdrawn" and "failed" not in events(parties, "a")
+    assert veilfed.write_report(hub.path).verdict == "verified"
+    page = (hub.path / "report.html").read_text("utf-8")
+    assert "a withdrew." in page and "a dropped out" not in page
+
+    def blame_another(lines):
+        next(line for line in lines if line["kind"] == "withdrawal")["site"] = "b"
+
+    sign_again(hub.log, parties.home(COORDINATOR).identity, blame_another)
+    assert "did not sign this withdrawal" in veilfed.audit_folder(hub.path).problems[0].reason
+
+
+def test_a_withdrawal_that_leaves_too_few_ends_the_run(tmp_path):
+    parties = approved(tmp_path, PAIR)
+
+    def leave(entry):
+        assert withdraw(parties, "a")
+        sites[0].exception(PATIENCE)
+
+    running = parties.coordinate(on_attempt=leave)
+    sites = [parties.join(site) for site in PAIR]
+    assert "after a withdrew" in running.result(PATIENCE)["reason"]
+    assert (sites[1].result(PATIENCE)["state"], parties.run("b").model.exists()) == (
+        "ended early",
+        True,
+    )
+    (run,) = parties.status("a")["runs"]
+    assert (run["sites"]["a"]["releases"], run["charged"]["epsilon"]) == (1, 3)
+
+
+def test_a_site_that_never_joined_can_say_that_it_withdrew(tmp_path):
+    parties = approved(tmp_path)
+    withdraw(parties, "d")
+    with pytest.raises(VeilfedError, match="could not be told"):
+        veilfed.run_site(**parties.arguments("d", connect="127.0.0.1:1"))
+    running, hub = parties.coordinate(gather=10 * PATIENCE), parties.run(COORDINATOR).path
+    sites = [parties.join(site) for site in "abc"]
+    eventually(lambda: veilfed.status(hub).get("waiting_for") == ["d"])
+    assert veilfed.status(hub)["state"] == "waiting"
+    with unchanged(parties.run("d").ledger("d")), pytest.raises(VeilfedError, match="been told"):
+        veilfed.run_site(**parties.arguments("d"))
+    assert running.result(PATIENCE)["withdrawn"] == ["d"]
+    assert {site.result(PATIENCE)["state"] for site in sites} == {"finished"}
+
+
+def test_sites_go_with_their_model_while_the_coordinator_waits_for_another(tmp_path):
+    parties = approved(tmp_path)
+    stopped = parties.coordinate(gather=BRIEFLY, on_attempt=interrupt_after(3))
+    sites = [parties.join(site) for site in "abc"]
+    assert isinstance(stopped.exception(PATIENCE), Interruption)
+    running, hub = parties.coordinate(gather=10 * PATIENCE), parties.run(COORDINATOR).path
+    assert {site.result(PATIENCE)["state"] for site in sites} == {"finished"}
+    eventually(lambda: veilfed.status(hub).get("waiting_for") == ["d"])
+    assert parties.join("d").result(PATIENCE)["state"] == "finished"
+    assert not running.result(PATIENCE)["without_model"]
+
+
+def test_a_stale_copy_of_a_home_does_not_stop_the_site(tmp_path, caplog):
+    parties, go = approved(tmp_path, PAIR), threading.Event()
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "copy")
+    running = parties.coordinate(on_attempt=lambda entry: go.wait(PATIENCE))
+    sites = [parties.join(site) for site in PAIR]
+    eventually(lambda: veilfed.status(parties.run(COORDINATOR).path).get("round") == 1)
+    stale = parties.join("a", home=copy, wait=1)
+    assert "Another process is connected" in str(stale.exception(PATIENCE))
+    go.set()
+    assert {site.result(PATIENCE)["state"] for site in sites} == {"finished"}
+    assert running.result(PATIENCE)["failed_attempts"] == 0
+
+
+@pytest.mark.parametrize("rows", [12, 3000])
+@pytest.mark.parametrize("command", [veilfed.check_site, veilfed.run_site])
+def test_data_far_from_its_declared_size_is_refused(tmp_path, command, rows):
+    parties = approved(tmp_path, PAIR)
+    with pytest.raises(VeilfedError, match=f"holds {rows:,} records, but the roster declares 100"):
+        command(**parties.arguments("a", data=patients(rows), connect="127.0.0.1:1"))
+    assert not withdraw(parties, "a")
+
+
+def test_a_site_shows_its_datas_warnings_and_logs_none_of_them(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    table = patients(150)
+    table.loc[0, "age"] = 10**6
+    table.to_csv(parties.data("a"), index=False)
+    with parties:
+        assert parties.start("a", "127.0.0.1:1", "--wait", BRIEFLY).wait() == 1
+    for warning in ("outside the range", "holds 150 records"):
+        assert parties.output("a").count(warning) == 1
+        assert warning not in (parties.run("a").path / "events.jsonl").read_text()
+    assert parties.output("a").count("cannot connect yet") <= 1
+
+
+def test_a_restart_logs_no_release_of_its_own(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    running = parties.coordinate(on_attempt=interrupt_after(1))
+    for party in (*[parties.join(site, wait=BRIEFLY) for site in PAIR], running):
+        assert party.exception(PATIENCE)
+    parties.complete()
+    assert events(parties, "a").count("released") == 2 * 3  # threads share their loggers
+
+
+def test_a_full_disk_reads_as_a_failure(tmp_path, monkeypatch):
+    parties = approved(tmp_path, PAIR)
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    running = parties.coordinate(on_attempt=lambda _: monkeypatch.setattr(os, "fsync", full))
+    sites = [parties.join(site, wait=BRIEFLY) for site in PAIR]
+    assert "No space left" in str(running.exception(PATIENCE))
+    assert all(site.exception(PATIENCE) for site in sites)
+    for party in (COORDINATOR, "a"):
+        assert veilfed.status(parties.run(party).path)["state"] == "failed"
