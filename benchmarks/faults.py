@@ -40,7 +40,7 @@ SHARES = {
     "restore ledger": 4,
 }
 # How many points a party passes in one round, and at the end of a run. See faulty_party.py.
-POINTS = {"site": 10, COORDINATOR: 36}
+POINTS = {"site": 10, COORDINATOR: 26}
 POINTS_AT_THE_END = 6
 PROTECTIONS = ["masks", "masks+he", "none"]
 FAULTS_A_RUN = 50

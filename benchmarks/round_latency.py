@@ -8,11 +8,9 @@ finished round at the coordinator to the next, so it holds every sync and the ch
 """
 
 import argparse
-import asyncio
 import socket
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,42 +18,18 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from delay_line import delayed, measured_round_trip
 
 import veilfed
 from veilfed.deployment import demo
 from veilfed.deployment.loopback import COORDINATOR, VEILFED, Loopback
 
 
-async def delay_line(listener: socket.socket, port: int, seconds: float) -> None:
-    """Forward connections to `port`, with all bytes held for `seconds` in each direction."""
-    loop = asyncio.get_running_loop()
-
-    async def pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while data := await reader.read(2**16):
-            loop.call_later(seconds, writer.write, data)
-        loop.call_later(seconds, writer.close)
-
-    async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-            for end in (writer, far_writer):
-                end.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
-        except OSError:
-            writer.close()
-
-    await (await asyncio.start_server(connect, sock=listener)).serve_forever()
-
-
 def addresses(delay_ms: float) -> tuple[str, str]:
     """Where the coordinator listens, and what the sites dial."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        dialled = port = probe.getsockname()[1]
-    if delay_ms:
-        listener = socket.create_server(("127.0.0.1", 0))
-        dialled, line = listener.getsockname()[1], delay_line(listener, port, delay_ms / 2000)
-        threading.Thread(target=asyncio.run, args=(line,), daemon=True).start()
-    return f"127.0.0.1:{port}", f"127.0.0.1:{dialled}"
+        port = probe.getsockname()[1]
+    return f"127.0.0.1:{port}", f"127.0.0.1:{delayed(port, delay_ms)}"
 
 
 def timed_run(
@@ -119,7 +93,8 @@ def main() -> None:
         _, ends, sizes = timed_run(parties, arguments.delay)
     times = [1000 * (later - earlier) for earlier, later in pairwise(ends)]
     print(
-        f"{len(ends)} rounds, {arguments.protection}, {arguments.delay:g} ms added round trip: "
+        f"{len(ends)} rounds, {arguments.protection}, a bare round trip of "
+        f"{measured_round_trip(arguments.delay):.1f} ms: "
         f"median {statistics.median(times):.0f} ms, mean {statistics.fmean(times):.1f} ms, "
         f"95th percentile {statistics.quantiles(times, n=20)[-1]:.0f} ms"
     )

@@ -1,10 +1,9 @@
-"""The coordinator's requests in one attempt, and the journal from which it can ask them again."""
+"""The coordinator's requests in one attempt, and what it makes of the replies."""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -12,9 +11,8 @@ from google.protobuf.message import DecodeError
 from dp.ledger import LineError
 from protocol import rounds_pb2 as wire
 from protocol.link import Link, Packet
-from protocol.settings import PROTOCOL_VERSION
 from secure_agg.errors import Aborted, PeerError
-from veilfed.agreement.files import write_atomically
+from veilfed.federation.journal import Journal
 from veilfed.federation.members import Member
 from veilfed.federation.steps import Message, Payload, Step
 from veilfed.text import one_line
@@ -39,45 +37,6 @@ class Question(NamedTuple):
 Questions = Generator[Question, list[str], None]
 
 
-class Journal:
-    """The replies of one attempt, synced before each request that follows from them."""
-
-    def __init__(self, path: Path, record: wire.Journal) -> None:
-        self._path, self.record = path, record
-
-    @classmethod
-    def begin(cls, path: Path, when: tuple[int, int], chances: Mapping[str, float]) -> "Journal":
-        record = wire.Journal(protocol=PROTOCOL_VERSION, round=when[0], attempt=when[1])
-        record.cohort[:], record.chances[:] = chances, chances.values()
-        return cls(path, record)
-
-    @classmethod
-    def find(cls, path: Path, when: tuple[int, int]) -> "Journal | None":
-        """Without one, the round is tried afresh."""
-        try:
-            record = wire.Journal.FromString(path.read_bytes())
-        except (FileNotFoundError, DecodeError):
-            return None
-        ours = (record.protocol, record.round, record.attempt) == (PROTOCOL_VERSION, *when)
-        return cls(path, record) if ours else None
-
-    @property
-    def chances(self) -> dict[str, float]:
-        return dict(zip(self.record.cohort, self.record.chances, strict=False))
-
-    @property
-    def total(self) -> Path:
-        """The masked sum, since a site keeps its upload only until the next step."""
-        return self._path.with_suffix(".total")
-
-    def sync(self) -> None:
-        write_atomically(self._path, self.record.SerializeToString())
-
-    def discard(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self.total.unlink(missing_ok=True)
-
-
 class Conversation:
     """A site that fails a step is noted, and left out of the rest.
 
@@ -93,11 +52,11 @@ class Conversation:
         journal: Journal | None = None,
     ) -> None:
         self.members, self._link, self.when, self._timeout = members, link, when, timeout
-        self.journal, self._record = journal, journal.record if journal else wire.Journal()
-        self._earlier = deque(self._record.steps)
+        self.journal, earlier = journal, journal.earlier if journal else wire.Journal()
+        self._earlier = deque(earlier.steps)
         self.is_taken_up = bool(self._earlier)
-        self.dropped = dict(self._record.dropped)
-        self.bytes_up, self.bytes_down = self._record.bytes_up, self._record.bytes_down
+        self.dropped = dict(earlier.dropped)
+        self.bytes_up, self.bytes_down = earlier.bytes_up, earlier.bytes_down
         self._accepted: dict[str, wire.Reply] = {}
 
     @property
@@ -111,8 +70,11 @@ class Conversation:
             return self._recall(question)
         # Keys and shares cost nothing, so before the vectors a restart simply begins again.
         if self.journal and question.step not in (Step.KEYS, Step.NOTE, Step.SHARES):
-            self._record.dropped.update(self.dropped)
-            self._record.bytes_up, self._record.bytes_down = self.bytes_up, self.bytes_down
+            self.journal.news.dropped.update(self.dropped)
+            self.journal.news.bytes_up, self.journal.news.bytes_down = (
+                self.bytes_up,
+                self.bytes_down,
+            )
             self.journal.sync()
         requests, rider = self.requests(question), ahead.question if ahead else None
         riding = ahead.talk.requests(rider) if ahead and rider else {}
@@ -197,7 +159,7 @@ class Conversation:
             log.info("%s dropped out of round %d, attempt %d: %r", site, *self.when, reason)
         if self.journal:
             replies = {s: wire.Reply(**{kind: getattr(r, kind)}) for s, r in accepted.items()}
-            self._record.steps.add(replies=replies)
+            self.journal.news.steps.add(replies=replies)
         return [site for site in question.sites if site in accepted]
 
     def _recall(self, question: Question) -> list[str]:

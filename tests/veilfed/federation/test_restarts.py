@@ -20,7 +20,7 @@ PROTECTIONS = ["none", "masks", "masks+he"]
 @pytest.fixture(autouse=True)
 def deployed(monkeypatch):
     monkeypatch.setattr("veilfed.agreement.agreement.Agreement.simulated", False)
-    for module in ("dp.ledger", "veilfed.agreement.files"):
+    for module in ("dp.ledger", "veilfed.agreement.files", "veilfed.federation.journal"):
         monkeypatch.setattr(f"{module}.sync_file", lambda descriptor: None)
 
 
@@ -61,6 +61,7 @@ def run_with_a_kill(federation, point, monkeypatch, carry=None):
     federation.folder.open_for(federation.job.agreement)
     with monkeypatch.context() as patch:
         patch.setattr(Ledger, "append", logging)
+        patch.setattr("veilfed.federation.journal.sync_file", lambda _: pass_point())
         patch.setattr(
             files, "sync_folder", lambda f: sync(f) or pass_point(f == federation.folder.path)
         )
@@ -111,11 +112,20 @@ def test_a_power_cut_that_takes_the_unsynced_ledger_copies(tmp_path, step):
     assert veilfed.audit_folder(federation.folder.path).ok
 
 
-@pytest.mark.parametrize("lost", ["attempt.journal", "attempt.total"])
-def test_without_its_files_the_round_is_tried_afresh(tmp_path, lost):
+@pytest.mark.parametrize("torn", [b"\1", bytes(40), b"\0\5" + bytes(11) + b"short"])
+def test_a_torn_end_of_the_journal_costs_nothing(tmp_path, torn):
+    federation = training(tmp_path)
+    for step in ("announce", "survivors", "confirmations"):
+        run_until(federation, step, 2)
+        with federation.folder.journal.open("ab") as file:
+            file.write(torn)
+    assert federation.run()["status"] == "finished" and not federation.folder.journal.exists()
+
+
+def test_without_its_journal_the_round_is_tried_afresh(tmp_path):
     federation = Federation(tmp_path, small_plan(privacy__max_releases=4))
     run_until(federation, "survivors", 2)
-    (federation.folder.path / lost).write_bytes(b"\xff")
+    federation.folder.journal.write_bytes(federation.folder.journal.read_bytes()[::-1])
     assert federation.run()["status"] == "finished"
     assert [spend["round"] for spend in federation.spends("s0")] == [1, 2, 2, 3]
 

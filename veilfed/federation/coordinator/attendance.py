@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from protocol.link import Link
 from veilfed.errors import VeilfedError
-from veilfed.federation.conversation import Conversation, Journal
+from veilfed.federation.conversation import Conversation
 from veilfed.federation.coordinator.record import RunRecord
+from veilfed.federation.journal import Journal
 
 log = logging.getLogger(__name__)
 

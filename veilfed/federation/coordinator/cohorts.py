@@ -5,9 +5,10 @@ import time
 from dp.history import MIN_SHARE
 from dp.randomness import Randomness
 from feddaaw.selection import draw
-from veilfed.federation.conversation import Journal, Preparation, Question
+from veilfed.federation.conversation import Preparation, Question
 from veilfed.federation.coordinator.attendance import Attendance
 from veilfed.federation.coordinator.record import RunRecord
+from veilfed.federation.journal import Journal
 from veilfed.federation.protection.base import Summing
 from veilfed.federation.steps import Step
 
@@ -23,8 +24,7 @@ class DrawnCohorts:
 
     def take_up(self, journal: Journal) -> Summing:
         """The attempt that a restart cut short. Its sites may be at their caps by now."""
-        sites, chances = self._sites, journal.chances
-        when = journal.record.round, journal.record.attempt
+        sites, when, chances = self._sites, journal.when, journal.chances
         if len(cohort := [site for site in sites.open_sites() if site in chances]) >= sites.needed:
             sites.quorum(cohort)
         # Copies of the ledgers are not synced, so a power cut may have taken their last lines.
@@ -64,7 +64,7 @@ class DrawnCohorts:
 
     def _summing(self, when: tuple[int, int], chances: dict[str, float]) -> Summing:
         run = self._run
-        journal = Journal.begin(run.folder.journal, when, chances) if run.resumes else None
+        journal = Journal(run.folder.journal, when, chances) if run.resumes else None
         return run.protection.summing(run.job, self._sites.talk(when, journal), chances)
 
     def _draw(self, there: list[str], when: tuple[int, int]) -> dict[str, float]:

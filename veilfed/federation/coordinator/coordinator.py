@@ -141,6 +141,7 @@ class Coordinator:
             self.rounds_done,
             self._run.protection.final(),
         )
+        self._folder.journal.unlink(missing_ok=True)
         if final is not None and not self._folder.result.exists():
             job.workload.save(Outcome(rounds, final), self._folder)
         self._hand_out(sites)

@@ -17,8 +17,8 @@ from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
 from veilfed.federation.ancestry import KeptHistory
-from veilfed.federation.conversation import Journal
 from veilfed.federation.job import Job
+from veilfed.federation.journal import Journal
 from veilfed.federation.members import Member
 from veilfed.federation.protection import protection_for
 from veilfed.federation.protection.base import Summing
@@ -118,10 +118,7 @@ class RunRecord:
             self.save()
         else:
             self.failed_attempts += 1
-        entry = self.log.append("attempt", **fields)
-        if talk.journal:
-            talk.journal.discard()
-        return entry
+        return self.log.append("attempt", **fields)
 
     def briefing(self, site: str) -> wire.Briefing:
         briefing = self.protection.briefing(site)

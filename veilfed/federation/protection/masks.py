@@ -12,7 +12,6 @@ from secure_agg.errors import Aborted, PeerError
 from secure_agg.session import Session, Summand
 from secure_agg.site import SiteSum
 from secure_agg.total import PlainTotal, Total
-from veilfed.agreement.files import write_atomically
 from veilfed.federation.attempt import Attempt
 from veilfed.federation.conversation import Question, Questions
 from veilfed.federation.job import Job
@@ -92,11 +91,11 @@ class Unmasking(Summing):
         self.take_vectors(announce, payload, masked.notes, masked.add_input)
         if journal and recalled:
             try:
-                masked.restore_inputs(self.sites, journal.total.read_bytes())
-            except (FileNotFoundError, PeerError):
-                raise Aborted(f"{journal.total.name} is missing or damaged.") from None
+                masked.restore_inputs(self.sites, journal.earlier_total)
+            except PeerError:
+                raise Aborted("The journal's total is damaged.") from None
         elif journal:
-            write_atomically(journal.total, masked.total.packed())
+            journal.keep_total(masked.total.packed())
 
     def _to_all(self, step: Step, message: Any, add: Callable[[str, Any], None]) -> Question:
         return self.question(step, lambda _: message, lambda site, reply: add(site, reply.content))
