@@ -17,6 +17,8 @@ class Packet:
 
 
 class Link(Protocol):
+    restarts: int  # how often a site has come back as another process
+
     def wait_for(self, enough: Callable[[frozenset[str]], bool], timeout: float) -> frozenset[str]:
         """Return the connected, idle sites as soon as they are enough, or when time is up."""
 

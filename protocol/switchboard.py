@@ -56,6 +56,8 @@ class Switchboard:
         self._asked: dict[str, Exchange] = {}  # by site, the newest that is not over
         self._posted: dict[str, Exchange] = {}
         self._withdrawals: dict[str, bytes] = {}
+        self._processes: dict[str, bytes] = {}
+        self.restarts = 0
         self.goodbyes: dict[str, str] = {}
         self._closed = False
 
@@ -126,6 +128,8 @@ class Switchboard:
             if old and old.process != stream.process:
                 raise Occupied
             self._streams[stream.site] = stream
+            self.restarts += self._processes.get(stream.site, stream.process) != stream.process
+            self._processes[stream.site] = stream.process
             # A restarted site has lost its masking secrets, so waiting for it would be in vain.
             exchange = self._asked.get(stream.site)
             if exchange and exchange.sent_to.get(stream.site, stream.process) != stream.process:

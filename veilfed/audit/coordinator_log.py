@@ -93,9 +93,16 @@ class CoordinatorLog(SignedFile):
             if fault := self._misstatement(attempt, sound):
                 self.report(attempt.index + 1, f"in round {attempt.round}, {fault}")
                 break
-        heads = {pair for ledger in sound.values() for pair in ledger.histories.items()}
-        if forks := [number for number, seen in Counter(n for n, _ in heads).items() if seen > 1]:
-            self.report(None, f"sites were shown different models in round {min(forks)}")
+        seen: dict[int, tuple[str, str]] = {}
+        forks = (
+            (number, seen[number][0], site)
+            for site, ledger in sound.items()
+            for number, head in ledger.histories.items()
+            if seen.setdefault(number, (site, head))[1] != head
+        )
+        if fork := min(forks, default=None):
+            fault = "{1} and {2} signed different models for round {0}".format(*fork)
+            self.report(None, f"{fault}: they were shown these, or one of them is faulty")
         done = [attempt.round for attempt in self.attempts if attempt.outcome == "done"]
         if done != list(range(1, len(done) + 1)):
             self.report(None, "its finished rounds do not run from 1 up, each once")

@@ -55,6 +55,11 @@ class Journal:
         found.news.Clear()
         return found
 
+    @property
+    def staying(self) -> set[str]:
+        """The sites that had not dropped out before the restart."""
+        return self.chances.keys() - self.earlier.dropped.keys()
+
     def keep_total(self, total: Payload) -> None:
         """A site keeps its upload only until the next step. `total` must last until `sync`."""
         self._total = total

@@ -241,7 +241,7 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         )
     if plan.aggregation.protection != "none":
         trust.append(
-            f"A cheating coordinator{allies} can put each update into at most one sum, which has "
+            f"A cheating coordinator{allies} can put each upload into at most one sum, which has "
             f"at least {count(quorum.honest, 'honest update')} in it. It can compare sums or send "
             f"crafted {'queries' if plan.study_table else 'models'}, and masks do not protect "
             "against that."

@@ -14,6 +14,8 @@ SAME_TIME = 1e-9
 class SimulatedLink(ABC):
     """A site of speed 1 makes an update in one unit of time. Messages and sums take none."""
 
+    restarts = 0
+
     def __init__(self, sites: Collection[str]) -> None:
         self._names = frozenset(sites)
         self._speeds: Mapping[str, float] = {}

@@ -9,12 +9,14 @@ import threading
 import pytest
 
 import veilfed
+from protocol.client import Client
 from tests.support.audited import sign_again
 from tests.support.deployment import Deployment, Interruption, interrupt_after, unchanged
 from tests.support.network import PATIENCE, eventually
 from tests.support.patients import patients
 from veilfed import VeilfedError
 from veilfed.deployment.loopback import COORDINATOR
+from veilfed.federation.site.updates import HeldUpdates
 
 PAIR = {"a": 100, "b": 100}
 BRIEFLY = 0.05
@@ -163,3 +165,37 @@ def test_a_full_disk_reads_as_a_failure(tmp_path, monkeypatch):
     assert all(site.exception(PATIENCE) for site in sites)
     for party in (COORDINATOR, "a"):
         assert veilfed.status(parties.run(party).path)["state"] == "failed"
+
+
+def test_a_site_that_restarts_between_rounds_costs_the_others_nothing(tmp_path, monkeypatch):
+    parties, clients, serve = approved(tmp_path, PAIR), {}, Client.serve
+
+    def noted(client, handle):
+        clients[client._dialer.identity.name] = client
+        return serve(client, handle)
+
+    def restart(entry):
+        if entry["round"] == 1:
+            clients["a"].stop()
+            assert sites[0].exception(PATIENCE)
+            sites[0], old = parties.join("a"), clients["a"]
+            eventually(lambda: clients["a"] is not old and clients["a"].connected)
+
+    monkeypatch.setattr(Client, "serve", noted)
+    running = parties.coordinate(on_attempt=restart)
+    sites = [parties.join(site) for site in PAIR]
+    assert running.result(PATIENCE)["failed_attempts"] == 0
+    assert {
+        site.result(PATIENCE)["sites"][name]["releases"]
+        for site, name in zip(sites, PAIR, strict=True)
+    } == {3}
+
+
+def test_a_site_that_hangs_in_training_does_not_outlast_the_wait(tmp_path, monkeypatch):
+    parties, go = approved(tmp_path, PAIR, aggregation={"asynchronous": True}), threading.Event()
+    monkeypatch.setattr(HeldUpdates, "train", lambda *_: go.wait(PATIENCE))
+    running = parties.coordinate(deadline=0.2, wait=0.2)
+    sites = [parties.join(site, wait=BRIEFLY) for site in PAIR]
+    assert "Only 0 sites" in str(running.exception(PATIENCE))
+    go.set()
+    assert all(site.exception(PATIENCE) for site in sites)

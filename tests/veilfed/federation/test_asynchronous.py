@@ -191,7 +191,7 @@ def test_a_model_of_its_own_for_one_site(tmp_path):
     assert "does not come from the one" in federation.attempts()[2]["dropped"]["s0"]
     assert not uploads(federation, "s0")
     (problem,) = veilfed.audit_folder(federation.folder.path).problems
-    assert "different models in round 1" in problem.reason
+    assert "s0 and s1 signed different models for round 1" in problem.reason
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -291,3 +291,47 @@ def test_a_faulty_upload_stays_out_of_the_sum_and_the_history(tmp_path, change):
     )
     assert federation.run()["status"] == "finished"
     assert not any("s1" in attempt["weights"] for attempt in federation.attempts())
+
+
+@pytest.mark.parametrize("step", ["open", "announce", "survivors"])
+def test_a_fast_site_that_always_drops_out_costs_one_attempt(tmp_path, step):
+    federation = federation_of(tmp_path, privacy__max_releases=8)
+    summary = federation.run(
+        lambda site, request, packet, handle: (
+            None if (site, step_of(request)) == ("s1", step) else handle(packet)
+        )
+    )
+    assert (summary["status"], summary["failed_attempts"]) == ("finished", 1)
+
+
+def test_the_update_that_a_round_waits_for_is_in_its_sum(tmp_path):
+    federation = federation_of(tmp_path, rounds=9, aggregation__cohort=3, privacy__max_releases=9)
+    federation.run()
+    assert [(u["round"], u["age"]) for u in uploads(federation, "s0")] == [(3, 2), (6, 2), (9, 2)]
+
+
+def test_the_first_model_outlives_a_crash_in_the_first_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("veilfed.agreement.agreement.Agreement.simulated", False)
+    federation = federation_of(tmp_path)
+    stopped_at(federation, "s3", "train", 1)
+    other = federation.job.workload.first_state()
+    other["model"] = other["model"] + 1  # as an unseeded module from Python would be
+    monkeypatch.setattr(federation.job.workload, "first_state", lambda: other)
+    assert federation.run()["failed_attempts"] == 0
+
+
+def test_a_site_whose_first_reply_was_lost_is_asked_again_with_more_history(tmp_path):
+    federation = federation_of(tmp_path, rounds=3, simulation__speeds=[1] * 4)
+
+    def carry(site, request, packet, handle):
+        if site == "s0" and request.round < 3:
+            if request.round == 1:
+                handle(packet)
+                federation.sites[site] = federation.new_site(site)
+            return None
+        if (site, step_of(request), request.round) == ("s1", "train", 3):
+            return Packet(wire.Reply(refusal="So the sum needs s0.").SerializeToString())
+        return handle(packet)
+
+    federation.run(carry)
+    assert list(federation.attempts()[2]["weights"]) == ["s2", "s3", "s0"]

@@ -1,5 +1,6 @@
 """Who is in the next sum: sites that are drawn, or the first to be ready in asynchronous rounds."""
 
+import math
 import time
 
 from dp.history import MIN_SHARE
@@ -16,7 +17,7 @@ from veilfed.federation.steps import Step
 class DrawnCohorts:
     def __init__(self, run: RunRecord, sites: Attendance, randomness: Randomness) -> None:
         self._run, self._sites, self._randomness = run, sites, randomness
-        self._ahead: tuple[list[str], Summing] | None = None
+        self._ahead: tuple[object, Summing] | None = None  # with what its draw stood on
 
     def active(self, share: float | None) -> list[str]:
         """The sites that could be in a sum."""
@@ -25,7 +26,10 @@ class DrawnCohorts:
     def take_up(self, journal: Journal) -> Summing:
         """The attempt that a restart cut short. Its sites may be at their caps by now."""
         sites, when, chances = self._sites, journal.when, journal.chances
-        if len(cohort := [site for site in sites.open_sites() if site in chances]) >= sites.needed:
+        if (
+            len(cohort := [site for site in sites.open_sites() if site in journal.staying])
+            >= sites.needed
+        ):
             sites.quorum(cohort)
         # Copies of the ledgers are not synced, so a power cut may have taken their last lines.
         sites.talk((when[0], 0)).ask(Question(sites.wait(cohort, 0, 0), Step.CATCH_UP))
@@ -33,16 +37,12 @@ class DrawnCohorts:
 
     def next(self, share: float | None) -> Summing | None:
         """Waits until an attempt can begin. None if the active sites have changed meanwhile."""
-        (drawn_from, ahead), self._ahead = self._ahead or ([], None), None
+        ahead, self._ahead = self._ahead, None
         if (there := self._sites.quorum(self.active(share))) is None:
             return None
         when = self._run.next_serial()
-        if ahead and (drawn_from, ahead.talk.when, ahead.preparation.failure) == (
-            there,
-            when,
-            None,
-        ):
-            return ahead
+        if ahead and ahead[0] == self._basis(when, there) and not ahead[1].preparation.failure:
+            return ahead[1]
         return self._summing(when, self._draw(there, when))
 
     def look_ahead(self, current: Summing) -> Preparation | None:
@@ -54,13 +54,17 @@ class DrawnCohorts:
         there = self._sites.wait(self.active(current.attempt.share and MIN_SHARE), 0, 0)
         if len(there) < self._sites.needed:
             return None
-        self._ahead = there, self._summing(when, self._draw(there, when))
+        self._ahead = self._basis(when, there), self._summing(when, self._draw(there, when))
         return self._ahead[1].preparation
 
     def able(self, summing: Summing) -> list[str]:
         """Replies to the first steps can show spends that the coordinator had not seen."""
         active = set(self.active(summing.attempt.share))
         return [site for site in summing.sites if site in active]
+
+    def _basis(self, when: tuple[int, int], there: list[str]) -> object:
+        """A site that has restarted has lost the keys that it made ahead."""
+        return when, there, self._sites.link.restarts
 
     def _summing(self, when: tuple[int, int], chances: dict[str, float]) -> Summing:
         run = self._run
@@ -84,11 +88,10 @@ class ReadyCohorts(DrawnCohorts):
 
     def __init__(self, run: RunRecord, sites: Attendance, randomness: Randomness) -> None:
         super().__init__(run, sites, randomness)
-        self._training: dict[
-            str, tuple[int, float]
-        ] = {}  # by site, the round and the time of asking
+        self._training: dict[str, tuple[int, float]] = {}  # by site, the round and time of asking
         self._ready: list[str] = []  # in the order in which they came
         self._refused: dict[str, int] = {}  # by site, the last round in which it would not train
+        self._dropouts: dict[str, tuple[int, int]] = {}  # by site, how many in a row, and the last
         self._last: Summing | None = None
         self._sent = 0  # bytes since the last attempt
 
@@ -103,23 +106,19 @@ class ReadyCohorts(DrawnCohorts):
         ]
 
     def next(self, share: float | None) -> Summing | None:
-        run, sites, when = self._run, self._sites, self._run.next_serial()
-        if last := self._last:  # an attempt that failed early has left them their updates
-            kept = [s for s in last.cohort if s not in last.talk.dropped]
-            self._ready[:0] = [site for site in kept if run.members[site].holds_update]
-            self._last = None
+        sites, when = self._sites, self._run.next_serial()
+        self._review_last()
         while len(active := self.active(share)) >= sites.needed:
             willing = [site for site in active if self._refused.get(site) != when[0]]
-            there = sites.wait(willing, 0, 0) if self._training else sites.quorum(willing)
+            there = sites.wait(willing, 0, 0) if self._awaited() else sites.quorum(willing)
             if there is None:
                 break
             self._ready = [site for site in self._ready if site in there]
             busy = {*self._training, *self._ready}
             self._set_to_work([site for site in there if site not in busy], when[0])
-            self._hear_arrivals(when[0], wait=not self._may_sum(when[0]))
-            if self._may_sum(when[0]):
-                size = run.job.terms.quorum.cohort
-                cohort, self._ready = self._ready[:size], self._ready[size:]
+            self._hear_arrivals(when[0], wait=not self._cohort(when[0]))
+            if cohort := self._cohort(when[0]):
+                self._ready = [site for site in self._ready if site not in cohort]
                 self._last = self._summing(when, dict.fromkeys(cohort, 1 / len(cohort)))
                 self._last.talk.bytes_down, self._sent = self._sent, 0
                 return self._last
@@ -128,22 +127,44 @@ class ReadyCohorts(DrawnCohorts):
     def look_ahead(self, current: Summing) -> None:
         """Nobody knows who will be ready next."""
 
-    def _may_sum(self, round_number: int) -> bool:
-        """Fast sites may run only so far ahead, or the model would forget the slow ones."""
-        plan, since = self._run.job.plan, time.monotonic() - self._sites.patience.reply
-        oldest = round_number - plan.aggregation.max_age * (round_number < plan.rounds)
-        due = any(asked <= oldest and at > since for asked, at in self._training.values())
-        return len(self._ready) >= self._sites.needed and not due
+    def _review_last(self) -> None:
+        last, self._last = self._last, None
+        for site in last.cohort if last else ():
+            if last and site in last.talk.dropped:
+                self._dropouts[site] = self._dropouts.get(site, (0, 0))[0] + 1, last.talk.when[0]
+            elif self._run.members[site].holds_update:  # the attempt failed before its upload
+                self._ready.append(site)
+            else:
+                self._dropouts.pop(site, None)
+
+    def _awaited(self) -> dict[str, int]:
+        """The sites that train within the deadline, with the rounds whose models they have."""
+        since = time.monotonic() - self._sites.patience.reply
+        return {site: number for site, (number, at) in self._training.items() if at > since}
+
+    def _cohort(self, round_number: int) -> list[str]:
+        """Empty while the sum has to wait."""
+        run, needed, awaited = self._run, self._sites.needed, self._awaited()
+        # Fast sites may run only so far ahead, or the model would forget the slow ones.
+        ahead = run.job.plan.aggregation.max_age * (round_number < run.job.plan.rounds)
+        if min(awaited.values(), default=math.inf) <= round_number - ahead:
+            return []
+        # A sum can have no site to spare, so it does not count on one that failed it lately.
+        doubted = {s for s, (n, last) in self._dropouts.items() if round_number <= last + 2**n}
+        steady = len(set(self._ready) - doubted)
+        if len(self._ready) < needed or steady < needed <= steady + len(awaited.keys() - doubted):
+            return []
+        oldest_first = sorted(self._ready, key=lambda s: (s in doubted, run.members[s].entered[0]))
+        return oldest_first[: run.job.terms.quorum.cohort]
 
     def _set_to_work(self, idle: list[str], round_number: int) -> None:
         if idle:
-            run = self._run
-            question = Question(
-                idle, Step.TRAIN, run.full_briefing, payload=run.protection.payload()
+            run, talk = self._run, self._sites.talk((round_number, 0))
+            payload = run.protection.payload()
+            self._sites.link.post(
+                talk.requests(Question(idle, Step.TRAIN, run.full_briefing, payload=payload))
             )
-            requests = self._sites.talk((round_number, 0)).requests(question)
-            self._sites.link.post(requests)
-            self._sent += sum(map(len, requests.values()))
+            self._sent += talk.bytes_down
             self._training |= dict.fromkeys(idle, (round_number, time.monotonic()))
 
     def _hear_arrivals(self, round_number: int, wait: bool) -> None:
@@ -152,10 +173,11 @@ class ReadyCohorts(DrawnCohorts):
             del self._training[site]
             if header is None:
                 continue
-            if talk.hear(Question([site], Step.TRAIN), site, header):
+            member, entered = self._run.members[site], self._run.members[site].entered
+            if talk.hear(Question([site], Step.TRAIN), site, header) and member.holds_update:
                 self._ready.append(site)
                 self._refused.pop(site, None)
-            else:
+            elif member.entered == entered:  # or it was sent too little of the history
                 self._refused[site] = round_number
 
 

@@ -78,7 +78,7 @@ class Coordinator:
         if not run.ending and (shape := self._next()):
             # After a restart, a site that was away before it holds nobody up.
             before = (
-                run.unfinished.chances if run.unfinished else run.progress.record.get("weights")
+                run.unfinished.staying if run.unfinished else run.progress.record.get("weights")
             )
             wanted = (
                 [s for s in sites.open_sites() if s in before]
@@ -128,7 +128,11 @@ class Coordinator:
             )
         else:
             wait = self._patience.quorum
-            if run.protection.set_up(sites.talk((0, 0)), lambda s: bool(sites.wait([s], 1, wait))):
+            new = run.protection.set_up(
+                sites.talk((0, 0)), lambda s: bool(sites.wait([s], 1, wait))
+            )
+            # After a restart, even the first state must be the one that sites were shown.
+            if new or not self._folder.checkpoint.exists():
                 run.save()
             return cohorts.next(shape.share)
         return None

@@ -79,9 +79,6 @@ class RunRecord:
     def begin_attempt(self, when: tuple[int, int]) -> None:
         """Logged first: sites never enter an attempt twice, so a restart must know of it."""
         if when != self._begun:
-            # Asked again after a restart, the first state must be the same to the bit.
-            if not self.folder.checkpoint.exists():
-                self.save()
             self.log.append("begin", round=when[0], attempt=when[1])
         self._begun, self.unfinished = when, None
 
