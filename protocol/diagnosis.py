@@ -71,7 +71,7 @@ def _unreachable(error: Exception, address: Address, proxy: Proxy | None) -> Dia
             f"The host name {address.host} is not known ({reason}). Check its spelling."
         )
     return Diagnosis(
-        f"Nothing answers at {address} ({reason}). The coordinator has not started yet, or a "
+        f"Nothing answers at {address} ({reason}). The coordinator is not running, or a "
         "firewall is in the way; if this network needs a proxy, name it."
     )
 

@@ -70,6 +70,7 @@ class Server:
         self.link = Switchboard(settings.payload_limit, upload_folder, grace)
         self._settings = settings
         self._site_by_certificate = {card.certificate: name for name, card in roster.sites.items()}
+        self._second_copies: dict[str, bytes] = {}
         self._health = health.HealthServicer()
         self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         self._server = self._build(cohort or len(roster.sites))
@@ -142,6 +143,10 @@ class Server:
             elif hello.withdrawal:
                 self._take_withdrawal(stream.site, hello.withdrawal)
         except Occupied:
+            # It keeps trying for a while, and one line is enough.
+            if self._second_copies.get(stream.site) != stream.process:
+                self._second_copies[stream.site] = stream.process
+                log.warning("second copy of a site refused", extra={"site": site})
             context.abort(grpc.StatusCode.ALREADY_EXISTS, "Another process is connected.")
         except Refused as refusal:
             log.warning("site refused", extra={"site": site, "cause": str(refusal)})

@@ -111,6 +111,12 @@ class Switchboard:
         with self._changed:
             return dict(self._withdrawals)
 
+    def missed(self) -> set[str]:
+        """The lost sites that a request still waits for."""
+        with self._changed:
+            owing = {site for site, exchange in self._asked.items() if site in exchange.unanswered}
+            return owing - self._streams.keys()
+
     def clock(self) -> dict[str, float]:
         return {}
 

@@ -142,7 +142,7 @@ def test_a_site_that_the_exchange_needs_is_waited_for_longer(network):
     requests = dict.fromkeys("ab", Packet(b"ask"))
     assert [site for site, _ in link.exchange(requests, PATIENCE, enough=1)] == ["a"]
     replies = link.exchange(requests, PATIENCE, enough=2)
-    assert next(replies)[0] == "a"
+    assert next(replies)[0] == "a" and link.missed() == {"b"}
     network.serve("b")
     assert next(replies)[0] == "b"
 
@@ -177,6 +177,7 @@ def test_a_site_that_goes_silent_is_found_out():
         link = network.listen(grace=0.05)
         relay, handler = network.relay(), Handler(held=True)
         network.serve("a", handler, relay.address)
+        network.wait_for("a")
         asking = in_background(ask, link, "a", Packet(b"ask"), float("inf"))
         assert handler.entered.wait(PATIENCE)
         relay.stall_after = 1

@@ -194,7 +194,8 @@ class CoordinatorLog(SignedFile):
             if spend.sent_in_round is None and self.close:
                 spend.outcome = "dropped"
             if attempt := attempts.get((spend.sent_in_round or 0, spend.sent_in_attempt or 0)):
-                spend.chance, spend.weight = attempt.chances[site], attempt.weights.get(site)
+                spend.chance = None if self._terms.asynchronous else attempt.chances[site]
+                spend.weight = attempt.weights.get(site)
                 if attempt.outcome == "failed":
                     spend.outcome = "failed"
                 else:

@@ -50,6 +50,7 @@ class Spent:
     # Where its vector was sent, if it was. In asynchronous rounds that can be a later round.
     sent_in_round: int | None = None
     sent_in_attempt: int | None = None
+    age: int | None = None
 
 
 @dataclass

@@ -135,7 +135,7 @@ class SiteLedger(SignedFile):
         self._see_history(entry.round, entry.history)
         self.signed[entry.when], self._unsent = self._unsent | entry.model_dump(), {}
         self.entered, spent = entry.when, self.result.spends[-1]
-        spent.sent_in_round, spent.sent_in_attempt = entry.when
+        (spent.sent_in_round, spent.sent_in_attempt), spent.age = entry.when, entry.age
         spent.quality, spent.lowered_by = entry.quality, entry.lowered_by
 
     def _see_history(self, round_number: int, head: str | None) -> None:

@@ -69,7 +69,9 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
             "range. The excess is not in the model; more rounds would carry it in."
         )
     if "simulated_time" in summary:
-        lines.append(f"Simulated time: {summary['simulated_time']:g} updates at speed 1.")
+        lines.append(
+            f"Simulated time: {summary['simulated_time']:g}. An update at speed 1 takes 1."
+        )
     if "withdrawn" in summary:
         lines.append(f"Withdrew: {', '.join(summary['withdrawn'])}")
     if summary["without_model"]:

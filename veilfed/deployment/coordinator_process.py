@@ -127,13 +127,14 @@ def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
 
 
 def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
+    awaited = set(coordinator.waiting_for) - server.link.wait_for(bool, 0)
     return {
         "role": "coordinator",
         "address": str(server.address),
         "round": coordinator.rounds_done,
         "rounds": job.plan.rounds,
         "connected": sorted(server.link.connected()),
-        "waiting_for": sorted(set(coordinator.waiting_for) - server.link.wait_for(bool, 0)),
+        "waiting_for": sorted(awaited | server.link.missed()),
         "withdrawn": [site for site, member in coordinator.members.items() if member.withdrawn],
         "sites": {
             site: spending(job.plan, member.spend, member.releases)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dp.account import Reservation
-from dp.ledger import Entry
+from dp.ledger import Entry, read_lines
 from protocol.certificates import expiry
 from veilfed.agreement.account_coverage import covering_balance, mixed_units
 from veilfed.agreement.entries import FINISHED
@@ -111,10 +111,24 @@ def _run_status(folder: RunFolder) -> Status:
     if found["state"] not in (FINISHED, ENDED_EARLY, WAITING) and running:
         found["state"] = RUNNING
     elif found["state"] in (RUNNING, WAITING) and not running:
-        found["state"] = "interrupted"
+        found |= {"state": "interrupted", **_from_ledgers(folder, found)}
     if not running:
         found |= {"connected": [], "waiting_for": []}
     return found | {"run": folder.read_agreement().digest, "folder": str(folder.path)}
+
+
+def _from_ledgers(folder: RunFolder, found: Status) -> Status:
+    """A killed party's last status can be behind what it had spent."""
+    plan, sites, latest = folder.read_agreement().plan, {}, found["round"]
+    for site in found["sites"]:
+        lines = read_lines(folder.ledger(site)) if folder.ledger(site).exists() else ()
+        spends = [line for line in lines if b'"kind":"spend"' in line]
+        try:
+            last = json.loads(spends[-1]) if spends else {}
+        except ValueError:  # for an audit to report
+            return {}
+        sites[site], latest = spending(plan, last, len(spends)), max(latest, last.get("round", 0))
+    return {"sites": sites, "round": latest}
 
 
 def _home_status(home: Home) -> Status:

@@ -155,8 +155,12 @@ class Conversation:
             if site in self._link.withdrawals():
                 self.dropped[site] = WITHDREW
                 continue
-            reason = self.dropped.setdefault(site, f"It did not answer with its {kind}.")
-            log.info("%s dropped out of round %d, attempt %d: %r", site, *self.when, reason)
+            missing = (
+                "finish its training" if question.step is Step.TRAIN else f"answer with its {kind}"
+            )
+            reason = self.dropped.setdefault(site, f"It did not {missing}.")
+            where = {"site": site, "round": self.when[0], "attempt": self.when[1]}
+            log.info("site dropped out", extra=where | {"reason": reason})
         if self.journal:
             replies = {s: wire.Reply(**{kind: getattr(r, kind)}) for s, r in accepted.items()}
             self.journal.news.steps.add(replies=replies)

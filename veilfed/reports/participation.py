@@ -58,17 +58,20 @@ def rule_in_words(audit: Audit) -> str:
 def weights_table(audit: Audit) -> TextTable:
     sizes = audit.agreement.roster.sizes
     total, faulty, records = sum(sizes.values()), audit.faulty, []
+    ages = audit.terms.asynchronous
     for site in audit.sites.values():
         spends = site.spends
+        joined = {s.sent_in_round or s.round for s in spends if s.outcome in ("counted", "unknown")}
         records.append(
             {
                 "Site": site.name,
                 "Size share": f"{sizes[site.name] / total:.1%}",
                 "Chance": _mean((s.chance for s in spends), ".1%"),
-                "Rounds": f"{len({s.round for s in spends}):,}" + "+" * (site.name in faulty),
+                "Rounds": f"{len(joined):,}" + "+" * (site.name in faulty),
                 "Accuracy": _mean((s.accuracy for s in spends), ".1%"),
                 "Cosine": _mean((s.cosine for s in spends), ".4f"),
                 "Quality": _mean((s.quality for s in spends), ".2f"),
+                **({"Age": _mean((s.age for s in spends), ".1f")} if ages else {}),
                 "Weight": _mean((s.weight for s in spends), ".1%"),
                 "Why": _why(audit, site),
             }
@@ -76,6 +79,7 @@ def weights_table(audit: Audit) -> TextTable:
     caption = (
         "Means over the rounds that a site joined. Weight is the share of the round's average, "
         "checked against the weights that the sites signed. "
+        "A noised accuracy can fall outside 0 to 100%. "
         "A cosine of 1 means that the first layer did not turn."
     )
     if audit.terms.quorum.cohort == len(sizes) or audit.terms.asynchronous:
@@ -108,8 +112,9 @@ def setbacks_table(audit: Audit, most: int) -> TextTable:
         rows = failures or rows
         caption += f" Only the {f'first {most} ' * (len(rows) > most)}{shown} are listed."
     left = [[str(done), "", f"{site} withdrew."] for site, done in audit.withdrawals.items()]
+    rows = sorted(rows[:most] + left, key=lambda row: int(row[0]))
     headings = ["Round", "Attempt", "What happened"]
-    return TextTable("Dropouts and failed attempts", headings, rows[:most] + left, caption, 1)
+    return TextTable("Dropouts and failed attempts", headings, rows, caption, 1)
 
 
 def departures_table(audit: Audit) -> TextTable:
@@ -176,8 +181,8 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         reason += f", mostly as {causes.most_common(1)[0][0]}." if causes else " by its signals."
     else:
         reason = "Equal weight." if plan.unit == "site" else "Full weight for its size."
-    if oldest := max((s.sent_in_round or s.round) - s.round for s in site.spends):
-        reason += f" Less for age: its updates were up to {count(oldest, 'round')} old."
+        if audit.terms.asynchronous:
+            reason = "Lowered for age alone, if at all."
     last = site.spends[-1].round
     if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
         reason += f" Retired at its cap in round {last}."

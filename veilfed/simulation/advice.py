@@ -22,6 +22,8 @@ def idle_keys(plan: Plan) -> list[str]:
     for key, users in _COMPRESSOR_KEYS.items():
         if key in aggregation.model_fields_set and aggregation.compression not in users:
             found.append(f'aggregation.{key} has no effect without compression = "{users[0]}".')
+    if "max_age" in aggregation.model_fields_set and not aggregation.asynchronous:
+        found.append("aggregation.max_age has no effect without asynchronous = true.")
     return found
 
 
@@ -31,6 +33,8 @@ def before_training(terms: RunTerms) -> Iterator[str]:
         yield from plan_warnings(terms, terms.distinct_sites())
     if plan.study_table:
         return
+    if terms.asynchronous and terms.quorum.min_sites == len(terms.sizes):
+        yield "Each sum needs every site, so asynchronous rounds wait for the slowest too."
     if plan.simulation.test is not None and plan.simulation.test == plan.simulation.data:
         yield (
             "simulation.test is the training data, so the test figures flatter the model. "
@@ -47,9 +51,11 @@ def after_training(terms: RunTerms, summary: Mapping[str, Any]) -> Iterator[str]
     plan = terms.plan
     if plan.study_table:
         return
-    if summary["rounds"] < plan.rounds and summary["failed_attempts"] and plan.privacy.enabled:
+    failed = summary["failed_attempts"]
+    if summary["rounds"] < plan.rounds and (failed or terms.asynchronous) and terms.private:
+        cause = "Failed attempts used up the sites'" if failed else "Fast sites used up their"
         yield (
-            f"Failed attempts used up the sites' {terms.cap:,} "
+            f"{cause} {terms.cap:,} "
             "releases. Raise privacy.max_releases, which adds noise to each, or have more sites."
         )
     # With personal models, the global one may lack the layers that stay at the sites.

@@ -109,7 +109,7 @@ def test_sites_go_with_their_model_while_the_coordinator_waits_for_another(tmp_p
     assert not running.result(PATIENCE)["without_model"]
 
 
-def test_a_stale_copy_of_a_home_does_not_stop_the_site(tmp_path, caplog):
+def test_a_stale_copy_of_a_home_does_not_stop_the_site(tmp_path):
     parties, go = approved(tmp_path, PAIR), threading.Event()
     copy = shutil.copytree(tmp_path / "a", tmp_path / "copy")
     running = parties.coordinate(on_attempt=lambda entry: go.wait(PATIENCE))
@@ -120,6 +120,7 @@ def test_a_stale_copy_of_a_home_does_not_stop_the_site(tmp_path, caplog):
     go.set()
     assert {site.result(PATIENCE)["state"] for site in sites} == {"finished"}
     assert running.result(PATIENCE)["failed_attempts"] == 0
+    assert events(parties, COORDINATOR).count("second copy of a site refused") == 1
 
 
 @pytest.mark.parametrize("rows", [12, 3000])
@@ -199,3 +200,17 @@ def test_a_site_that_hangs_in_training_does_not_outlast_the_wait(tmp_path, monke
     assert "Only 0 sites" in str(running.exception(PATIENCE))
     go.set()
     assert all(site.exception(PATIENCE) for site in sites)
+
+
+def test_the_status_of_a_killed_party_follows_its_ledgers(tmp_path):
+    parties = approved(tmp_path, PAIR)
+    parties.complete()
+    path = parties.run(COORDINATOR).path / "status.json"
+    behind = {"state": "running", "round": 0, "sites": {"a": {"releases": 0}}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | behind))
+    found = veilfed.status(path.parent)
+    assert (found["state"], found["round"], found["sites"]["a"]["releases"]) == (
+        "interrupted",
+        3,
+        3,
+    )

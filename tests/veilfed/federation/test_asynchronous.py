@@ -335,3 +335,10 @@ def test_a_site_whose_first_reply_was_lost_is_asked_again_with_more_history(tmp_
 
     federation.run(carry)
     assert list(federation.attempts()[2]["weights"]) == ["s2", "s3", "s0"]
+
+
+def test_a_site_that_is_lost_while_it_trains_is_on_the_log(tmp_path):
+    federation = federation_of(tmp_path, rounds=3)
+    federation.run(lambda site, request, packet, handle: None if site == "s0" else handle(packet))
+    assert federation.attempts()[2]["dropped"] == {"s0": "It did not finish its training."}
+    assert veilfed.audit_folder(federation.folder.path).ok

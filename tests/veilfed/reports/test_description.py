@@ -33,7 +33,7 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
 @pytest.mark.parametrize(
     ("options", "heading", "phrase"),
     [
-        ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each update into at most one"),
+        ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each upload into at most one"),
         ({}, "The guarantee", "Delta, 1 in 100,000,"),
         ({"privacy__delta": 5e-324}, "The guarantee", "Delta is a small allowance"),
         ({}, "What is public or unprotected", "follows from its declared size"),

@@ -93,7 +93,9 @@ class ReadyCohorts(DrawnCohorts):
         self._refused: dict[str, int] = {}  # by site, the last round in which it would not train
         self._dropouts: dict[str, tuple[int, int]] = {}  # by site, how many in a row, and the last
         self._last: Summing | None = None
-        self._sent = 0  # bytes since the last attempt
+        # Since the last attempt, for the next one's entry in the log.
+        self._sent = 0
+        self._lost: dict[str, str] = {}
 
     def active(self, share: float | None) -> list[str]:
         # A site at its cap that refuses has lost its last update in a restart.
@@ -120,7 +122,9 @@ class ReadyCohorts(DrawnCohorts):
             if cohort := self._cohort(when[0]):
                 self._ready = [site for site in self._ready if site not in cohort]
                 self._last = self._summing(when, dict.fromkeys(cohort, 1 / len(cohort)))
-                self._last.talk.bytes_down, self._sent = self._sent, 0
+                talk, lost = self._last.talk, self._lost
+                talk.dropped |= {site: why for site, why in lost.items() if site not in cohort}
+                talk.bytes_down, self._sent, self._lost = self._sent, 0, {}
                 return self._last
         return None
 
@@ -171,14 +175,13 @@ class ReadyCohorts(DrawnCohorts):
         talk = self._sites.talk((round_number, 0))
         for site, header in self._sites.link.arrivals(wait):
             del self._training[site]
-            if header is None:
-                continue
             member, entered = self._run.members[site], self._run.members[site].entered
-            if talk.hear(Question([site], Step.TRAIN), site, header) and member.holds_update:
+            if talk.hear(Question([site], Step.TRAIN), site, header or b"") and member.holds_update:
                 self._ready.append(site)
                 self._refused.pop(site, None)
-            elif member.entered == entered:  # or it was sent too little of the history
+            elif header and member.entered == entered:  # or it was sent too little of the history
                 self._refused[site] = round_number
+        self._lost |= talk.dropped
 
 
 def cohorts_for(run: RunRecord, sites: Attendance, randomness: Randomness) -> DrawnCohorts:
