@@ -28,6 +28,7 @@ from fault_checks import problems, witnessed
 from dp.ledger import read_lines
 from veilfed.agreement.files import write_atomically
 from veilfed.deployment import demo
+from veilfed.deployment.account import change_account
 from veilfed.deployment.loopback import COORDINATOR, Loopback
 
 SHARES = {
@@ -212,11 +213,18 @@ def plan_for(aggregation: dict, faults: int, chance: random.Random) -> dict:
     }
 
 
+def approve_all(parties: Loopback) -> None:
+    for site in parties.sizes:
+        home = parties.home(site).path
+        change_account(policy={"protection": "none"}, reason="A benchmark", by="faults", home=home)
+    parties.approve_all()
+
+
 def one_run(folder: Path, aggregation: dict, faults: int, chance: random.Random) -> list:
     plan = plan_for(aggregation, faults, chance)
     with Loopback(folder, demo.SIZES, plan) as parties:
         demo.write_data(parties)
-        parties.approve_all()
+        approve_all(parties)
         run = Run(parties, chance)
         run.inject(faults)
         codes = {party: process.returncode for party, process in run.processes.items()}

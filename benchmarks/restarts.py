@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from fault_checks import problems, spends_of
-from faults import POINTS, PROTECTIONS, Run
+from faults import POINTS, PROTECTIONS, Run, approve_all
 
 from veilfed.deployment import demo
 from veilfed.deployment.loopback import COORDINATOR, Loopback
@@ -33,7 +33,7 @@ def main() -> None:
         Loopback(Path(scratch), demo.SIZES, plan) as parties,
     ):
         demo.write_data(parties)
-        parties.approve_all()
+        approve_all(parties)
         run = Run(parties, random.Random(arguments.seed), hasty=False)
         for party in (COORDINATOR, *parties.sizes):
             run.start(party)

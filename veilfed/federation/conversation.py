@@ -70,11 +70,9 @@ class Conversation:
             return self._recall(question)
         # Keys and shares cost nothing, so before the vectors a restart simply begins again.
         if self.journal and question.step not in (Step.KEYS, Step.NOTE, Step.SHARES):
-            self.journal.news.dropped.update(self.dropped)
-            self.journal.news.bytes_up, self.journal.news.bytes_down = (
-                self.bytes_up,
-                self.bytes_down,
-            )
+            news = self.journal.news
+            news.dropped.update(self.dropped)
+            news.bytes_up, news.bytes_down = self.bytes_up, self.bytes_down
             self.journal.sync()
         requests, rider = self.requests(question), ahead.question if ahead else None
         riding = ahead.talk.requests(rider) if ahead and rider else {}

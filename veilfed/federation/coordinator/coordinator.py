@@ -76,15 +76,7 @@ class Coordinator:
             return {"test": self._test(number), **link.clock()}
 
         if not run.ending and (shape := self._next()):
-            # After a restart, a site that was away before it holds nobody up.
-            before = (
-                run.unfinished.staying if run.unfinished else run.progress.record.get("weights")
-            )
-            wanted = (
-                [s for s in sites.open_sites() if s in before]
-                if before
-                else cohorts.active(shape.share)
-            )
+            wanted = self._there_before(sites) or cohorts.active(shape.share)
             sites.wait(wanted, len(wanted), self._patience.gather)
         while not run.ending and (shape := self._next()):
             if (summing := self._summing(shape, sites, cohorts)) is None:
@@ -112,6 +104,12 @@ class Coordinator:
         shape = self._run.protection.shape()
         failed = shape is not None and not shape.size
         return shape if failed or self.rounds_done < self._job.plan.rounds else None
+
+    def _there_before(self, sites: Attendance) -> list[str]:
+        """After a restart, a site that was away before it holds nobody up."""
+        run = self._run
+        last = run.unfinished.staying if run.unfinished else run.progress.record.get("weights", ())
+        return [site for site in sites.open_sites() if site in last]
 
     def _summing(self, shape: Shape, sites: Attendance, cohorts: DrawnCohorts) -> Summing | None:
         """The next attempt. None if the run ends here, or if sites left during the wait."""
