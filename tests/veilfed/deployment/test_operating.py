@@ -52,7 +52,9 @@ def test_nobody_waits_for_a_site_that_withdrew(tmp_path, asynchronous):
     assert (summary["status"], summary["failed_attempts"]) == ("finished", 0)
     assert (summary["withdrawn"], summary["without_model"]) == (["a"], [])
     assert parties.status("a")["runs"][0]["state"] == "withdrawn"
-    assert events(parties, "a")[-1] == "withdrawn" and "failed" not in events(parties, "a")
+    # Threads share their loggers, so the other parties' events can follow in the same file.
+    endings = [e for e in events(parties, "a") if e in ("withdrawn", "failed", "finished")]
+    assert endings == ["withdrawn"]
     assert veilfed.write_report(hub.path).verdict == "verified"
     page = (hub.path / "report.html").read_text("utf-8")
     assert "a withdrew." in page and "a dropped out" not in page
