@@ -135,7 +135,7 @@ def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
         "rounds": job.plan.rounds,
         "connected": sorted(server.link.connected()),
         "waiting_for": sorted(awaited | server.link.missed()),
-        "withdrawn": [site for site, member in coordinator.members.items() if member.withdrawn],
+        "withdrawn": coordinator.withdrawn,
         "sites": {
             site: spending(job.plan, member.spend, member.releases)
             for site, member in coordinator.members.items()

@@ -71,3 +71,8 @@ class Attempt:
         weight, overflowed, *scalars = (decode_count(d, self._sites, self.ring) for d in digits)
         values = grid.decode(self.values_of(total))
         return Summed(values, weight, overflowed, tuple(s / SCALAR_UNITS for s in scalars))
+
+
+def serial_after(last: tuple[int, int], round_number: int) -> tuple[int, int]:
+    """The round and number of the next attempt at this round."""
+    return round_number, last[1] + 1 if last[0] == round_number else 1

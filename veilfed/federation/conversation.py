@@ -109,10 +109,11 @@ class Conversation:
         self.bytes_down += sum(map(len, packets.values()))
         return packets
 
-    def hear(self, question: Question, site: str, header: bytes) -> bool:
+    def hear(self, step: Step, site: str, header: bytes) -> bool:
         """Take a reply that no exchange waited for. Says whether it was accepted."""
+        question = Question([site], step)
         self._hear(question, site, Packet(header))
-        return bool(self._conclude(question._replace(sites=[site])))
+        return bool(self._conclude(question))
 
     def _hear(self, question: Question, site: str, packet: Packet) -> wire.Reply | None:
         self.bytes_up += len(packet)

@@ -9,7 +9,7 @@ from veilfed.reports.tables import TextTable, evenly_spaced, for_workload
 from veilfed.text import count, rounded_up
 
 _RULES = {
-    "size": ("A site's weight followed its declared size."),
+    "size": "A site's weight followed its declared size.",
     "feddaaw": (
         "FedDAAW: a site's weight is its declared size times a quality factor between 0.1 and 1. "
         "The factor falls when the signals that it sends are clearly out of line with the others'. "

@@ -44,7 +44,8 @@ def test_nobody_waits_for_a_site_that_withdrew(tmp_path, asynchronous):
     def leave(entry):
         if entry["round"] == 1:
             withdraw(parties, "a")
-            assert "has been told" in str(sites[0].exception(PATIENCE))
+            said = str(sites[0].exception(PATIENCE))
+            assert "withdrawn" in said and "has been told" in said
 
     running = parties.coordinate(on_attempt=leave, gather=10 * PATIENCE)
     sites = [parties.join(site) for site in parties.sizes]

@@ -36,9 +36,6 @@ class Attendance:
                 log.info("site withdrew", extra={"site": site})
         return [site for site, member in self._run.members.items() if member.is_open]
 
-    def with_budget(self, share: float | None) -> list[str]:
-        return [site for site in self.open_sites() if self._run.members[site].can_afford(share)]
-
     def wait(self, sites: Sequence[str], least: int, timeout: float) -> list[str]:
         """Those of the sites that are at hand, once `least` are, or all that have not withdrawn."""
         wanted = set(sites)

@@ -21,15 +21,13 @@ class DrawnCohorts:
 
     def active(self, share: float | None) -> list[str]:
         """The sites that could be in a sum."""
-        return self._sites.with_budget(share)
+        return [s for s in self._sites.open_sites() if self._run.members[s].can_afford(share)]
 
     def take_up(self, journal: Journal) -> Summing:
         """The attempt that a restart cut short. Its sites may be at their caps by now."""
         sites, when, chances = self._sites, journal.when, journal.chances
-        if (
-            len(cohort := [site for site in sites.open_sites() if site in journal.staying])
-            >= sites.needed
-        ):
+        cohort = [site for site in sites.open_sites() if site in journal.staying]
+        if len(cohort) >= sites.needed:
             sites.quorum(cohort)
         # Copies of the ledgers are not synced, so a power cut may have taken their last lines.
         sites.talk((when[0], 0)).ask(Question(sites.wait(cohort, 0, 0), Step.CATCH_UP))
@@ -109,7 +107,9 @@ class ReadyCohorts(DrawnCohorts):
 
     def next(self, share: float | None) -> Summing | None:
         sites, when = self._sites, self._run.next_serial()
-        self._review_last()
+        if self._last:
+            self._review(self._last)
+            self._last = None
         while len(active := self.active(share)) >= sites.needed:
             willing = [site for site in active if self._refused.get(site) != when[0]]
             there = sites.wait(willing, 0, 0) if self._awaited() else sites.quorum(willing)
@@ -131,10 +131,9 @@ class ReadyCohorts(DrawnCohorts):
     def look_ahead(self, current: Summing) -> None:
         """Nobody knows who will be ready next."""
 
-    def _review_last(self) -> None:
-        last, self._last = self._last, None
-        for site in last.cohort if last else ():
-            if last and site in last.talk.dropped:
+    def _review(self, last: Summing) -> None:
+        for site in last.cohort:
+            if site in last.talk.dropped:
                 self._dropouts[site] = self._dropouts.get(site, (0, 0))[0] + 1, last.talk.when[0]
             elif self._run.members[site].holds_update:  # the attempt failed before its upload
                 self._ready.append(site)
@@ -176,7 +175,7 @@ class ReadyCohorts(DrawnCohorts):
         for site, header in self._sites.link.arrivals(wait):
             del self._training[site]
             member, entered = self._run.members[site], self._run.members[site].entered
-            if talk.hear(Question([site], Step.TRAIN), site, header or b"") and member.holds_update:
+            if talk.hear(Step.TRAIN, site, header or b"") and member.holds_update:
                 self._ready.append(site)
                 self._refused.pop(site, None)
             elif header and member.entered == entered:  # or it was sent too little of the history

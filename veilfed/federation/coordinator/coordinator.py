@@ -64,6 +64,10 @@ class Coordinator:
     def waiting_for(self) -> list[str]:
         return self._run.waiting_for
 
+    @property
+    def withdrawn(self) -> list[str]:
+        return [site for site, member in self.members.items() if member.withdrawn]
+
     def run(self, link: Link, more: Callable[[Summary], Summary] = lambda summary: {}) -> Summary:
         """Run the remaining rounds, give every site the result, and return the summary.
 
@@ -119,7 +123,7 @@ class Coordinator:
         if not shape.size:
             self.end("the study's code failed")
         elif (active := len(cohorts.active(shape.share))) < sites.needed:
-            left = [site for site, member in self.members.items() if member.withdrawn]
+            left = self.withdrawn
             self.end(
                 f"a round needs {sites.needed} sites that take part and have budget left, and "
                 f"there remained {active}" + (f" after {listed(left)} withdrew" if left else "")
@@ -161,8 +165,8 @@ class Coordinator:
             "sites": {s: {"epsilon": m.epsilon, "delta": delta} for s, m in self.members.items()},
             "without_model": sites.open_sites(),
         }
-        if left := [site for site, member in self.members.items() if member.withdrawn]:
-            summary["withdrawn"] = left
+        if self.withdrawn:
+            summary["withdrawn"] = self.withdrawn
         summary |= more(summary)
         result = {} if final is None else job.workload.result(final)
         run.log.append(

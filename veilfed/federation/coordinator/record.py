@@ -17,6 +17,7 @@ from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
 from veilfed.federation.ancestry import KeptHistory
+from veilfed.federation.attempt import serial_after
 from veilfed.federation.job import Job
 from veilfed.federation.journal import Journal
 from veilfed.federation.members import Member
@@ -73,8 +74,7 @@ class RunRecord:
         self._resume()
 
     def next_serial(self) -> tuple[int, int]:
-        number = self.progress.rounds_done + 1
-        return number, self._begun[1] + 1 if self._begun[0] == number else 1
+        return serial_after(self._begun, self.progress.rounds_done + 1)
 
     def begin_attempt(self, when: tuple[int, int]) -> None:
         """Logged first: sites never enter an attempt twice, so a restart must know of it."""

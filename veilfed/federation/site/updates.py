@@ -4,7 +4,7 @@ import numpy as np
 
 from secure_agg.errors import PeerError
 from veilfed.federation.ancestry import digest_of
-from veilfed.federation.attempt import Attempt
+from veilfed.federation.attempt import Attempt, serial_after
 from veilfed.federation.noise.local import LocalNoise
 from veilfed.federation.site.parts import SiteParts, refusing
 from veilfed.federation.steps import Message
@@ -48,8 +48,7 @@ class HeldUpdates(FreshUpdates):
         if self._held:
             return
         site, (briefing, payload) = self._site, asked
-        entered = site.gate.entered
-        when = round_number, entered[1] + 1 if entered[0] == round_number else 1
+        when = serial_after(site.gate.entered, round_number)
         site.check_serial(when)
         head = site.history.check(site.job, briefing.ancestry, round_number, payload)
         turn = site.turn(when, site.read_state(briefing, payload, round_number - 1), briefing)

@@ -275,7 +275,7 @@ def test_a_coordinator_cannot_ask_past_the_budget(plan):
 def test_a_damaged_query_is_refused_or_harmless(plan, seed):
     federation, random = federation_of(plan), np.random.default_rng(seed)
     _, packet = run_until(federation, "announce")
-    for attempt in range(2, 100):
+    for attempt in range(2, 201):
         payload = bytearray(packet.payload)
         payload[random.integers(len(payload))] = random.integers(256)
         announce = {"inbox": prepared(federation, attempt)["s0"]}
