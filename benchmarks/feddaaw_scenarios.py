@@ -14,13 +14,18 @@ import logging
 import statistics
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
 import veilfed
+from feddaaw.weights import AGAINST, LEAST_QUALITY
+from veilfed.federation.weights import Weights
+from veilfed.workloads.weighting import BySignals, BySize
 
 TRAINING_RECORDS = 30_000
 # By how much each side of an image shrinks: to 14 x 14 and to 8 x 8.
@@ -53,17 +58,45 @@ SCENARIOS: dict[str, dict[str, Any]] = {
     "clean": {},
     "random": {"simulation.altered": {"kind": "random_labels", "sites": 6}},
     "shifted": {"simulation.altered": {"kind": "shifted_labels", "sites": 6}},
+    # One random label in ten is right, so half of all are wrong.
+    "half-wrong": {"simulation.altered": {"kind": "random_labels", "sites": 6, "share": 5 / 9}},
     "different": DIFFERENT,
     "different-shared": DIFFERENT | SHARED_NOISE,
     # Two hard cases: a run that ends before the model settles, and sites that hold few classes.
     "different-slow": DIFFERENT | {"training.learning_rate": 0.3, "training.batch_size": 64},
     "clean-few-classes": {"simulation.partition": {"kind": "dirichlet", "alpha": 0.05}},
-    # The paper's shares, in percent. The smallest sites are where the cosine counts.
+    # The paper's shares, in percent.
     "clean-tiny-sites": {
         "simulation.partition.shares": [10] * 7
         + [5, 5, 5, 4, 4, 3, 2, 0.5, 0.5, 0.3, 0.3, 0.2, 0.2]
     },
 }
+
+FAULTY = [f"site-{number:02}" for number in range(1, 7)]
+# Not in the product: a strategy, and the methods that are replaced in it.
+VARIANTS: dict[str, tuple[str, list[tuple[type, str, Any]]]] = {
+    "accuracy-alone": ("feddaaw", [(BySignals, "similarity", lambda *_: {})]),
+    "cosine-alone": (
+        "feddaaw",
+        [
+            (BySignals, "quality", lambda _, own, cohort: by_cosine(own.pull)),
+            (BySignals, "lowered_by", BySize.lowered_by),
+            (BySignals, "odds", BySize.odds),
+        ],
+    ),
+    # The most that weights can win back: the faulty sites have the least from round 1.
+    "known": (
+        "fedavg",
+        [
+            (Weights, "_case", lambda _, site, signals: (site, None)),
+            (BySize, "quality", lambda _, site, __: LEAST_QUALITY if site in FAULTY else 1.0),
+        ],
+    ),
+}
+
+
+def by_cosine(pull: float) -> float:
+    return float(np.interp(pull, AGAINST[::-1], (LEAST_QUALITY, 1)))
 
 
 class Run(NamedTuple):
@@ -90,11 +123,14 @@ def images(folder: Path, name: str, part: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def simulate(folder: Path, run: Run) -> Figures:
-    overrides = SCENARIOS[run.scenario] | {"aggregation.strategy": run.strategy}
+    strategy, replaced = VARIANTS.get(run.strategy, (run.strategy, []))
+    overrides = SCENARIOS[run.scenario] | {"aggregation.strategy": strategy}
     if run.validation:
         overrides["simulation.validation"] = 0.2
     attempts: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        for method in replaced:
+            stack.enter_context(patch.object(*method))
         summary = veilfed.simulate(
             PLAN,
             Path(scratch) / "run",
@@ -136,7 +172,7 @@ def row(scenario: str, ours: list[Figures], theirs: list[Figures], clean: list[F
     key = "own" if scenario.startswith("different") else "final"
     new, old, best = (np.array([run[key] for run in runs]) for runs in (ours, theirs, clean))
     won_back = speed_up = ""
-    if scenario in ("random", "shifted"):
+    if scenario in ("random", "shifted", "half-wrong"):
         won_back = f"{(new - old).mean() / (best - old).mean():.0%}"
         curve = np.mean([run["curve"] for run in ours], axis=0)
         reached = np.flatnonzero(curve >= old.mean()) + 1
@@ -154,7 +190,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, required=True, help="finished runs, for resuming")
     parser.add_argument("--data", nargs="+", choices=SHRINK, default=list(SHRINK))
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
-    parser.add_argument("--strategy", default="feddaaw")
+    parser.add_argument("--strategy", default="feddaaw", help=f"or one of {', '.join(VARIANTS)}")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--validation", action="store_true", help="score held-out training records")
     options = parser.parse_args()

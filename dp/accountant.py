@@ -61,8 +61,10 @@ def epsilon(releases: Iterable[Release], delta: float) -> float:
 
 
 @lru_cache(maxsize=4096)
-def calibrate(epsilon: float, delta: float, sampling_rate: float, steps: int) -> float:
-    """The noise multiplier at which `steps` steps spend just under `epsilon`.
+def calibrate(
+    epsilon: float, delta: float, sampling_rate: float, steps: int, beside: tuple[Release, ...] = ()
+) -> float:
+    """The noise multiplier at which `steps` steps, with those `beside`, spend just under `epsilon`.
 
     A budget too large to spend gets the least noise that the accountant handles.
     """
@@ -72,10 +74,12 @@ def calibrate(epsilon: float, delta: float, sampling_rate: float, steps: int) ->
         )
     _check_range("sampling rate", sampling_rate, MIN_RATE, 1)
     _check_range("number of steps", steps, 1, MAX_STEPS)
-    return _search(epsilon, delta, sampling_rate, steps)
+    return _search(epsilon, delta, sampling_rate, steps, beside)
 
 
-def _search(target: float, delta: float, rate: float, steps: int) -> float:
+def _search(
+    target: float, delta: float, rate: float, steps: int, beside: tuple[Release, ...]
+) -> float:
     """The secant method on log epsilon against log noise, kept inside a shrinking bracket."""
     from dp.privacy_loss import LEAST_SAMPLED_NOISE
 
@@ -88,7 +92,7 @@ def _search(target: float, delta: float, rate: float, steps: int) -> float:
     while enough > least and enough > too_little * 1.0003:
         # Five digits read well in a ledger, and hide the last bits in which machines differ.
         noise = float(f"{min(max(guess, least), MAX_NOISE):.5g}")
-        share = epsilon([Release("train", rate, noise, steps)], delta) / target
+        share = epsilon([Release("train", rate, noise, steps), *beside], delta) / target
         if _LEAST_SHARE <= share <= _MOST_SHARE:
             return noise
         if share < _LEAST_SHARE:

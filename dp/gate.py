@@ -10,7 +10,7 @@ from dp.errors import BudgetError, DpError
 from dp.history import History
 from dp.ledger import Entry, Ledger
 from dp.mechanism import BoundedSum
-from dp.queries import RowVectors, bounded_sum, row_masses
+from dp.queries import RowVectors, bounded_sum
 from dp.randomness import Randomness
 from dp.terms import Terms
 
@@ -26,9 +26,9 @@ class Spend:
         self.train_steps = 0
         self.validations = 0
         self.declared: dict[str, Any] = {}
-        self._randomness = randomness
         self._sampling = randomness.derive("sampling")
         self._noise = randomness.derive("noise")
+        self._validation_noise = randomness.derive("validation")
 
     def noisy_sum(self, units: int, summed: BoundedSum, size: int) -> np.ndarray:
         """One step of the training mechanism over `units` training units."""
@@ -48,24 +48,15 @@ class Spend:
             raise BudgetError("The terms allow no query over all the records.")
         return self.noisy_sum(1, lambda _: bounded_sum(chunks, masses, size, bound), size)
 
-    def score_counts(
-        self, scores: np.ndarray, groups: np.ndarray, owners: np.ndarray | None, group_count: int
-    ) -> np.ndarray:
-        """Noised (right, wrong) counts by group, from one score in [0, 1] per validation row.
-
-        Each unit spreads a mass of exactly 1 over the table, so the L2 sensitivity is 1.
-        """
+    def score_sum(self, rows: RowVectors, masses: np.ndarray, size: int) -> np.ndarray:
+        """One run of the validation mechanism: the noised sum of the rows, each clipped to 1."""
         mechanism = self.terms.validation
         if mechanism is None or not self.may_validate:
             raise BudgetError("The terms allow no validation release in this attempt.")
         self.may_validate = False
         self.validations += 1
-        right = np.clip(np.nan_to_num(scores.astype(np.float64)), 0, 1)
-        mass = row_masses(owners, len(scores))
-        columns = [np.bincount(groups, mass * side, group_count) for side in (right, 1 - right)]
-        table = np.stack(columns, axis=1).ravel()
-        stream = self._randomness.derive("validation")
-        return mechanism.run(1, lambda _: table, table.size, stream, stream).reshape(-1, 2)
+        noise = self._validation_noise
+        return mechanism.run(1, lambda _: bounded_sum([rows], masses, size, 1), size, noise, noise)
 
     def declare(self, **fields: Any) -> None:
         """Put values that follow from noised ones on this attempt's ledger entry."""
@@ -106,8 +97,7 @@ class Gate(History):
         if self.closed or self._released_in == self.entered:
             raise DpError("Each entered attempt allows one release.")
         self._released_in, terms = self.entered, self.terms
-        may_validate = terms.validation is not None and self.releases % terms.validate_every == 0
-        spend = Spend(terms, self.share, may_validate, randomness)
+        spend = Spend(terms, self.share, terms.validates_after(self.releases), randomness)
         try:
             yield spend
         finally:

@@ -22,7 +22,8 @@ class History:
     """
 
     def __init__(self, terms: Terms) -> None:
-        if not all(1 <= n <= MAX_STEPS for n in (terms.cap, terms.steps, terms.validate_every)):
+        counts = terms.cap, terms.steps, terms.validate_every
+        if not all(1 <= n <= MAX_STEPS for n in (*counts, *terms.validate_at)):
             raise BudgetError("The approval's cap, steps or validation interval is out of range.")
         self.terms = terms
         self.entered = (0, 0)
@@ -32,7 +33,7 @@ class History:
         self.last_spend: Entry = {}
         self.uploaded = (0, 0)
         self.may_upload = False
-        self._queried, self._plain, self._validations = 0.0, 0, 0
+        self._queried, self._plain = 0.0, 0
         self._steps: Counter[tuple[Any, float, float]] = Counter()
 
     @property
@@ -112,20 +113,15 @@ class History:
         terms, events = self.terms, entry["releases"]
         if (entry["round"], entry["attempt"]) != self.entered or not self.may_spend:
             raise BudgetError("Each spend needs an attempt of its own, entered just before.")
-        steps, validations = (
-            sum(event["steps"] for event in events if event["records"] == records)
-            for records in ("train", "validation")
-        )
         if terms.private:
-            if events != terms.events(steps, validations, self.share):
+            if (counted := terms.counted(events, self.share)) is None:
                 raise BudgetError("Its releases do not have the approved sampling rate and noise.")
-            if steps > terms.steps or self._validations + validations > terms.validation_cap:
+            if counted[0] > terms.steps or counted[1] > terms.validates_after(self.releases):
                 raise BudgetError("It goes past the approved number of releases or steps.")
             for event in events:
                 key = event["records"], event["sampling_rate"], event["noise_multiplier"]
                 self._steps[key] += event["steps"]
         self._queried += self.share or 0
         self._plain += self.share is None
-        self._validations += validations
         self.may_spend, self.releases, self.last_spend = False, self.releases + 1, entry
         self.may_upload = "binding" not in entry and "signals" in entry

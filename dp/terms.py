@@ -13,7 +13,10 @@ from dp.mechanism import Mechanism
 class Terms:
     """At most `cap` releases, each of at most `steps` runs of the training mechanism.
 
-    The first release, and then every `validate_every`-th, may also run the validation mechanism.
+    The releases in `validate_at`, counted from 1, may also run the validation mechanism. With none
+    listed, the first may, and then every `validate_every`-th. If that mechanism reads training
+    records, the two add up.
+
     Where a release is one sum over all units, it may take any *share* of the budget in place of
     1 / `cap`. Squared Gaussian shifts add up, however each was chosen (Smith and Thakurta, 2022).
     """
@@ -24,6 +27,7 @@ class Terms:
     steps: int
     validation: Mechanism | None = None
     validate_every: int = 1
+    validate_at: tuple[int, ...] = ()
 
     @property
     def private(self) -> bool:
@@ -31,7 +35,16 @@ class Terms:
 
     @property
     def validation_cap(self) -> int:
-        return math.ceil(self.cap / self.validate_every) if self.validation else 0
+        return self.validations_in(self.cap)
+
+    def validations_in(self, releases: int) -> int:
+        """The runs of the validation mechanism that the first so many releases may make."""
+        listed = sum(number <= releases for number in self.validate_at)
+        scored = listed if self.validate_at else math.ceil(releases / self.validate_every)
+        return scored if self.validation else 0
+
+    def validates_after(self, releases: int) -> bool:
+        return self.validations_in(releases + 1) > self.validations_in(releases)
 
     @property
     def guarantee(self) -> float | None:
@@ -58,6 +71,12 @@ class Terms:
         counted = ((self.train_at(share), train_steps), (self.validation, validations))
         return [mechanism.event(steps) for mechanism, steps in counted if mechanism and steps]
 
+    def counted(self, events: list[dict[str, Any]], share: float | None) -> tuple[int, int] | None:
+        """The inverse of `events`, or None if these are not the approved mechanisms."""
+        steps = [event["steps"] for event in events]
+        readings = [(sum(steps[:split]), sum(steps[split:])) for split in (1, 0)]
+        return next((both for both in readings if events == self.events(*both, share)), None)
+
     def releases(self, train_steps: int, validations: int) -> list[Release]:
         return [Release(**event) for event in self.events(train_steps, validations)]
 
@@ -72,4 +91,6 @@ class Terms:
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
         validation = fields["validation"] and Mechanism(**fields["validation"])
-        return cls(**{**fields, "train": Mechanism(**fields["train"]), "validation": validation})
+        typed: dict[str, Any] = {"train": Mechanism(**fields["train"]), "validation": validation}
+        typed["validate_at"] = tuple(fields.get("validate_at", ()))
+        return cls(**fields | typed)

@@ -9,6 +9,8 @@ Record = TypeVar("Record")
 
 # Above any real count or bytes a second, and safe to square.
 LARGEST = 10**12
+# The most classes whose outputs have a centre.
+MOST_CENTRED = 3
 
 
 def check_number(name: str, value: object, low: float, high: float = LARGEST) -> None:
@@ -33,6 +35,14 @@ def check_counts(counts: object) -> None:
             raise FeddaawError("counts must be a list of pairs")
         for count in pair:
             check_number("a count", count, -LARGEST)
+
+
+def checked_centre(name: str, centre: object) -> tuple[float, ...]:
+    if not isinstance(centre, list | tuple) or len(centre) not in (0, *range(2, MOST_CENTRED + 1)):
+        raise FeddaawError(f"{name} must be a list of 2 to {MOST_CENTRED} numbers, or empty")
+    for value in centre:
+        check_number(name, value, -LARGEST)
+    return tuple(centre)
 
 
 def from_fields(kind: type[Record], fields: Any) -> Record:

@@ -39,7 +39,7 @@ def scores(
     standings: Sequence[Standing], sizes: Sequence[int], resources: Sequence[Resources | None]
 ) -> np.ndarray:
     """Each site's history, quality and resource score: one row a site, each column in [0, 1]."""
-    history = _normalised([_history(s) for s in standings])
+    history = _normalised([s.history if s.releases else None for s in standings])
     similarity = _normalised([s.cosine if s.cosines else None for s in standings])
     free = _normalised([2 - r.cpu - r.memory if r else None for r in resources])
     bandwidth = _normalised([r.bandwidth if r else None for r in resources])
@@ -53,12 +53,6 @@ def probabilities(
     """A softmax of scores in [0, 1], so no site's chance is below 1/e of another's."""
     odds = np.exp(scores(standings, sizes, resources) @ [HISTORY, QUALITY, RESOURCES])
     return odds / odds.sum()
-
-
-def _history(standing: Standing) -> float | None:
-    """The paper scores the trained model; a site that may not do so scores the received one."""
-    estimate = standing.trained or standing.received
-    return None if estimate is None else estimate.accuracy
 
 
 def _normalised(values: Sequence[float | None]) -> np.ndarray:

@@ -73,14 +73,14 @@ def test_nothing_comes_out_if_the_ledger_cannot_be_written(tmp_path):
 
 def test_validation_comes_no_more_often_than_the_terms_say(tmp_path):
     def validate(spend):
-        return spend.score_counts(np.ones(3), np.zeros(3, int), None, 1)
+        return spend.score_sum(RowVectors(np.ones((3, 2))), np.ones(3), 2)
 
     gate = gate_at(tmp_path)
     with pytest.raises(BudgetError, match="no validation"):
         release(gate, 1, lambda spend: [validate(spend), validate(spend)])
     with pytest.raises(BudgetError, match="no validation"):
         release(gate, 2, validate)
-    assert release(gate, 3, validate).shape == (1, 2)
+    assert release(gate, 3, validate).shape == (2,)
 
 
 def test_an_empty_draw_is_noised_and_counted_without_touching_records():
@@ -115,11 +115,28 @@ def test_one_person_moves_the_counts_by_at_most_one(persons):
     def counts(persons):
         scores, groups = np.array([row for person in persons for row in person]).T
         owners = np.repeat(np.arange(len(persons)), [len(person) for person in persons])
-        return Spend(TERMS, None, True, Randomness.seeded(1)).score_counts(
-            scores, groups.astype(int), owners, 3
-        )
+        rows = RowVectors(scores[:, None], groups.astype(int)[:, None])
+        spend = Spend(TERMS, None, True, Randomness.seeded(1))
+        return spend.score_sum(rows, row_masses(owners, len(owners)), 3)
 
-    assert 0.4 < np.linalg.norm(counts(persons) - counts(persons[:-1])) <= 1 + 1e-9
+    assert np.linalg.norm(counts(persons) - counts(persons[:-1])) <= 1 + 1e-9
+
+
+@pytest.mark.parametrize("train", [TERMS.train, Mechanism("train", 1, 9, 1)])
+def test_scores_of_training_records_come_when_listed_and_add_to_the_training(tmp_path, train):
+    terms = Terms(1e-5, 3, train, 1, Mechanism("train", 1, 9, 1), validate_at=(2, 3))
+    gate = gate_at(tmp_path, terms)
+
+    def both(spend):
+        return step(spend), spend.score_sum(RowVectors(np.full((5, 1), 7.0)), np.ones(5), 1)
+
+    with pytest.raises(BudgetError, match="no validation"):
+        release(gate, 1, both)
+    for number in (2, 3):
+        release(gate, number, both)
+    together = epsilon([train.release(3), Release("train", 1, 9, 2)], 1e-5)
+    assert gate_at(tmp_path, terms).epsilon == terms.guarantee == together
+    assert together > epsilon([train.release(3)], 1e-5)
 
 
 QUERIES = Terms(1e-5, 20, Mechanism("train", 1.0, 6.0, 1.0), 1)

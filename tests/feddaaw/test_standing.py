@@ -9,19 +9,33 @@ from hypothesis import given
 from feddaaw.checks import from_fields
 from feddaaw.errors import FeddaawError
 from feddaaw.signals import Signal
-from feddaaw.standing import GAIN, Standing, update
+from feddaaw.standing import HISTORY_GAIN, Standing, update
 from tests.support.standings import after, quick, site, standings
 
 
-def test_smoothing_matches_an_explicit_weighted_sum():
-    rng = np.random.default_rng(0)
-    values, noises = rng.random(9), rng.random(9) / 10
-    standing = after(Signal(*pair, doubt=0.03) for pair in zip(values, noises, strict=True))
-    shares = GAIN * (1 - GAIN) ** np.arange(8, -1, -1)
-    shares[:2] = (1 - GAIN) ** 7 / 2
-    assert standing.received_accuracy == pytest.approx(shares @ values)
-    assert standing.received.error == pytest.approx(math.hypot(*(shares * noises), 0.03))
+def test_the_papers_history_matches_an_explicit_weighted_sum():
+    values = np.random.default_rng(0).random(9)
+    standing = after(Signal(value) for value in values)
+    shares = HISTORY_GAIN * (1 - HISTORY_GAIN) ** np.arange(8, -1, -1)
+    shares[:2] = (1 - HISTORY_GAIN) ** 7 / 2
+    assert standing.history == pytest.approx(shares @ values)
     assert (standing.latest, standing.mean) == (values[-1], pytest.approx(values.mean()))
+
+
+def test_a_precise_score_replaces_the_last_and_noisy_ones_are_averaged():
+    assert after([Signal(0.8, 0.005), Signal(0.2, 0.005)]).received_accuracy < 0.205
+    rng = np.random.default_rng(0)
+    noisy = [after(Signal(v, 0.3) for v in rng.uniform(-0.02, 1.02, 9)) for _ in range(300)]
+    assert noisy[0].received_deviation < 0.15
+    found = np.std([standing.received_accuracy for standing in noisy])
+    assert found == pytest.approx(noisy[0].received_deviation, rel=0.15)
+
+
+def test_the_pull_is_in_deviations_and_no_round_outweighs_the_rest():
+    assert site(pull=-1.5).pull == pytest.approx(-1.5)
+    history = [Signal(cosine=c, cosine_deviation=0.01) for c in (0.9, -0.02, -0.02, -0.02)]
+    assert after(history).pull == pytest.approx((3 - 6) / 4)
+    assert (site(cosine=0.99).pulls, site(pull=1).cosines) == (0, 0)
 
 
 def test_the_two_models_are_remembered_apart():

@@ -8,7 +8,7 @@ from protocol.settings import PROTOCOL_VERSION
 from secure_agg import messages_pb2
 from veilfed.agreement.entries import SITE_ENTRY
 
-PINNED = {2: "bb4ed5f54cb3e80f"}
+PINNED = {2: "2e0d119888664442"}
 
 
 def test_a_change_to_messages_or_ledger_fields_comes_with_a_new_version():

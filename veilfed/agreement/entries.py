@@ -71,7 +71,11 @@ class SignalFields(_Fields):
     accuracy: Number | None = None
     deviation: Amount | None = None
     doubt: Amount | None = None
+    answers: tuple[Number, Number] | None = None
+    answers_deviation: Amount | None = None
+    centre: list[Number] | None = None
     cosine: Number | None = None
+    cosine_deviation: Amount | None = None
 
 
 class ReleaseFields(_Fields):

@@ -5,19 +5,21 @@ The gate, the coordinator, the audit and the statement all read this one object.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from dp.accountant import calibrate
+from dp.accountant import Release, calibrate
 from dp.mechanism import Mechanism
 from dp.terms import Terms
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
 
-# By default a site's validation budget is spread over no more releases than this.
+# Scores that are not placed are spread, by default, over no more releases than this.
 VALIDATION_RELEASES = 50
 FAILED_ATTEMPT_SHARE = 0.02
-# Standard deviations of a site's count of joins that the default cap allows for.
+# A rotation's cap is rounded down, and its cohorts shrink, rather than leave this share unspent.
+UNSPENT_SHARE = 0.05
+# Standard deviations of a site's count of joins that the cap of an independent draw allows for.
 LUCK = 1.5
 # Without privacy nothing is spent, so no site ever retires.
 NO_CAP = 10**9
@@ -39,9 +41,11 @@ class Demand:
     sums: Callable[[int], tuple[float, int]]
     sensitivity: float
     releases: int | None  # by default, enough for the rounds that a site can expect to join
-    validation_share: float = 0.0
     weighting: str = "size"
-    signals: tuple[str, ...] = ()  # beside the accuracy: "cosine", "load"
+    signals: tuple[str, ...] = ()  # of "accuracy", "centre", "cosine" and "load"
+    validation_share: float = 0.0  # of the units, if the accuracy is of those alone
+    # From the releases that a site can expect to make: those that score. If none, at intervals.
+    scores: Callable[[int], tuple[int, ...]] = lambda joins: ()
 
 
 class RunTerms:
@@ -50,27 +54,31 @@ class RunTerms:
     def __init__(self, plan: Plan, sizes: Mapping[str, int], demand: Demand) -> None:
         self.plan, self.sizes, self.demand = plan, sizes, demand
         self.private, self.quorum = plan.privacy.enabled, quorum_for(plan, sizes)
-        self.cap = (demand.releases or self._usual_cap()) if self.private else NO_CAP
+        self.asynchronous = plan.aggregation.asynchronous
+        some_wait = self.quorum.cohort < len(sizes) and not self.asynchronous
+        self.rotates = some_wait and plan.aggregation.draw == "rotation"
+        self._joins = plan.rounds * self.quorum.cohort / len(sizes)
+        usual_cap = self._rotation_cap if self.rotates else self._drawn_cap
+        self.cap = (demand.releases or usual_cap()) if self.private else NO_CAP
         self.noise = "shared" if plan.shares_noise else "local"
         self.noise += ", whole site" * (plan.unit == "site")
-        self.asynchronous = plan.aggregation.asynchronous
         self.protection = plan.aggregation.protection
         self.coordinator_sees_sums = self.protection != "masks+he"
         self.vector = VECTORS[self.protection]
         # All that may leave a site in a round, beside its keys and its ledger.
-        self.leaves = (self.vector, *["accuracy"] * bool(demand.validation_share), *demand.signals)
+        self.leaves = (self.vector, *demand.signals)
 
     def site(self, name: str) -> Terms:
-        privacy, cap, demand = self.plan.privacy, self.cap, self.demand
+        cap, demand, (validation, every, listed) = self.cap, self.demand, self._scores
         rate, steps = demand.sums(self.sizes[name])
         shares = self.quorum.honest if self.plan.shares_noise else 1
-        train = Mechanism("train", rate, self._noise(rate, cap * steps), demand.sensitivity, shares)
-        if not demand.validation_share:
-            return Terms(privacy.delta, cap, train, steps)
-        rounds = min(cap, self.plan.rounds)
-        every = privacy.validate_every or math.ceil(rounds / VALIDATION_RELEASES)
-        validation = Mechanism("validation", 1.0, self._noise(1.0, math.ceil(cap / every)), 1.0)
-        return Terms(privacy.delta, cap, train, steps, validation, every)
+        train = Mechanism("train", rate, 0.0, demand.sensitivity, shares)
+        terms = Terms(self.plan.privacy.delta, cap, train, steps, validation, every, listed)
+        if not self.private:
+            return terms
+        scores = (r for r in terms.releases(0, terms.validation_cap) if r.records == "train")
+        noise = self._noise(rate, cap * steps, *scores)
+        return replace(terms, train=replace(train, noise_multiplier=noise))
 
     def freshness(self, age: int) -> float:
         """The factor on the weight of an update that was made so many rounds ago."""
@@ -85,11 +93,38 @@ class RunTerms:
         """One for each declared size. This raises for a budget that cannot be met."""
         return [self.site(name) for name in {size: n for n, size in self.sizes.items()}.values()]
 
-    def _noise(self, rate: float, steps: int) -> float:
-        privacy = self.plan.privacy
-        return calibrate(privacy.epsilon, privacy.delta, rate, steps) if self.private else 0.0
+    @cached_property
+    def _scores(self) -> tuple[Mechanism | None, int, tuple[int, ...]]:
+        """The mechanism of the accuracy, and when it runs: the interval, or else the releases."""
+        privacy, cap, demand = self.plan.privacy, self.cap, self.demand
+        if "accuracy" not in demand.signals:
+            return None, 1, ()
+        rounds = min(cap, self.plan.rounds)
+        every = privacy.validate_every or math.ceil(rounds / VALIDATION_RELEASES)
+        count = math.ceil(cap / every)
+        if demand.validation_share:
+            return Mechanism("validation", 1.0, self._noise(1.0, count), 1.0), every, ()
+        joins = min(cap, max(1, math.floor(self._joins)))
+        listed = () if privacy.validate_every else demand.scores(joins)
+        noise = self._noise(1.0, len(listed) or count) / math.sqrt(privacy.score_share or 1)
+        return Mechanism("train", 1.0, float(f"{noise:.5g}"), 1.0), 1 if listed else every, listed
 
-    def _usual_cap(self) -> int:
+    def _noise(self, rate: float, steps: int, *beside: Release) -> float:
+        privacy = self.plan.privacy
+        return (
+            calibrate(privacy.epsilon, privacy.delta, rate, steps, beside) if self.private else 0.0
+        )
+
+    def _rotation_cap(self) -> int:
+        """Every site's even share of the seats. After a failed attempt, later cohorts shrink."""
+        rounds, quorum, sites = self.plan.rounds, self.quorum, len(self.sizes)
+        cap, fewer = math.ceil(self._joins), math.floor(self._joins)
+        if self._joins < (1 - UNSPENT_SHARE) * cap and fewer * sites >= rounds * quorum.least_drawn:
+            cap = fewer
+        failures = math.ceil(FAILED_ATTEMPT_SHARE * rounds)
+        return max(cap, math.ceil((rounds * quorum.min_sites + failures * quorum.cohort) / sites))
+
+    def _drawn_cap(self) -> int:
         rounds, chance = self.plan.rounds, self.quorum.cohort / len(self.sizes)
         expected = rounds * chance
         joins = min(rounds, math.ceil(expected + LUCK * math.sqrt(expected * (1 - chance))))

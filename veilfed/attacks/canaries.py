@@ -2,9 +2,11 @@
 
 Each canary is a record whose huge gradient points along a weight of its own, and a coin decides
 whether the site holds it. Weights get independent noise, so one run is as many trials as there
-are canaries, and each trial spans every release that the site's budget allows.
+are canaries, and each trial spans every release that the site's budget allows. Where the
+plan scores the same records, each canary also has a count of its own in those releases.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dp.gate import Spend
+from dp.mechanism import Mechanism
+from dp.queries import RowVectors
 from dp.randomness import Randomness
 from dp.terms import Terms
 from veilfed.attacks.bounds import Guesses, gaussian_bound, plain_bound
@@ -24,8 +29,10 @@ from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import Quorum
 from veilfed.simulation.partitions import SimulatedData
 from veilfed.simulation.simulation import Simulation, declared_size
-from veilfed.workloads.base import Contribution
+from veilfed.workloads.base import Contribution, Signals, Turn
 from veilfed.workloads.memory import Arrays
+from veilfed.workloads.training.private_records import PrivateRecords
+from veilfed.workloads.training.scoring import Scoring
 from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.work import Average, Work
 
@@ -38,6 +45,15 @@ PRACTICE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
+class ScoreAudit:
+    """The scores by themselves. Beside training, a leak in so small a share could go unseen."""
+
+    releases: int
+    claimed_epsilon: float
+    lower_bound: float
+
+
+@dataclass(frozen=True)
 class CanaryAudit:
     site: str
     sampling_rate: float
@@ -47,10 +63,11 @@ class CanaryAudit:
     delta: float
     lower_bound: float
     lower_bound_without_assumption: float
+    scores: ScoreAudit | None = None
 
     @property
     def holds(self) -> bool:
-        return self.lower_bound <= self.claimed_epsilon
+        return all(part.lower_bound <= part.claimed_epsilon for part in (self, self.scores) if part)
 
 
 class _Table(nn.Module):
@@ -76,6 +93,26 @@ class _Alternating(Strategy):
 
     def apply(self, state: Arrays, average: Average) -> None:
         state["model"] = -state["model"]
+
+
+class _CountEach(Scoring):
+    """In place of right and wrong answers, a huge count for each canary, with alternating signs."""
+
+    def __init__(self, cells: int) -> None:
+        self._cells = cells
+        self.tables: dict[str, list[np.ndarray]] = defaultdict(list)
+
+    def signals(
+        self, records: PrivateRecords, spend: Spend, turn: Turn, received: np.ndarray, *_: Any
+    ) -> Signals:
+        sign = (-1) ** len(self.tables[turn.site])
+
+        def query(outputs: np.ndarray, numbers: np.ndarray) -> RowVectors:
+            amounts = np.full((len(numbers), 1), sign * GRADIENT_OVER_CLIP)
+            return RowVectors(amounts, numbers.astype(np.int64)[:, None])
+
+        self.tables[turn.site].append(sign * records.score_sum(spend, received, query, self._cells))
+        return {}
 
 
 def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
@@ -114,6 +151,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     data = SimulatedData(sites, sites[names[-1]], {}, stand_in.task)
     run = ObservedSimulation(stand_in, seed=seed, model=_Table(canaries + 1), loss=loss, data=data)
     run.training.strategy = _Alternating(run.plan, run.training.learner)
+    run.training.scoring = counted = _CountEach(canaries + 1)
     # The fewest survivors bring the least noise.
     run.absent = names[quorum.min_sites :]
     sums: dict[str, Any] = defaultdict(float)
@@ -126,28 +164,50 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     # The masked sum is exact, so this is what is left once the colluders subtract their own.
     scores = np.sum([sums[site] for site in honest], axis=0)
     known = np.sum([sums[site] for site in names[len(honest) : quorum.min_sites]], axis=0)
+    played, alone = run.job.terms.site(honest[0]), None
+    if tables := counted.tables[honest[0]]:
+        assert played.validation
+        counts = np.sum(tables, axis=0)[:canaries]
+        bound = gaussian_bound(_guess(counts, np.zeros(canaries), held), played.delta)
+        alone = ScoreAudit(len(tables), played.epsilon_after(0, len(tables)) or 0.0, bound)
+        # The best test weighs each part by its shift.
+        parts = (
+            (scores, played.train, terms.cap * terms.steps),
+            (counts, played.validation, len(tables)),
+        )
+        scores = np.sum([_shift(mechanism, n) * _standard(x) for x, mechanism, n in parts], axis=0)
     guesses = _guess(scores, known, held)
     return CanaryAudit(
         audited,
-        run.job.terms.site(honest[0]).train.sampling_rate,
+        played.train.sampling_rate,
         terms.cap * terms.steps,
         guesses.members + guesses.outsiders,
         claim["epsilon"],
         claim["delta"],
         gaussian_bound(guesses, claim["delta"]),
         plain_bound(guesses, claim["delta"]),
+        alone,
     )
+
+
+def _shift(mechanism: Mechanism, steps: int) -> float:
+    return mechanism.sampling_rate * math.sqrt(steps) / mechanism.noise_multiplier
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    return values / (values[: round(PRACTICE_SHARE * len(values))].std() or 1)
 
 
 def _records(numbers: np.ndarray, rows: int) -> Records:
     numbers = numbers.repeat(rows)
-    targets = np.zeros(len(numbers), np.float32)
-    return Records(numbers[:, None], targets, numbers if rows > 1 else None)
+    return Records(numbers[:, None], numbers.astype(np.float32), numbers if rows > 1 else None)
 
 
 def _stand_in(plan: Plan, terms: Terms, quorum: Quorum, batch_size: int) -> Plan:
-    """The same training mechanism, run to its cap, with nothing after it that would blur it."""
+    """The same mechanisms, run to their cap, with nothing after them that would blur them."""
     privacy = plan.privacy.model_dump(include={"epsilon", "delta", "clip", "noise"})
+    share = plan.privacy.score_share
+    privacy |= {"score_share": share} if share else {"validation_share": 0}
     return load_plan(
         {
             "rounds": terms.cap,
@@ -159,7 +219,7 @@ def _stand_in(plan: Plan, terms: Terms, quorum: Quorum, batch_size: int) -> Plan
                 "engine": plan.training.engine,
                 "device": plan.training.device,
             },
-            "privacy": privacy | {"max_releases": terms.cap, "validation_share": 0},
+            "privacy": privacy | {"max_releases": terms.cap},
             "aggregation": {
                 "strategy": "fedavg",
                 "min_sites": quorum.min_sites,

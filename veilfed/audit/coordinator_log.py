@@ -25,7 +25,7 @@ from veilfed.audit.site_ledger import SiteLedger, same_figure
 from veilfed.data.tasks import task_for
 from veilfed.plan.plan import Plan
 from veilfed.text import listed
-from veilfed.workloads.weighting import round_results
+from veilfed.workloads.progress import round_results
 
 
 class CoordinatorLog(SignedFile):

@@ -6,10 +6,12 @@ from typing import Literal
 from dp.account import Balance
 from dp.accountant import Release
 from dp.terms import Terms
+from feddaaw.standing import Standing
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import FINISHED, ApprovalEntry, AttemptEntry
 from veilfed.agreement.terms import RunTerms
 from veilfed.text import count, printable, rounded_up
+from veilfed.workloads.progress import Answers
 
 Verdict = Literal["verified", "unfinished", "failed"]
 # "unknown" is an attempt whose end the audited files do not tell.
@@ -61,6 +63,8 @@ class SiteAudit:
     approval: ApprovalEntry | None = None
     spends: list[Spent] = field(default_factory=list)
     releases: list[Release] = field(default_factory=list)  # one total for each mechanism
+    answers: list[Answers] = field(default_factory=list)
+    standing: Standing = field(default_factory=Standing)
     epsilon: float | None = None
     guarantee: float | None = None
     fallback: float | None = None

@@ -7,6 +7,8 @@ from dp.accountant import epsilon
 from dp.errors import DpError
 from dp.history import History
 from dp.ledger import Entry
+from feddaaw.errors import FeddaawError
+from feddaaw.standing import update
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import (
     SITE_ENTRY,
@@ -20,6 +22,8 @@ from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.audit.findings import SiteAudit, Spent
 from veilfed.audit.signed_file import SignedFile
+from veilfed.workloads.progress import answers_of
+from veilfed.workloads.weighting import read_signal
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
 TOLERANCE = 1e-4
@@ -60,7 +64,7 @@ class SiteLedger(SignedFile):
         for entry, written in self.entries(SITE_ENTRY):
             try:
                 self._take_in(entry, written)
-            except (_Breach, DpError) as breach:
+            except (_Breach, DpError, FeddaawError) as breach:
                 self.report(entry.index + 1, str(breach)[0].lower() + str(breach)[1:])
                 break
         if self.torn and self.close:
@@ -76,7 +80,7 @@ class SiteLedger(SignedFile):
         if isinstance(entry, EnterEntry):
             self._enter(entry)
         elif isinstance(entry, SpendEntry):
-            self._spend(entry, self._history)
+            self._spend(entry, written, self._history)
         elif isinstance(entry, UploadEntry):
             self._upload(entry)
         else:
@@ -98,10 +102,10 @@ class SiteLedger(SignedFile):
             "a validation release": (bool(terms.validation), bool(planned.validation)),
         }
         # The noise and the cap may differ, as long as they keep the plan's epsilon.
-        for own, due in ((terms.train, planned.train), (terms.validation, planned.validation)):
-            if own and due:
+        for kind in ("train", "validation"):
+            if (own := getattr(terms, kind)) and (due := getattr(planned, kind)):
                 compared |= {
-                    f"the {name} of {due.records} releases": (getattr(own, key), getattr(due, key))
+                    f"the {name} of {kind} releases": (getattr(own, key), getattr(due, key))
                     for key, name in _MECHANISM_FIELDS.items()
                 }
         for name, (approved, expected) in compared.items():
@@ -142,9 +146,9 @@ class SiteLedger(SignedFile):
         if head is None or self.histories.setdefault(round_number, head) != head:
             raise _Breach(f"it names no history for round {round_number}, or a second one")
 
-    def _spend(self, entry: SpendEntry, history: History) -> None:
+    def _spend(self, entry: SpendEntry, written: Entry, history: History) -> None:
         result, terms, made = self.result, history.terms, history.made()
-        self._check_what_left(entry)
+        self._check_what_left(entry, *terms.counted(written["releases"], history.share) or (0, 0))
         train, validation = (
             epsilon([r for r in made if r.records == records], terms.delta)
             if terms.private
@@ -169,6 +173,10 @@ class SiteLedger(SignedFile):
             self._unsent = entry.model_dump()
         else:
             self.signed[entry.when] = entry.model_dump()
+        if "signals" in written:
+            result.standing = update(result.standing, read_signal(written["signals"], entry.round))
+        if answers := answers_of(written):
+            result.answers.append(answers)
         result.spends.append(
             Spent(
                 entry.round,
@@ -190,17 +198,17 @@ class SiteLedger(SignedFile):
             )
         )
 
-    def _check_what_left(self, entry: SpendEntry) -> None:
-        signals, noised = entry.signals, {release.records for release in entry.releases}
-        has_accuracy = (signals.accuracy, signals.counts) != (None, None)
-        left = {
-            *entry.left,
-            *["accuracy"] * has_accuracy,
-            *["cosine"] * (signals.cosine is not None),
+    def _check_what_left(self, entry: SpendEntry, steps: int, scores: int) -> None:
+        signals = entry.signals
+        carried = {
+            "accuracy": (signals.accuracy, signals.counts, signals.answers) != (None,) * 3,
+            "centre": signals.centre is not None,
+            "cosine": signals.cosine is not None,
         }
+        left = {*entry.left, *(name for name, is_there in carried.items() if is_there)}
         for item in sorted(left - set(self._terms.leaves)):
             raise _Breach(f"{item!r} left the site, which the plan does not provide for")
-        if entry.left and "train" not in noised:
+        if entry.left and not steps:
             raise _Breach("an update left the site, but no training step is recorded")
-        if has_accuracy and "validation" not in noised:
+        if left & {"accuracy", "centre"} and not scores:
             raise _Breach("an accuracy left the site, but no validation release is recorded")

@@ -69,6 +69,12 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
     from veilfed.reports.tables import TextTable
 
     if audit := leakage.canaries:
+        alone = []
+        if scores := audit.scores:
+            alone = [
+                ["Claimed for the accuracy scores alone", f"{scores.claimed_epsilon:.2f}"],
+                ["Their lower bound", f"{scores.lower_bound:.2f}"],
+            ]
         yield TextTable(
             f"Canaries: the claim {'holds' if audit.holds else 'FAILS'}",
             [f"At delta {audit.delta:g}", "Epsilon"],
@@ -76,6 +82,7 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
                 ["Claimed in the ledger", f"{audit.claimed_epsilon:.2f}"],
                 ["Lower bound, 95% confidence", f"{audit.lower_bound:.2f}"],
                 ["The same, with no assumption", f"{audit.lower_bound_without_assumption:.2f}"],
+                *alone,
             ],
             f"{audit.trials:,} trials of {audit.steps:,} steps at sampling rate "
             f"{audit.sampling_rate:.3g}, as at {audit.site}. The lower bound assumes that an "

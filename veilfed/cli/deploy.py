@@ -162,6 +162,9 @@ def site(
         end = run_site(plan, roster, data=data, connect=connect, proxy=proxy, wait=wait, home=home)
     console.print(text(f"The run {end['state']}, after {end['round']} of {end['rounds']} rounds."))
     console.print(text(f"The result and this site's ledger are in {end['folder']}"))
+    for name, own in end["sites"].items():
+        if "notice" in own:
+            console.print(text(f"{name}: {own['notice']}", "yellow"))
     if "unshareable_model" in end:
         console.print(text(f"Its personal model, not for sharing: {end['unshareable_model']}"))
     if end["state"] != "finished":

@@ -65,7 +65,7 @@ def _home_lines(home: dict[str, Any]) -> Iterator[str]:
 
 
 def _run_lines(run: dict[str, Any]) -> Iterator[str]:
-    from veilfed.text import rounded_up
+    from veilfed.text import count, rounded_up
 
     progress = f", round {run['round']} of {run['rounds']}" if "round" in run else ""
     yield f"Run {run['run'][:16]}: {run['state']}{progress}"
@@ -74,8 +74,13 @@ def _run_lines(run: dict[str, Any]) -> Iterator[str]:
     for key, title in (("waiting_for", "Waiting for"), ("withdrawn", "Withdrawn")):
         if run.get(key):
             yield f"  {title}: {', '.join(run[key])}"
-    if "validation_accuracy" in run:
-        yield f"  Noised validation accuracy, recent rounds: {run['validation_accuracy']:.3f}"
+    if interval := run.get("validation_interval"):
+        rounds = sorted({interval["first_round"], interval["last_round"]})
+        yield (
+            f"  Accuracy at {count(interval['sites'], 'site')} after round "
+            f"{' to '.join(map(str, rounds))}: {run['validation_accuracy']:.1%} "
+            f"(95% interval {interval['low']:.1%} to {interval['high']:.1%})"
+        )
     if "test" in run:
         yield "  Test: " + ", ".join(f"{name} {value:.4g}" for name, value in run["test"].items())
     for name, site in run.get("sites", {}).items():
@@ -83,6 +88,8 @@ def _run_lines(run: dict[str, Any]) -> Iterator[str]:
         if site["epsilon"] is not None:
             spent = f"epsilon {rounded_up(site['epsilon'])} of {site['epsilon_limit']:g}"
         yield f"  {name}: {spent}, {site['releases']} releases"
+        if "notice" in site:
+            yield f"    {site['notice']}"
     if "folder" in run:
         yield f"  Folder: {run['folder']}"
     if run.get("serving"):

@@ -19,6 +19,7 @@ def text(value: object, style: str = "") -> Text:
 
 
 SECONDS_BETWEEN_LINES = 1.0
+MOST_NOTICES = 3
 
 
 class Progress:
@@ -44,6 +45,7 @@ class Progress:
 
 
 def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
+    from veilfed.reports.contribution import cut_in_words
     from veilfed.reports.description import privacy_line
 
     finished = summary["status"] == "finished"
@@ -72,6 +74,11 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
         lines.append(
             f"Simulated time: {summary['simulated_time']:g}. An update at speed 1 takes 1."
         )
+    notices = {site: cut_in_words(last) for site, last in summary.get("lowered", {}).items()}
+    cut = [f"{site}: {notice}" for site, notice in notices.items() if notice]
+    lines += cut[:MOST_NOTICES]
+    if len(cut) > MOST_NOTICES:
+        lines.append(f"`veilfed report` lists all {len(cut):,} sites whose weight is cut.")
     if "withdrawn" in summary:
         lines.append(f"Withdrew: {', '.join(summary['withdrawn'])}")
     if summary["without_model"]:

@@ -12,8 +12,6 @@ from veilfed.plan.task import TaskPlan
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Each class that is scored apart adds a noised count; with many, the noise drowns a small site.
-MAX_SCORED_CLASSES = 3
 # AUC sorts the test records once for each class.
 MAX_AUC_CLASSES = 100
 # A public range is mapped to [-SPAN, SPAN], which leaves most columns a deviation near 1.
@@ -84,7 +82,7 @@ class Classification(Task):
         self.classes = plan.classes or []
         self.outputs = len(self.classes)
         self.chance = 1 / self.outputs
-        self.group_count = self.outputs if self.outputs <= MAX_SCORED_CLASSES else 1
+        self.group_count = self.outputs if plan.has_few_classes else 1
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return -outputs.log_softmax(1).gather(1, targets.long().unsqueeze(1)).squeeze(1)

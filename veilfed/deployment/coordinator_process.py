@@ -1,8 +1,6 @@
 """The coordinator as a process: listen, run the rounds, and hand out the model."""
 
 import logging
-import statistics
-from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from veilfed.deployment.connection import check_seconds, settings_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, spoken
-from veilfed.deployment.status import Status, reporting, spending
+from veilfed.deployment.status import Status, reporting, spending, weighing
 from veilfed.errors import VeilfedError
 from veilfed.federation.coordinator.attendance import Patience
 from veilfed.federation.coordinator.coordinator import Coordinator
@@ -29,9 +27,7 @@ from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource
 from veilfed.workloads.base import Metrics
 
-# One round's noised accuracy swings widely at small sites, so the status shows a mean.
-AVERAGED_ACCURACIES = 10
-LOGGED_FIELDS = ("round", "attempt", "reason", "validation_accuracy", "test")
+LOGGED_FIELDS = ("round", "attempt", "reason", "test")
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +70,12 @@ def run_coordinator(
     settings = settings_for(agreement, protection_for(job).payload_limit())
     folder.open_for(agreement)
     latest: Status = {}
-    accuracies: deque[float] = deque(maxlen=AVERAGED_ACCURACIES)
 
     def attempted(entry: Entry) -> None:
         fields = {key: entry[key] for key in LOGGED_FIELDS if entry.get(key) is not None}
+        if entry.get("validation_accuracy") is not None:
+            fields |= _progress(coordinator)
         log.info("round done" if entry["outcome"] == "done" else "attempt failed", extra=fields)
-        if "validation_accuracy" in fields:
-            accuracies.append(fields["validation_accuracy"])
-            latest["validation_accuracy"] = statistics.fmean(accuracies)
         if "test" in fields:
             latest["test"] = fields["test"]
         on_attempt(entry)
@@ -126,6 +120,13 @@ def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
     return job.workload.tester(load_records(test, job.plan.task, job.plan.folder))
 
 
+def _progress(coordinator: Coordinator) -> Status:
+    if (accuracy := coordinator.accuracy) is None:
+        return {}
+    interval = {key: value for key, value in accuracy.items() if key != "value"}
+    return {"validation_accuracy": accuracy["value"], "validation_interval": interval}
+
+
 def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
     awaited = set(coordinator.waiting_for) - server.link.wait_for(bool, 0)
     return {
@@ -136,8 +137,9 @@ def _status(job: Job, coordinator: Coordinator, server: Server) -> Status:
         "connected": sorted(server.link.connected()),
         "waiting_for": sorted(awaited | server.link.missed()),
         "withdrawn": coordinator.withdrawn,
+        **_progress(coordinator),
         "sites": {
-            site: spending(job.plan, member.spend, member.releases)
+            site: spending(job.plan, member.spend, member.releases) | weighing(member.release)
             for site, member in coordinator.members.items()
         },
     }

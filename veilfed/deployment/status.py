@@ -19,6 +19,7 @@ from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.home import Home, Place, is_running
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
+from veilfed.reports.contribution import cut_in_words
 
 STATUS_FILE = "status.json"
 SECONDS_BETWEEN_WRITES = 0.5
@@ -79,11 +80,17 @@ def reporting(folder: RunFolder, look: Callable[[], Status]) -> Iterator[None]:
 
 
 def _overwrite(path: Path, status: Status) -> None:
-    """In place and without indents, which needs no new room on the disk."""
-    with suppress(OSError), path.open("r+b") as file:
-        text, size = json.dumps(status, separators=(",", ":")).encode(), path.stat().st_size
-        if len(text) <= size:
-            file.write(text.ljust(size))
+    """In place and without indents, which needs no new room on the disk.
+
+    A status that has outgrown the file changes only the state in it.
+    """
+    with suppress(OSError, ValueError), path.open("r+b") as file:
+        stored = file.read()
+        for version in (status, json.loads(stored) | {"state": status["state"]}):
+            if len(text := json.dumps(version, separators=(",", ":")).encode()) <= len(stored):
+                file.seek(0)
+                file.write(text.ljust(len(stored)))
+                return
 
 
 def spending(plan: Plan, last_spend: Entry, releases: int) -> Status:
@@ -94,6 +101,13 @@ def spending(plan: Plan, last_spend: Entry, releases: int) -> Status:
         "epsilon": last_spend.get("epsilon", 0.0) if private else None,
         "epsilon_limit": plan.privacy.epsilon if private else None,
     }
+
+
+def weighing(last_weighed: Entry) -> Status:
+    """The rest of that share, while the site's weight is cut."""
+    if (notice := cut_in_words(last_weighed)) is None:
+        return {}
+    return {key: last_weighed[key] for key in ("quality", "lowered_by")} | {"notice": notice}
 
 
 def status(folder: Place | None = None) -> Status:
@@ -127,7 +141,8 @@ def _from_ledgers(folder: RunFolder, found: Status) -> Status:
             last = json.loads(spends[-1]) if spends else {}
         except ValueError:  # for an audit to report
             return {}
-        sites[site], latest = spending(plan, last, len(spends)), max(latest, last.get("round", 0))
+        sites[site] = found["sites"][site] | spending(plan, last, len(spends))
+        latest = max(latest, last.get("round", 0))
     return {"sites": sites, "round": latest}
 
 

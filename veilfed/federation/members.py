@@ -15,6 +15,7 @@ from feddaaw.standing import Standing, update
 from veilfed.agreement.entries import SITE_ENTRY, ApprovalEntry, EnterEntry, SpendEntry, UploadEntry
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.federation.job import Job
+from veilfed.workloads.progress import Answers, answers_of
 from veilfed.workloads.weighting import Candidate, read_signal
 
 
@@ -26,6 +27,7 @@ class Member:
         # The site keeps the original, and sends again what a power cut here loses.
         self.ledger = LedgerCopy(folder.ledger(name), partial(job.verify, name), sync=False)
         self.standing = Standing()
+        self.answers: Answers | None = None  # its latest
         self.fault: str | None = None
         self.withdrawn = False
         self.bandwidth = 0.0
@@ -98,7 +100,8 @@ class Member:
             if private and None in (typed.epsilon, typed.epsilon_guarantee):
                 return False
             if "signals" in entry:
-                self.standing = update(self.standing, read_signal(entry["signals"]))
+                self.standing = update(self.standing, read_signal(entry["signals"], typed.round))
+                self.answers = answers_of(entry) or self.answers
         if isinstance(typed, UploadEntry) and not self._job.terms.asynchronous:
             return False
         self._history.follow(entry)

@@ -22,7 +22,7 @@ class Weights:
 
     def __init__(self, workload: Workload, attempt: Attempt, notes: Mapping[str, bytes]) -> None:
         self._workload, self._attempt, self._sizes = workload, attempt, workload.terms.sizes
-        self._standings = {site: from_note(notes[site]) for site in attempt.cohort if site in notes}
+        self.standings = {site: from_note(notes[site]) for site in attempt.cohort if site in notes}
         self._largest = max(self._sizes[site] for site in attempt.cohort)
 
     def declare(self, spend: Spend, site: str, signals: Signals) -> tuple[float, int]:
@@ -63,15 +63,16 @@ class Weights:
             fields["lowered_by"] = why
         return fields, weight
 
-    def _case(self, site: str, signals: Signals) -> tuple[Standing, list[Standing], int]:
-        own = update(self._standings[site], read_signal(signals))
-        return own, list(self._standings.values()), self._attempt.round
+    def _case(self, site: str, signals: Signals) -> tuple[Standing, list[Standing]]:
+        own = update(self.standings[site], read_signal(signals, self._attempt.round))
+        return own, list(self.standings.values())
 
 
 def signal_fields(workload: Workload, signals: Signals) -> dict[str, Any]:
     """For a spend: the signals, and all that leaves the site for it."""
     terms = workload.terms
-    return {"signals": signals, "left": [i for i in terms.leaves if i in (terms.vector, *signals)]}
+    sent = {terms.vector, *signals, *["accuracy"] * ("answers" in signals)}
+    return {"signals": signals, "left": [item for item in terms.leaves if item in sent]}
 
 
 def _is_age(value: object) -> bool:

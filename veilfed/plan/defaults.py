@@ -10,6 +10,7 @@ is set to reach that level, and where a stable rate falls short, sites take more
 """
 
 import math
+import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,11 @@ LEAST_BATCH, MOST_BATCH = 32, 1024
 NOISE_MULTIPLIER = 2.5
 # The final model is a moving average over about this share of the rounds.
 AVERAGED_SHARE = 0.1
+# FedDAAW's scores get the share of the budget at which the noise on a count is this share of the
+# median site. With few classes, sound and faulty sites lie closer together.
+COUNT_NOISE, COUNT_NOISE_FEW_CLASSES = 0.09, 0.04
+LEAST_SCORE_SHARE, MOST_SCORE_SHARE = 0.04, 0.15
+USUAL_SCORES = 6
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / EVALUATIONS))
     if plan.one_step_rounds:
         plan = _unless_stated(plan, local_steps=1)
+    plan = _with_draw(_with_score_share(plan, statistics.median(sizes.values())))
     # Whoever gives a learning rate has tuned it for the plain values of the other settings.
     if "learning_rate" in plan.training.model_fields_set:
         return plan
@@ -81,6 +88,34 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     return plan
 
 
+def _with_score_share(plan: Plan, median_size: float) -> Plan:
+    privacy, aggregation = plan.privacy, plan.aggregation
+    if not plan.clips_units or (privacy.score_share, privacy.validation_share) != (None, None):
+        return plan
+    share = LEAST_SCORE_SHARE  # enough to show the progress of all sites together
+    if (aggregation.weights or aggregation.strategy) in ("feddaaw", "feddaaw-paper"):
+        noise = (
+            COUNT_NOISE_FEW_CLASSES if plan.task.has_few_classes else COUNT_NOISE
+        ) * median_size
+        needed = USUAL_SCORES / max(_shift(plan) * noise, 1) ** 2
+        share = min(max(needed, share), MOST_SCORE_SHARE)
+    return plan.with_values("privacy", score_share=round(share, 2))
+
+
+def _with_draw(plan: Plan) -> Plan:
+    """Without a budget there is nothing to get through, and the paper has a draw of its own."""
+    aggregation = plan.aggregation
+    paper = (aggregation.weights or aggregation.strategy) == "feddaaw-paper"
+    usual = "rotation" if plan.privacy.enabled and not paper else "independent"
+    return plan.with_values("aggregation", draw=aggregation.draw or usual)
+
+
+def _shift(plan: Plan) -> float:
+    """The shift whose zero-concentrated bound gives this budget: near enough for a default."""
+    tail = -math.log(plan.privacy.delta)
+    return math.sqrt(2 * (tail + plan.privacy.epsilon)) - math.sqrt(2 * tail)
+
+
 def _suits_adam(plan: Plan) -> bool:
     """Unclipped regression is stable only at SGD rates that learn little. Strategies other than a
     plain mean may count on SGD's steps."""
@@ -92,10 +127,7 @@ def _suits_adam(plan: Plan) -> bool:
 def _private_training(
     plan: Plan, profile: Profile, mean_size: float, names: Collection[str]
 ) -> Plan:
-    privacy, sites = plan.privacy, len(names)
-    # The shift whose zero-concentrated bound gives this budget: near enough for a default.
-    tail = -math.log(privacy.delta)
-    mu = math.sqrt(2 * (tail + privacy.epsilon)) - math.sqrt(2 * tail)
+    privacy, sites, mu = plan.privacy, len(names), _shift(plan)
     cohort = min(plan.aggregation.cohort or sites, sites)
     signal = mu * mean_size * sites / math.sqrt(_noise_copies(plan, names, cohort) * sites / cohort)
     distance = profile.weight_noise * signal / privacy.clip  # learning rate times steps

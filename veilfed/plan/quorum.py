@@ -22,6 +22,11 @@ class Quorum:
         """The fewest honest inputs in any sum."""
         return self.min_sites - self.colluders
 
+    @property
+    def least_drawn(self) -> int:
+        """A cohort that shrinks by choice keeps half of its room for dropouts."""
+        return self.cohort - (self.cohort - self.min_sites) // 2
+
 
 def quorum_for(plan: Plan, sites: Collection[str]) -> Quorum:
     asked = plan.aggregation

@@ -53,8 +53,18 @@ class PrivacyPlan(Section):
     unit: Literal["record", "site"] = "record"
     max_releases: int | None = Field(default=None, ge=1, le=10**7)
     max_rows: int = Field(default=16, ge=1, le=10_000)
-    validation_share: float = Field(default=0.1, ge=0, le=0.5)
+    score_share: float | None = Field(default=None, ge=0.001, le=0.5)
+    validation_share: float | None = Field(default=None, ge=0, le=0.5)
     validate_every: int | None = Field(default=None, ge=1, le=10**7)
+
+    @model_validator(mode="after")
+    def _one_way_to_score(self) -> Self:
+        if None not in (self.score_share, self.validation_share):
+            raise ValueError(
+                "score_share is for scoring all records, and validation_share for holding some "
+                "out. Keep one"
+            )
+        return self
 
     @field_validator("epsilon", mode="before")
     @classmethod
@@ -80,6 +90,7 @@ class AggregationPlan(Section):
     protection: Literal["masks", "masks+he", "none"] = "masks"
     key_holder: str | None = None
     cohort: int | None = Field(default=None, ge=1)
+    draw: Literal["rotation", "independent"] | None = None
     min_sites: int | None = Field(default=None, ge=1)
     colluders: int | None = Field(default=None, ge=0)
     asynchronous: bool = False

@@ -10,6 +10,8 @@ from pydantic import Field, field_validator, model_validator
 from veilfed.plan.section import Section
 
 MAX_CLASSES = 100_000
+# Each class that is scored apart adds a noised count; with many, the noise drowns a small site.
+FEW_CLASSES = 3
 MAX_CATEGORIES = 10_000
 MAX_COLUMNS = 50_000
 MAX_TOKENS = 16_384
@@ -172,6 +174,10 @@ class TaskPlan(Section):
         if self.label is not None:
             return [self.label]
         return [str(name) for name in self.classes or []] if self.kind == "multilabel" else []
+
+    @property
+    def has_few_classes(self) -> bool:
+        return self.kind == "classification" and len(self.classes or ()) <= FEW_CLASSES
 
     @property
     def text_column(self) -> Column | None:

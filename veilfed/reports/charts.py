@@ -3,6 +3,7 @@
 import base64
 import io
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import matplotlib
@@ -11,17 +12,17 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from numpy.lib.stride_tricks import sliding_window_view
 
 from veilfed.audit.findings import Audit
 from veilfed.reports.tables import evenly_spaced
 from veilfed.text import rounded_up
+from veilfed.workloads.progress import pooled
 
 INK, ACCENT, SECOND, LIMIT = "#4a5562", "#1f5f99", "#c77700", "#1c2430"
 # More sites than this share one colour, since a legend could not tell them apart.
 MOST_NAMED = 10
 MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
-LEAST_AVERAGED = 5
+MOST_SCORES = 12
 _DASHES = ("-", (0, (5, 2)), (0, (2, 1.5)), (0, (6, 2, 1, 2)))
 
 
@@ -56,16 +57,13 @@ def epsilon_chart(audit: Audit) -> Chart | None:
 
 
 def accuracy_chart(audit: Audit) -> Chart | None:
-    """Validation scores the model that a round began with, so it is drawn a round earlier."""
     regression = audit.agreement.plan.task.kind == "regression"
     metric = "mse" if regression else "accuracy"
     tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
-    validated = [(a.round - 1, a.validation_accuracy) for a in audit.attempts]
-    if audit.own_site:
-        spends = audit.sites[audit.own_site].spends
-        validated = [(s.round - 1, s.accuracy) for s in spends if s.scored == "received"]
-    validated = [point for point in validated if point[1] is not None]
-    if not tested and not validated:
+    # Sites score at about the same shares of the run, so their first scores go together, and so on.
+    in_turn = zip_longest(*(site.answers for site in audit.sites.values()))
+    scores = [pooled([each for each in turn if each]) for turn in in_turn]
+    if not tested and not scores:
         return None
     error_scale = regression and bool(tested)
     name = "Mean squared error" if error_scale else "Score" if regression else "Accuracy"
@@ -75,32 +73,24 @@ def accuracy_chart(audit: Audit) -> Chart | None:
             *zip(*evenly_spaced(tested, MOST_POINTS), strict=True), ".-", color=ACCENT, label="test"
         )
         series.append("on the test records, as the coordinator reports it")
-    if validated and not error_scale:
-        label = "validation" + " (noised)" * audit.private
-        points = zip(*evenly_spaced(validated, MOST_POINTS), strict=True)
-        axes.plot(
-            *points, "." if audit.private else ".:", color=SECOND, label=label, alpha=0.5, zorder=1
-        )
-        window = max(LEAST_AVERAGED, len(validated) // 8)
-        if audit.private and len(validated) > window:
-            means = sliding_window_view(np.array(validated), window, axis=0).mean(axis=2)
-            axes.plot(*means.T, color=SECOND, label=f"mean of {window} points")
+    if scores and not error_scale:
+        shown = evenly_spaced(scores, MOST_SCORES)
+        rounds = [(score["first_round"] + score["last_round"]) / 2 for score in shown]
+        values = [score["value"] for score in shown]
+        bars = np.transpose([(s["value"] - s["low"], s["high"] - s["value"]) for s in shown])
+        axes.errorbar(rounds, values, bars, fmt="o", color=SECOND, capsize=3, label="at the sites")
+        held_out = audit.terms.demand.validation_share
         series.append(
-            f"from the sites' {'noised' if audit.private else 'exact'} validation counts, "
-            "which weigh classes equally where there are few"
+            f"from the sites' {'noised' if audit.private else 'exact'} counts on "
+            f"{'their validation records' if held_out else 'the records that they train on'}, "
+            "with 95% intervals"
         )
     if error_scale:
         axes.set_ylim(bottom=0)
     else:
         axes.set_ylim(0, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    description = f"{name} after each round, {' and '.join(series)}."
-    if audit.private and validated and not error_scale:
-        description += (
-            " The noise can move a single validation point far from the true figure, and where "
-            "records are few it pulls them all towards chance."
-        )
-    return _chart(axes, description)
+    return _chart(axes, f"{name} after each round, {' and '.join(series)}.")
 
 
 def weights_chart(audit: Audit) -> Chart | None:

@@ -206,14 +206,26 @@ def _leaves(run: RunTerms) -> list[str]:
         subject = "its columns' values" if plan.statistics else "how the model does on its records"
         leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
     if "accuracy" in run.leaves:
+        held_out, scored = run.demand.validation_share, f"all of its {plan.unit}s"
+        if held_out:
+            scored = f"the {held_out:.0%} of its {plan.unit}s that it keeps for validation"
         leaves.append(
-            f"{'Noised' if private else 'Exact'} counts of right and wrong answers on the "
-            f"{plan.privacy.validation_share:.0%} of its {plan.unit}s that it keeps for "
-            "validation, and the accuracy and the weight that follow from them."
+            f"{'Noised' if private else 'Exact'} counts of right and wrong answers on {scored}, "
+            "and the accuracy and the weight that follow from them."
+            + (
+                f" They take {plan.privacy.score_share:.0%} of the budget."
+                if private and not held_out
+                else ""
+            )
+        )
+    if "centre" in run.leaves:
+        leaves.append(
+            f"With some of those counts, the model's mean output on its {plan.unit}s"
+            f"{', noised with them' if private else ''} (a centre)."
         )
     if "cosine" in run.leaves:
         leaves.append(
-            f"One number for how far {'private ' if private else ''}training turned the model's "
+            f"One number for how {'private ' if private else ''}training changed the model's "
             "first layer (a cosine)."
         )
     if "load" in run.leaves:

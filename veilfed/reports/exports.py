@@ -8,6 +8,7 @@ from typing import Any
 from dp.account import Balance
 from veilfed.agreement.agreement import plan_digest
 from veilfed.audit.findings import Audit, HomeAudit, SiteAudit, Spent
+from veilfed.reports.contribution import contributions_of
 from veilfed.reports.description import describe_audit
 from veilfed.text import printable
 
@@ -30,7 +31,7 @@ def to_dict(audit: Audit | HomeAudit) -> dict[str, Any]:
             "history": audit.account.history if audit.account else [],
             "runs": [to_dict(run) for run in audit.runs],
         }
-    agreement, plan = audit.agreement, audit.agreement.plan
+    agreement, plan, added = audit.agreement, audit.agreement.plan, contributions_of(audit)
     return common | {
         "warnings": describe_audit(audit).warnings,
         "notes": audit.notes,
@@ -50,7 +51,10 @@ def to_dict(audit: Audit | HomeAudit) -> dict[str, Any]:
             for attempt in audit.attempts
             if attempt.outcome == "failed"
         ],
-        "sites": {name: _site(audit, site) for name, site in audit.sites.items()},
+        "sites": {
+            name: _site(audit, site) | {"contribution": added.get(name)}
+            for name, site in audit.sites.items()
+        },
     }
 
 

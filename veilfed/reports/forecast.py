@@ -50,7 +50,7 @@ class SiteForecast:
         return self.sites[0] + (f" (+{len(self.sites) - 1})" if len(self.sites) > 1 else "")
 
     def epsilon_after(self, releases: int) -> float | None:
-        validations = math.ceil(releases / self.terms.validate_every)
+        validations = self.terms.validations_in(releases)
         return self.terms.epsilon_after(releases * self.terms.steps, validations)
 
 

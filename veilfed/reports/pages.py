@@ -17,6 +17,7 @@ from veilfed.audit.verification import audit_run
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.reports import participation, tables
+from veilfed.reports.contribution import contribution_table
 from veilfed.reports.description import UNITS, describe_audit, glossary
 from veilfed.reports.forecast import Forecast
 from veilfed.reports.membership import at_most, best_accuracy, most_found, site_guarantees
@@ -64,6 +65,7 @@ def render_report(audit: Audit) -> str:
         membership=_membership_table(audit.agreement.plan, audit.site_terms),
         rule=participation.rule_in_words(audit),
         weights=participation.weights_table(audit),
+        contributions=contribution_table(audit),
         setbacks=participation.setbacks_table(audit, 20),
         departures=participation.departures_table(audit),
         releases={n: participation.releases_table(audit, s, each) for n, s in audit.sites.items()},

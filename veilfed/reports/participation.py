@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from statistics import fmean
 
 from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.reports.contribution import CAUSES
 from veilfed.reports.tables import TextTable, evenly_spaced, for_workload
 from veilfed.text import count, rounded_up
 
@@ -26,11 +27,6 @@ _CHANCES = {
 }
 
 _ENGINES = {"opacus": "Opacus", "tuned": "veilfed's tuned path", "autograd": "plain autograd"}
-_CAUSES = {
-    "learnable": "no model predicted its labels",
-    "agreeing": "the shared model did not come to fit its labels",
-    "steady": "its first layer turned much further than the others'",
-}
 
 
 def rule_in_words(audit: Audit) -> str:
@@ -50,7 +46,10 @@ def rule_in_words(audit: Audit) -> str:
     if plan.unit == "site":
         return drawn + "A site is the unit of privacy, so all had the same chance and weight."
     rule = audit.terms.demand.weighting
-    if rule in _CHANCES and cohort < len(sizes) and not audit.terms.asynchronous:
+    if audit.terms.rotates:
+        drawn = f"The {count(len(sizes), 'site')} took turns, up to {cohort:,} a round. "
+        drawn += "A site whose signals failed a test got fewer turns. " * (rule == "feddaaw")
+    elif rule in _CHANCES and cohort < len(sizes) and not audit.terms.asynchronous:
         drawn += _CHANCES[rule]
     return drawn + _RULES[rule]
 
@@ -80,9 +79,14 @@ def weights_table(audit: Audit) -> TextTable:
         "Means over the rounds that a site joined. Weight is the share of the round's average, "
         "checked against the weights that the sites signed. "
         "A noised accuracy can fall outside 0 to 100%. "
-        "A cosine of 1 means that the first layer did not turn."
     )
-    if audit.terms.quorum.cohort == len(sizes) or audit.terms.asynchronous:
+    if any(site.standing.pulls for site in audit.sites.values()):
+        caption += (
+            "A cosine above 0 means that its updates went the way that the first layer moved."
+        )
+    elif any(site.standing.cosines for site in audit.sites.values()):
+        caption += "A cosine of 1 means that the first layer did not turn."
+    if audit.terms.quorum.cohort == len(sizes) or audit.terms.asynchronous or audit.terms.rotates:
         # With no draw, a chance of 25% would read as one round in four.
         records = [{name: r[name] for name in r if name != "Chance"} for r in records]
     else:
@@ -173,7 +177,7 @@ def _why(audit: Audit, site: SiteAudit) -> str:
     if audit.terms.demand.weighting == "feddaaw-paper":
         reason = "Weighted by its accuracy."
     elif lowered:
-        causes = Counter(_CAUSES[s.lowered_by] for s in lowered if s.lowered_by in _CAUSES)
+        causes = Counter(CAUSES[s.lowered_by].finding for s in lowered if s.lowered_by in CAUSES)
         reason = (
             f"Weight lowered in {len(lowered):,} of {count(len(site.spends), 'release')}, "
             f"first in round {lowered[0].round}"
@@ -184,7 +188,8 @@ def _why(audit: Audit, site: SiteAudit) -> str:
         if audit.terms.asynchronous:
             reason = "Lowered for age alone, if at all."
     last = site.spends[-1].round
-    if site.approval and len(site.spends) >= site.approval.terms.cap and last < plan.rounds:
+    at_cap = site.approval and len(site.spends) >= site.approval.terms.cap
+    if at_cap and last < plan.rounds and not audit.terms.rotates:
         reason += f" Retired at its cap in round {last}."
     return reason
 

@@ -10,7 +10,7 @@ from veilfed.text import rounded_up
 
 Item = TypeVar("Item")
 MAX_UNBROKEN_LABEL = 26
-_TRAINING_COLUMNS = ("Training", "Validation", "Accuracy", "Cosine", "Quality", "Weight", "Engine")
+_TRAINING_COLUMNS: tuple[str, ...] = ("Accuracy", "Cosine", "Quality", "Weight", "Engine")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def for_workload(audit: Audit, records: list[dict[str, str]]) -> list[dict[str, str]]:
-    """A study has no use for the columns that only training fills."""
+    """Without the columns that only training fills, or only a run that holds records out."""
     unused = _TRAINING_COLUMNS if audit.terms.plan.study_table else ()
+    unused += () if audit.terms.demand.validation_share else ("Training", "Validation")
     return [{name: cell for name, cell in r.items() if name not in unused} for r in records]
 
 
@@ -114,9 +115,10 @@ def sites_table(audit: Audit) -> TextTable:
     caption = "Failed counts the releases that entered no result."
     if audit.private:
         split = ": the larger of training and validation, which use different records"
+        split *= bool(audit.terms.demand.validation_share)
         caption = (
             "The guarantee is the epsilon of all the releases that the site approved. Epsilon is "
-            f"that of the releases so far{'' if audit.terms.plan.study_table else split}. {caption}"
+            f"that of the releases so far{split}. {caption}"
         )
     if "Fallback" in records[0]:
         caption += " Fallback is the guarantee if more sites collude than the plan allows for."

@@ -1,11 +1,11 @@
 """The seam between a round and what it is for. A round knows a workload by these classes alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +18,11 @@ from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.workloads.memory import Memory
 from veilfed.workloads.pacing import Unpaced
-from veilfed.workloads.weighting import BySize
+from veilfed.workloads.weighting import BySize, Signals
 
 # All that one round passes to the next, as named arrays.
 State = dict[str, np.ndarray]
 Metrics = dict[str, float]
-Signals = dict[str, Any]
 
 
 class Shape(NamedTuple):
@@ -41,10 +40,14 @@ class Turn:
     round: int
     attempt: int
     state: State
-    standing: Standing
+    cohort: Mapping[str, Standing]  # the site's own alone, if it computes ahead of its sum
     memory: Memory
     randomness: Randomness
     pace: float  # the share of its steps that a slow site takes
+
+    @property
+    def standing(self) -> Standing:
+        return self.cohort[self.site]
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class SiteRecords:
                 records = self._select(records, np.arange(records.units), coins.derive("rows"))
             self._records = prepare(records) if prepare else records
             held_out = coins.uniform(self._records.units) < terms.demand.validation_share
-            self.train, self.validation = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+            self.train = np.flatnonzero(~held_out)
+            self.scored = np.flatnonzero(held_out) if terms.demand.validation_share else self.train
 
     def select(self, units: np.ndarray) -> Records:
         return self._select(self._records, units, self._fresh)

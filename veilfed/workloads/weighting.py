@@ -1,19 +1,25 @@
 """How signed signals become weights and chances of selection. The rules are in `feddaaw`."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dp.ledger import Entry
 from feddaaw import paper, selection, weights
-from feddaaw.checks import check_counts
+from feddaaw.checks import check_counts, check_number
 from feddaaw.errors import FeddaawError
-from feddaaw.signals import Signal, accuracy_from_counts
+from feddaaw.signals import LEAST_DEVIATION, Signal, cosine
 from feddaaw.standing import Standing
 from veilfed.data.tasks import Task
+
+Signals = dict[str, Any]
+
+# The shares of a site's run at which it scores the model. Each of `IN_PAIRS` takes two releases.
+FOR_PROGRESS = (0.25, 0.5, 0.75, 1.0)
+FOR_WEIGHTS = (0.2, 0.45, 0.6, 0.75, 1.0)
+IN_PAIRS = (0.15, 0.3, 0.5)
 
 
 @dataclass(frozen=True)
@@ -32,61 +38,78 @@ class BySize:
     uses_size = True
     signals: tuple[str, ...] = ()  # what a site sends for it, beside its accuracy
 
-    def __init__(self, chance: float, rounds: int) -> None:
-        self.chance = chance
-        self.rounds = rounds
+    def __init__(self, task: Task, rounds: int) -> None:
+        self.scale = weights.Scale(task.chance, task.group_count > 1, rounds)
 
-    def scores_trained(self, own: Standing) -> bool:
+    @staticmethod
+    def scored_releases(signals: tuple[str, ...], joins: int) -> tuple[int, ...]:
+        """Which of a site's releases score all of its records, counted from 1."""
+        return _placed(FOR_PROGRESS, joins)
+
+    def scores_trained(self, own: Standing, scarce: bool) -> bool:
         """Whether the site's next accuracy is that of its trained model, where that is allowed."""
         return False
 
-    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
+    def similarity(self, start: np.ndarray, received: np.ndarray, trained: np.ndarray) -> Signals:
+        """From the first layer of three models."""
+        return {}
+
+    def quality(self, own: Standing, cohort: Sequence[Standing]) -> float:
         """The site's factor, at most 1."""
         return 1.0
 
-    def lowered_by(
-        self, own: Standing, cohort: Sequence[Standing], round_number: int
-    ) -> str | None:
+    def lowered_by(self, own: Standing, cohort: Sequence[Standing]) -> str | None:
         """One word for the ledger on why the factor is below 1, where the rule has one."""
         return None
 
+    def odds(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+        """Of being drawn, where an ordinary site has 1."""
+        return np.ones(len(sites))
+
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
-        return np.full(len(sites), 1 / len(sites))
+        """Of being drawn first, in an independent draw."""
+        odds = self.odds(sites, round_number)
+        return odds / odds.sum()
 
 
 class BySignals(BySize):
     """The default FedDAAW rule."""
 
-    signals = ("cosine",)
+    signals = ("centre", "cosine")
 
-    def scores_trained(self, own: Standing) -> bool:
-        return weights.scores_trained(own, self.chance)
+    @staticmethod
+    def scored_releases(signals: tuple[str, ...], joins: int) -> tuple[int, ...]:
+        if "centre" in signals:
+            first = _placed(IN_PAIRS, joins)
+            return tuple(sorted({*first, *(min(n + 1, joins) for n in first), joins}))
+        # Only a site that sends a cosine has a trained model to score first.
+        return _placed((0,) * ("cosine" in signals) + FOR_WEIGHTS, joins)
 
-    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
-        return self._assess(own, cohort, round_number).quality
+    def scores_trained(self, own: Standing, scarce: bool) -> bool:
+        return weights.scores_trained(own, self.scale.chance, scarce)
 
-    def lowered_by(
-        self, own: Standing, cohort: Sequence[Standing], round_number: int
-    ) -> str | None:
-        return self._assess(own, cohort, round_number).lowered_by
+    def similarity(self, start: np.ndarray, received: np.ndarray, trained: np.ndarray) -> Signals:
+        if not (moved := received - start).any():
+            return {}
+        deviation = max(1 / math.sqrt(moved.size), LEAST_DEVIATION)
+        return {"cosine": cosine(trained - received, moved), "cosine_deviation": deviation}
+
+    def quality(self, own: Standing, cohort: Sequence[Standing]) -> float:
+        return weights.assess(own, weights.Yardstick.of(cohort, self.scale)).quality
+
+    def lowered_by(self, own: Standing, cohort: Sequence[Standing]) -> str | None:
+        return weights.assess(own, weights.Yardstick.of(cohort, self.scale)).lowered_by
+
+    def odds(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+        progress = (round_number - 1) / self.scale.rounds
+        return selection.odds([site.standing for site in sites], self.scale, progress)
 
     def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
-        rounds_left = self.rounds - round_number + 1
-        return selection.probabilities(
-            [site.standing for site in sites],
-            self.chance,
-            self._progress(round_number),
-            [site.releases_left / rounds_left for site in sites],
-        )
-
-    def _assess(
-        self, own: Standing, cohort: Sequence[Standing], round_number: int
-    ) -> weights.Assessment:
-        usual = weights.Yardstick.of(cohort, self.chance)
-        return weights.assess(own, usual, self._progress(round_number))
-
-    def _progress(self, round_number: int) -> float:
-        return (round_number - 1) / self.rounds
+        rounds_left = self.scale.rounds - round_number + 1
+        # Without this the favoured sites would retire early, and leave the last rounds to others.
+        affordable = np.minimum(1, [site.releases_left / rounds_left for site in sites])
+        odds = self.odds(sites, round_number) * affordable
+        return odds / odds.sum()
 
 
 class AsInThePaper(BySize):
@@ -95,15 +118,27 @@ class AsInThePaper(BySize):
     uses_size = False
     signals = ("cosine", "load")
 
-    def scores_trained(self, own: Standing) -> bool:
+    @staticmethod
+    def scored_releases(signals: tuple[str, ...], joins: int) -> tuple[int, ...]:
+        return ()
+
+    def scores_trained(self, own: Standing, scarce: bool) -> bool:
         return True
 
-    def quality(self, own: Standing, cohort: Sequence[Standing], round_number: int) -> float:
+    def similarity(self, start: np.ndarray, received: np.ndarray, trained: np.ndarray) -> Signals:
+        return {"cosine": cosine(received, trained)}
+
+    def quality(self, own: Standing, cohort: Sequence[Standing]) -> float:
         return paper.weight(own)
 
-    def probabilities(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
+    def odds(self, sites: Sequence[Candidate], round_number: int) -> np.ndarray:
         standings, sizes = [site.standing for site in sites], [site.size for site in sites]
-        return paper.probabilities(standings, sizes, [site.resources for site in sites])
+        chances = paper.probabilities(standings, sizes, [site.resources for site in sites])
+        return chances / chances.min()
+
+
+def _placed(shares: Sequence[float], joins: int) -> tuple[int, ...]:
+    return tuple(sorted({max(1, round(share * joins)) for share in shares}))
 
 
 WEIGHTINGS: dict[str, type[BySize]] = {
@@ -113,48 +148,21 @@ WEIGHTINGS: dict[str, type[BySize]] = {
 }
 
 
-def read_signal(signals: Any) -> Signal:
+def read_signal(signals: Any, round_number: int) -> Signal:
     """Raises FeddaawError unless `signals` has the form that a site gives them."""
     if not isinstance(signals, dict):
         raise FeddaawError("signals must be a table")
+    given: dict[str, Any] = {name: signals.get(name) for name in ("cosine", "cosine_deviation")}
+    if signals.get("answers") is not None:
+        check_counts([signals["answers"]])
+        check_number("the answers' deviation", signals.get("answers_deviation"), 0)
+        right, wrong = signals["answers"]
+        given["plain"] = min(max(right / max(right + wrong, 1), 0.0), 1.0)
+    signal = Signal(**given, centre=signals.get("centre") or (), round=round_number)
     if signals.get("accuracy") is None:
-        return Signal(cosine=signals.get("cosine"))
-    if signals.get("scored") not in ("received", "trained"):
-        raise FeddaawError('an accuracy must be of the "received" or the "trained" model')
+        return signal
+    if signals.get("scored") not in ("received", "centred", "trained"):
+        raise FeddaawError('an accuracy must be "received", "centred" or "trained"')
     check_counts(signals.get("counts"))
-    return Signal(
-        signals["accuracy"],
-        signals.get("deviation", -1),
-        signals.get("doubt", -1),
-        signals["scored"] == "trained",
-        signals.get("cosine"),
-    )
-
-
-def round_results(task: Task, spends: Mapping[str, Entry]) -> dict[str, Any]:
-    total = sum(spend["weight"] for spend in spends.values()) or 1.0
-    return {
-        "weights": {site: spend["weight"] / total for site, spend in spends.items()},
-        "validation_accuracy": _validation_accuracy(task, spends.values()),
-    }
-
-
-def _validation_accuracy(task: Task, spends: Iterable[Entry]) -> float | None:
-    """Noised, and of the model that the round began with; None if no site scored that model.
-
-    The counts are added first: a small site's own accuracy is drawn towards chance by its noise.
-    """
-    scored = [
-        (signals["counts"], release["noise_multiplier"])
-        for spend in spends
-        for release in spend["releases"]
-        if release["records"] == "validation"
-        and (signals := spend["signals"]).get("accuracy") is not None
-        and signals["scored"] == "received"
-        and len(signals["counts"] or ()) == task.group_count
-    ]
-    if not scored:
-        return None
-    counts, noises = zip(*scored, strict=True)
-    accuracy, _, _ = accuracy_from_counts(np.sum(counts, axis=0), math.hypot(*noises), task.chance)
-    return min(max(accuracy, 0.0), 1.0)
+    figures = {name: signals.get(name, -1) for name in ("accuracy", "deviation", "doubt")}
+    return replace(signal, **figures, trained=signals["scored"] == "trained")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom, norm
 
-from dp import accountant
+from dp import accountant, gate
 from dp.gate import Gate
 from dp.mechanism import Mechanism
 from dp.randomness import Randomness
@@ -29,6 +29,7 @@ def audit(request, settings, sites=4, **options):
     data = site_data([200] * sites)
     found = attack(plan, only=["canaries"], seed=1, data=data, test=blobs(20), **options).canaries
     print(f"\n{request.node.name}: {found.lower_bound:.2f} against {found.claimed_epsilon:.2f}")
+    print(f"scores: {found.scores.lower_bound:.2f} against {found.scores.claimed_epsilon:.2f}")
     assert found.claimed_epsilon == pytest.approx(3, abs=0.02)
     return found
 
@@ -36,6 +37,39 @@ def audit(request, settings, sites=4, **options):
 def noise_halved(patch):
     honest = Mechanism.noise_std.fget
     patch(Mechanism, "noise_std", property(lambda self: honest(self) / 2))
+
+
+def score_noise_halved(patch):
+    honest = Mechanism.noise_std.fget
+    is_score = lambda self: (self.sampling_rate, self.sensitivity) == (1, 1)  # noqa: E731
+    patch(Mechanism, "noise_std", property(lambda self: honest(self) / (1 + is_score(self))))
+
+
+def scores_not_clipped(patch):
+    honest = gate.bounded_sum
+    patch(gate, "bounded_sum", lambda *args: 100 * honest(*args[:-1], 100))
+
+
+def score_noise_reused(patch):
+    honest = Randomness.derive
+    patch(
+        Randomness,
+        "derive",
+        lambda self, *names: honest(
+            Randomness.seeded(0) if names == ("validation",) else self, *names
+        ),
+    )
+
+
+def scores_left_out_of_the_sum(patch):
+    """As if they were of held-out records."""
+    honest = Mechanism.event
+
+    def event(self, steps):
+        is_score = (self.sampling_rate, self.sensitivity) == (1, 1)
+        return honest(self, steps) | ({"records": "validation"} if is_score else {})
+
+    patch(Mechanism, "event", event)
 
 
 def no_clipping(patch):
@@ -70,7 +104,7 @@ def epsilon_reset_each_round(patch):
     """Noise is calibrated for one round, and the ledger forgets the earlier ones."""
     honest = Terms.epsilon_after
     patch(Gate, "epsilon_with", lambda self, events: honest(self.terms, STEPS, 0))
-    patch(terms, "calibrate", lambda *args: accountant.calibrate(*args[:-1], STEPS))
+    patch(terms, "calibrate", lambda *args: accountant.calibrate(*args[:3], STEPS))
     patch(Terms, "epsilon_after", lambda self, steps, other: honest(self, min(steps, STEPS), other))
 
 
@@ -91,6 +125,7 @@ def test_the_real_code_stays_below_its_claim_and_not_far(request, settings, site
     found = audit(request, settings, sites)
     assert found.holds and found.lower_bound >= least * found.claimed_epsilon
     assert 0 < found.lower_bound_without_assumption < found.lower_bound
+    assert 0.6 < found.scores.lower_bound / found.scores.claimed_epsilon <= 1
     assert found.sampling_rate == pytest.approx(settings["training__batch_size"] / 200)
 
 
@@ -107,6 +142,20 @@ def test_the_real_code_stays_below_its_claim_and_not_far(request, settings, site
 def test_bugs_with_local_noise_are_caught(request, monkeypatch, plant):
     plant(monkeypatch.setattr)
     assert not audit(request, LOCAL).holds
+
+
+@pytest.mark.parametrize("settings", [LOCAL, SHARED], ids=["local", "shared"])
+@pytest.mark.parametrize("plant", [score_noise_halved, scores_not_clipped, score_noise_reused])
+def test_bugs_in_the_scores_alone_are_caught(request, monkeypatch, plant, settings):
+    plant(monkeypatch.setattr)
+    found = audit(request, settings | {"privacy__clip": 2.0, "privacy__score_share": 0.04})
+    assert not found.holds and found.scores.lower_bound > 1.5 * found.scores.claimed_epsilon
+
+
+def test_scores_that_are_not_added_to_the_training_are_caught(request, monkeypatch):
+    scores_left_out_of_the_sum(monkeypatch.setattr)
+    found = audit(request, LOCAL | {"privacy__clip": 2.0, "privacy__score_share": 0.3})
+    assert not found.holds and found.scores.lower_bound <= found.scores.claimed_epsilon
 
 
 @pytest.mark.parametrize("plant", [noise_halved, no_clipping])

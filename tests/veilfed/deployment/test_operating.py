@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 
+import pandas as pd
 import pytest
 
 import veilfed
@@ -15,6 +16,7 @@ from tests.support.deployment import Deployment, Interruption, interrupt_after, 
 from tests.support.network import PATIENCE, eventually
 from tests.support.patients import patients
 from veilfed import VeilfedError
+from veilfed.cli.status import _run_lines
 from veilfed.deployment.loopback import COORDINATOR
 from veilfed.federation.site.updates import HeldUpdates
 
@@ -217,3 +219,24 @@ def test_the_status_of_a_killed_party_follows_its_ledgers(tmp_path):
         3,
         3,
     )
+
+
+def test_a_site_learns_why_its_weight_was_cut_and_the_status_gives_an_interval(tmp_path, caplog):
+    parties = approved(tmp_path, dict.fromkeys("abc", 1000), rounds=8, training={"local_steps": 5})
+    table = pd.read_csv(parties.data("a"))
+    table["ill"] = table["ill"].map({"yes": "no", "no": "yes"})
+    table.to_csv(parties.data("a"), index=False)
+    running = parties.coordinate()
+    sites = [parties.join(site) for site in parties.sizes]
+    ends = [site.result(PATIENCE)["sites"] for site in sites]
+    assert running.result(PATIENCE)["lowered"] == {"a": {"quality": 0.1, "lowered_by": "upright"}}
+    assert "coded the other way round" in ends[0]["a"]["notice"] and "notice" not in ends[1]["b"]
+    assert sum("a: Its weight is cut" in record.getMessage() for record in caplog.records) == 1
+
+    hub = veilfed.status(parties.run(COORDINATOR).path)
+    interval, shown = hub["validation_interval"], "\n".join(_run_lines(hub))
+    assert interval["low"] < hub["validation_accuracy"] < interval["high"] < interval["low"] + 0.1
+    assert "Accuracy at 3 sites after round 7: " in shown and ends[0]["a"]["notice"] in shown
+    own = parties.run("a").path
+    veilfed.write_report(own)
+    assert "coded the other way round" in (own / "report.html").read_text("utf-8")

@@ -64,15 +64,13 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
         for entry in map(json.loads, reply.ledger_lines):
             assert entry.keys() - frame - {"lowered_by"} == allowed[entry["kind"]]
             if entry["kind"] == "spend":
-                assert set(entry["signals"]) <= {
-                    "scored",
-                    "counts",
-                    "accuracy",
-                    "deviation",
-                    "doubt",
-                    "cosine",
+                signals = entry["signals"]
+                assert signals.keys() <= {
+                    *("scored", "counts", "accuracy", "deviation", "doubt"),
+                    *("answers", "answers_deviation", "centre", "cosine", "cosine_deviation"),
                 }
-                assert np.any(np.array(entry["signals"]["counts"]) % 1), "counts are noised"
+                counts = signals.get("counts") or signals["answers"]
+                assert np.any(np.array(counts) % 1), "counts are noised"
                 rate = entry["releases"][0]["sampling_rate"]
                 assert 50 / rate == pytest.approx(round(len(data[site][1]), -1))
         if step != "upload":
@@ -99,14 +97,13 @@ def test_epsilon_rises_within_the_budget_and_agrees_with_opacus(tmp_path):
         assert epsilons == sorted(set(epsilons))
         assert 1.7 < epsilons[-1] <= spends[-1]["epsilon_guarantee"] <= 2.0
         assert summary["sites"][site] == {"epsilon": epsilons[-1], "delta": 1e-5}
-        second_opinion = []
-        for records in ("train", "validation"):
-            made = [r for spend in spends for r in spend["releases"] if r["records"] == records]
-            accountant = PRVAccountant()
-            steps = sum(release["steps"] for release in made)
-            accountant.history = [(made[0]["noise_multiplier"], made[0]["sampling_rate"], steps)]
-            second_opinion.append(accountant.get_epsilon(1e-5))
-        assert epsilons[-1] == pytest.approx(max(second_opinion), abs=0.02)
+        accountant = PRVAccountant()
+        accountant.history = [
+            (release["noise_multiplier"], release["sampling_rate"], release["steps"])
+            for spend in spends
+            for release in spend["releases"]
+        ]
+        assert epsilons[-1] == pytest.approx(accountant.get_epsilon(1e-5), abs=0.02)
 
 
 def test_noise_in_the_model_is_what_the_ledgers_claim(tmp_path):

@@ -75,12 +75,12 @@ def test_what_sets_a_plan_apart_is_said(options, heading, phrase):
 def test_the_words_name_just_what_the_ledger_says_has_left(tmp_path, monkeypatch, overrides):
     (tmp_path / "mine.py").write_text("from veilfed import Strategy as Mine")
     monkeypatch.chdir(tmp_path)
-    federation = Federation(tmp_path, small_plan(rounds=1, **overrides), site_data([60] * 3))
+    federation = Federation(tmp_path, small_plan(rounds=2, **overrides), site_data([60] * 3))
     federation.run()
-    (spend,) = federation.spends("s0")
+    first, spend = federation.spends("s0")
     words = describe(federation.job.terms, [federation.job.terms.site("s0")])
-    for signal in ("accuracy", "cosine"):
-        assert (signal in " ".join(words.leaves)) == (signal in spend["left"])
+    for signal in ("accuracy", "centre", "cosine"):
+        assert (signal in " ".join(words.leaves)) == (signal in first["left"] + spend["left"])
     assert "processor" not in " ".join(words.leaves)
     if "fallback_epsilon" in spend:
         assert "If 2 or more sites collude, with or without the coordinator" in words.warnings[0]

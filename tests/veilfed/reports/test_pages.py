@@ -69,11 +69,11 @@ def test_the_report_opens_with_its_verdict_and_shows_the_run(troubled, run, comm
     assert page.locator("figure").count() == 3
     spent = [rounded_up(troubled.spends(site)[-1]["epsilon"]) for site in troubled.sites]
     assert rows(page, "Epsilon after each round")[-1] == ["4", *spent]
-    assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (5)")
+    assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (4)")
     assert "The attempt failed" in rows(page, "Dropouts")[-1][2]
     _, _, found = rows(page, "The best that any")[1]
     assert 1 < float(found[:-1]) < 10 and f"finds at most {found} of" in page.inner_text("#meaning")
-    guarantee = max((row[4] for row in rows(page, "Sites")), key=float)
+    guarantee = max((row[2] for row in rows(page, "Sites")), key=float)
     assert f"epsilon {guarantee} of" in page.inner_text(".verdict")
     assert page.inner_text(".figures").startswith(f"Epsilon, if deployed\n{guarantee}")
     assert rows(page, "Everything that left")[0][2] == "veilfed's tuned path"
@@ -109,7 +109,7 @@ def test_the_report_says_why_a_site_with_wrong_labels_counts_less(tmp_path, show
     assert wrong[-1].startswith("Weight lowered") and ", mostly as " in wrong[-1]
     assert all(float(wrong[-2][:-1]) < float(other[-2][:-1]) for other in others)
     caption = show(federation.folder.path / "report.html").locator("#accuracy").inner_text()
-    assert "noise can move a single validation point" in caption
+    assert "with 95% intervals" in caption
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import math
 import time
 
+import numpy as np
+
 from dp.history import MIN_SHARE
 from dp.randomness import Randomness
-from feddaaw.selection import draw
+from feddaaw.selection import Seats, draw, rotate
 from veilfed.federation.conversation import Preparation, Question
 from veilfed.federation.coordinator.attendance import Attendance
 from veilfed.federation.coordinator.record import RunRecord
@@ -70,14 +72,20 @@ class DrawnCohorts:
         return run.protection.summing(run.job, self._sites.talk(when, journal), chances)
 
     def _draw(self, there: list[str], when: tuple[int, int]) -> dict[str, float]:
-        """The cohort, with each site's chance of being drawn first."""
+        """The cohort, with each site's share of the odds."""
         members, job, at_hand = self._run.members, self._run.job, set(there)
-        chances = job.workload.weighting.probabilities(
-            [members[s].candidate() for s in there], when[0]
-        )
+        quorum, sites = job.terms.quorum, [members[site].candidate() for site in there]
         uniforms = self._randomness.derive("cohort", *when).uniform(len(members))
-        size = min(job.terms.quorum.cohort, len(there))
-        drawn = draw(chances, size, uniforms[[site in at_hand for site in members]])
+        uniforms = uniforms[[site in at_hand for site in members]]
+        if job.terms.rotates:
+            odds = job.workload.weighting.odds(sites, when[0])
+            left = np.array([site.releases_left for site in sites])
+            seats = Seats(quorum.min_sites, quorum.least_drawn, quorum.cohort)
+            drawn = rotate(odds, left, job.plan.rounds - when[0] + 1, seats, uniforms)
+            chances = odds / odds.sum()
+        else:
+            chances = job.workload.weighting.probabilities(sites, when[0])
+            drawn = draw(chances, min(quorum.cohort, len(there)), uniforms)
         return {there[index]: float(chances[index]) for index in drawn}
 
 

@@ -30,6 +30,7 @@ from veilfed.federation.protection.base import Summing
 from veilfed.federation.steps import Message, Step
 from veilfed.text import listed
 from veilfed.workloads.base import Metrics, Outcome, Shape
+from veilfed.workloads.progress import Pooled, pooled
 
 MAX_FAILURES_IN_A_ROW = 50
 
@@ -67,6 +68,12 @@ class Coordinator:
     @property
     def withdrawn(self) -> list[str]:
         return [site for site, member in self.members.items() if member.withdrawn]
+
+    @property
+    def accuracy(self) -> Pooled | None:
+        """Of each site's latest score."""
+        answers = [member.answers for member in self.members.values() if member.answers]
+        return pooled(answers) if answers else None
 
     def run(self, link: Link, more: Callable[[Summary], Summary] = lambda summary: {}) -> Summary:
         """Run the remaining rounds, give every site the result, and return the summary.
@@ -167,6 +174,13 @@ class Coordinator:
         }
         if self.withdrawn:
             summary["withdrawn"] = self.withdrawn
+        last = {site: member.release for site, member in self.members.items()}
+        if lowered := [
+            site for site in last if last[site].get("lowered_by") and "quality" in last[site]
+        ]:
+            summary["lowered"] = {
+                s: {k: last[s][k] for k in ("quality", "lowered_by")} for s in lowered
+            }
         summary |= more(summary)
         result = {} if final is None else job.workload.result(final)
         run.log.append(

@@ -11,7 +11,7 @@ from veilfed.federation.coordinator.cohorts import DrawnCohorts
 from veilfed.federation.coordinator.record import RunRecord
 from veilfed.federation.protection.base import Summing
 from veilfed.workloads.base import Shape
-from veilfed.workloads.weighting import round_results
+from veilfed.workloads.progress import round_results
 
 
 def play_round(

@@ -1,7 +1,7 @@
 """All that a site's round works with, and its checks of what the coordinator shows it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,11 +55,14 @@ class SiteParts:
     pace: Callable[[int, int], float]
     standing: Standing = field(default_factory=Standing)
     history: SeenHistory = field(default_factory=SeenHistory)
+    last_weighed: Entry = field(default_factory=dict)
 
     def remember(self, entry: Entry) -> None:
         self.history.remember(entry)
+        if "quality" in entry:
+            self.last_weighed = entry
         if "signals" in entry:
-            self.standing = update(self.standing, read_signal(entry["signals"]))
+            self.standing = update(self.standing, read_signal(entry["signals"], entry["round"]))
 
     def check_serial(self, when: tuple[int, int]) -> None:
         if not (1 <= when[0] <= self.job.plan.rounds and 1 <= when[1] <= MAX_ATTEMPTS_A_ROUND):
@@ -83,9 +86,16 @@ class SiteParts:
         memory.settle((briefing.counted_round, briefing.counted_attempt))
         return memory
 
-    def turn(self, when: tuple[int, int], state: State, briefing: wire.Briefing) -> Turn:
+    def turn(
+        self,
+        when: tuple[int, int],
+        state: State,
+        briefing: wire.Briefing,
+        peers: Mapping[str, Standing],
+    ) -> Turn:
         memory, randomness = self.read_memory(briefing), self.randomness.derive(*when)
-        return Turn(self.name, *when, state, self.standing, memory, randomness, self.pace(*when))
+        cohort = {**peers, self.name: self.standing}
+        return Turn(self.name, *when, state, cohort, memory, randomness, self.pace(*when))
 
     @contextmanager
     def release(self, turn: Turn, share: float | None, **entered: str) -> Iterator[Spend]:

@@ -29,7 +29,7 @@ def play_round(
     weights = Weights(job.workload, attempt, summing.accept(announced.content, attempt, state))
 
     # The noised vector comes through the gate, with its spend on disk.
-    turn = site.turn(when, state, announced.content.briefing)
+    turn = site.turn(when, state, announced.content.briefing, weights.standings)
     summing.protect(updates.vector(turn, attempt, weights))
 
     # Only now does it leave.

@@ -51,7 +51,7 @@ class HeldUpdates(FreshUpdates):
         when = serial_after(site.gate.entered, round_number)
         site.check_serial(when)
         head = site.history.check(site.job, briefing.ancestry, round_number, payload)
-        turn = site.turn(when, site.read_state(briefing, payload, round_number - 1), briefing)
+        turn = site.turn(when, site.read_state(briefing, payload, round_number - 1), briefing, {})
         with site.release(turn, None, history=head.hex()) as spend, np.errstate(all="ignore"):
             update, signals = self._noise.contribution(site.work, spend, turn)
             spend.declare(**signal_fields(site.job.workload, signals))

@@ -20,6 +20,7 @@ from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
+from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import plain
 from veilfed.plan.plan import Plan
@@ -88,7 +89,7 @@ class StudyWorkload(Workload):
 
     def __init__(self, terms: RunTerms, deployed: bool) -> None:
         super().__init__(terms)
-        self.weighting = BySize(0.5, self.plan.rounds)
+        self.weighting = BySize(task_for(self.plan.task), self.plan.rounds)
         self._make = study_maker(self.plan)
         self._study = self._make()
         self._features = self._study.features(deployed)

@@ -8,10 +8,10 @@ import numpy as np
 
 from dp.gate import Spend
 from dp.mechanism import BoundedSum, Mechanism
+from dp.queries import RowVectors, row_masses
 from dp.randomness import Randomness
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
-from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models.learner import TorchLearner
 from veilfed.workloads.site_records import SiteRecords
@@ -20,30 +20,28 @@ from veilfed.workloads.training.terms import local_work
 log = logging.getLogger(__name__)
 
 Gradient = Callable[[np.ndarray], np.ndarray]
+# From a model's outputs and the targets, what each row adds. It treats each row by itself.
+ScoreQuery = Callable[[np.ndarray, np.ndarray], RowVectors]
 
 
 class PrivateRecords:
     def __init__(self, terms: RunTerms, held: SiteRecords, learner: TorchLearner) -> None:
         self._held, self._learner, self._plan = held, learner, terms.plan
-        self._task = task_for(terms.plan.task)
         # Public, as they come from the declared size.
         self._rate, self.steps = local_work(terms.plan, terms.sizes, held.declared)
         self.expected_batch = self._rate * held.declared
-        self._expected_validation = terms.demand.validation_share * held.declared
+        self._expected_scored = (terms.demand.validation_share or 1) * held.declared
 
-    def score_counts(self, spend: Spend, at: np.ndarray) -> np.ndarray:
-        def scores(records: Records) -> np.ndarray:
+    def score_sum(self, spend: Spend, at: np.ndarray, query: ScoreQuery, size: int) -> np.ndarray:
+        def vectors(records: Records) -> RowVectors:
             if not len(records):
-                return np.zeros(0)
+                return RowVectors(np.zeros((0, size)))
             with np.errstate(all="ignore"):
-                return task.score(self._learner.outputs(at, records), records.targets)
+                return query(self._learner.outputs(at, records), records.targets)
 
-        task = self._task
-        with self._held.timed("scores", scores, self._expected_validation):
-            records = self._held.select(self._held.validation)
-            return spend.score_counts(
-                scores(records), task.groups(records.targets), records.owners, task.group_count
-            )
+        with self._held.timed(("scores", size), vectors, self._expected_scored):
+            records = self._held.select(self._held.scored)
+            return spend.score_sum(vectors(records), row_masses(records.owners, len(records)), size)
 
     def noisy_gradient_sum(
         self, spend: Spend, at: np.ndarray, seed: int, weight: float = 1.0

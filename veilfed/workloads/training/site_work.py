@@ -10,7 +10,6 @@ import numpy as np
 
 from dp.gate import Spend
 from dp.randomness import Randomness
-from feddaaw.signals import accuracy_from_counts, cosine
 from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.models.layout import Layout, TensorSlot
@@ -18,10 +17,10 @@ from veilfed.workloads.base import Contribution, Signals, SiteWork, State, Turn
 from veilfed.workloads.memory import Arrays, Memory
 from veilfed.workloads.training.compressors.base import Compressor
 from veilfed.workloads.training.private_records import Gradient, PrivateRecords
+from veilfed.workloads.training.scoring import Scoring
 from veilfed.workloads.training.strategies.base import Strategy, check_size
 from veilfed.workloads.training.terms import personal_clip
 from veilfed.workloads.training.work import Work
-from veilfed.workloads.weighting import BySize
 
 
 class SiteTraining(SiteWork):
@@ -31,10 +30,10 @@ class SiteTraining(SiteWork):
         records: PrivateRecords,
         strategy: Strategy,
         compressor: Compressor,
-        weighting: BySize,
+        scoring: Scoring,
     ) -> None:
         self._terms, self._plan, self._records = terms, terms.plan, records
-        self._strategy, self._compressor, self._weighting = strategy, compressor, weighting
+        self._strategy, self._compressor, self._scoring = strategy, compressor, scoring
         self.engine = strategy.learner.engine
 
     def contribution(self, spend: Spend, turn: Turn) -> tuple[Contribution, Signals]:
@@ -113,25 +112,13 @@ class SiteTraining(SiteWork):
     ) -> Signals:
         """`trained` is given only where it is private on its own."""
         signals: Signals = {}
-        if spend.may_validate and spend.terms.validation:
-            # The choice of model follows from earlier releases, so it costs nothing.
-            model = received
-            if trained is not None and self._weighting.scores_trained(turn.standing):
-                model = trained
-            counts = self._records.score_counts(spend, model)
-            accuracy, deviation, doubt = accuracy_from_counts(
-                counts, spend.terms.validation.noise_std, self._weighting.chance
-            )
-            signals = {
-                "scored": "received" if model is received else "trained",
-                "counts": counts.round(3).tolist(),
-                "accuracy": accuracy,
-                "deviation": deviation,
-                "doubt": doubt,
-            }
+        if spend.may_validate:
+            signals = self._scoring.signals(self._records, spend, turn, received, trained)
         if trained is not None and "cosine" in self._terms.leaves:
-            first = first_layer(self._strategy.learner.layout)
-            signals["cosine"] = cosine(*(m[first.start : first.stop] for m in (received, trained)))
+            learner = self._strategy.learner
+            first = first_layer(learner.layout)
+            layers = (m[first.start : first.stop] for m in (learner.start(), received, trained))
+            signals |= self._scoring.weighting.similarity(*layers)
         return signals
 
     @contextmanager

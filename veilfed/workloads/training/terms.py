@@ -1,6 +1,7 @@
 """What training asks of each site, and which strategies are sound with the rest of a plan."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from veilfed.agreement.terms import Demand
 from veilfed.errors import VeilfedError
@@ -73,14 +74,18 @@ def training_demand(plan: Plan, sizes: Mapping[str, int]) -> Demand:
         # can turn a clipped update around, and twice the clip covers any change at all.
         return Demand(lambda size: (1.0, 1), 2 * privacy.clip, privacy.max_releases)
     weighting = aggregation.weights or (_named_class(plan).weights if known else "size")
-    signals = WEIGHTINGS[weighting].signals
-    if signals and not privacy.validation_share:
+    rule, held_out = WEIGHTINGS[weighting], privacy.validation_share
+    if rule.signals and held_out == 0:
         raise VeilfedError(
-            "FedDAAW weights sites by their validation accuracy, but privacy.validation_share "
-            'is 0. Raise it, or use strategy = "fedavg".'
+            "FedDAAW weights sites by their accuracy, and privacy.validation_share = 0 turns that "
+            'off. Remove it, which holds no record out either, or use strategy = "fedavg".'
         )
-    if plan.one_step_rounds:  # no site has a model of its own making to compare
-        signals = tuple(signal for signal in signals if signal != "cosine")
+    unsent = {
+        "accuracy": held_out == 0,
+        "centre": held_out is not None or not plan.task.has_few_classes,
+        "cosine": plan.one_step_rounds,  # no site has a model of its own making to compare
+    }
+    signals = tuple(name for name in ("accuracy", *rule.signals) if not unsent.get(name))
 
     def sums(size: int) -> tuple[float, int]:
         rate, steps = local_work(plan, sizes, size)
@@ -88,8 +93,10 @@ def training_demand(plan: Plan, sizes: Mapping[str, int]) -> Demand:
             return rate, known.private_steps(plan, steps)
         return rate, aggregation.private_steps or steps
 
-    share = privacy.validation_share
-    return Demand(sums, privacy.clip, privacy.max_releases, share, weighting, signals)
+    scores = partial(rule.scored_releases, signals)
+    return Demand(
+        sums, privacy.clip, privacy.max_releases, weighting, signals, held_out or 0, scores
+    )
 
 
 def local_work(plan: Plan, sizes: Mapping[str, int], size: int) -> tuple[float, int]:

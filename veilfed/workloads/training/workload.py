@@ -31,6 +31,7 @@ from veilfed.workloads.training.compressors.sign import SignVote
 from veilfed.workloads.training.compressors.sparse import RandomK, TopK
 from veilfed.workloads.training.private_records import PrivateRecords
 from veilfed.workloads.training.rehearsal import rehearse
+from veilfed.workloads.training.scoring import Scoring
 from veilfed.workloads.training.site_work import SiteTraining
 from veilfed.workloads.training.state import AVERAGE, BOUND, StateFormat, is_finite
 from veilfed.workloads.training.strategies.base import SERVER, Strategy
@@ -71,7 +72,8 @@ class Training(Workload):
         self.learner = cast(TorchLearner, _PerThread(learner)) if agreement.simulated else learner
         self.task, self._strategy_class = task_for(plan.task), strategy_class(plan)
         self.strategy = strategy = self._strategy_for(self.learner)
-        self.weighting = WEIGHTINGS[terms.demand.weighting](self.task.chance, plan.rounds)
+        self.weighting = WEIGHTINGS[terms.demand.weighting](self.task, plan.rounds)
+        self.scoring = Scoring(terms, self.task, self.weighting)
         self.weighs_by_size = weighs_by_size(plan, self.weighting.uses_size)
         public = Randomness.seeded(seed).derive("compressor")
         compressor = COMPRESSORS[plan.aggregation.compression]
@@ -95,7 +97,7 @@ class Training(Workload):
             self.terms, site, records, learner.example(), prepare, coins, fresh, pacer
         )
         private = PrivateRecords(self.terms, held, learner)
-        return SiteTraining(self.terms, private, strategy, self.compressor, self.weighting)
+        return SiteTraining(self.terms, private, strategy, self.compressor, self.scoring)
 
     def first_state(self) -> State:
         model = self.learner.start()

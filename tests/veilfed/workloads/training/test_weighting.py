@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 import veilfed
+from dp import accountant
 from feddaaw.errors import FeddaawError
 from tests.support.federation import Federation, blobs, entries, site_data, small_plan
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.agreement.terms import RunTerms
 from veilfed.models.layout import TensorSlot
+from veilfed.plan.defaults import with_defaults
 from veilfed.workloads.training.site_work import first_layer
+from veilfed.workloads.training.terms import training_demand
 from veilfed.workloads.weighting import read_signal
 
 SIZES = (2000,) * 4
@@ -32,48 +36,118 @@ def qualities(federation, site):
     return [spend["quality"] for spend in federation.spends(site)]
 
 
-@pytest.mark.parametrize("classes", [2, 5])
-def test_accuracy_cuts_a_site_with_random_labels_from_the_second_round(tmp_path, classes):
+def scored(federation, site):
+    return [spend["round"] for spend in federation.spends(site) if "accuracy" in spend["left"]]
+
+
+@pytest.mark.parametrize(("classes", "held_out"), [(5, None), (2, 0.1), (5, 0.1)])
+def test_accuracy_cuts_a_site_with_random_labels_from_the_second_round(tmp_path, classes, held_out):
     data = relabelled(np.random.default_rng(0).permutation, classes)
-    federation = run(tmp_path, data, classes, **LOCAL)
+    federation = run(tmp_path, data, classes, privacy__validation_share=held_out, **LOCAL)
     assert qualities(federation, "s0")[0] == 1
     assert np.mean(qualities(federation, "s0")[1:]) < 0.3
     assert all(qualities(federation, site) == [1] * 6 for site in ("s1", "s2", "s3"))
     assert federation.attempts()[-1]["weights"]["s0"] < 0.1
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"privacy__noise": "shared"},
+        {"aggregation__asynchronous": True},
+        {"privacy__enabled": False},
+    ],
+)
+def test_a_site_with_reversed_labels_is_cut_after_its_first_pair_of_scores(tmp_path, settings):
+    federation = run(tmp_path, relabelled(lambda y: 1 - y), rounds=20, **settings)
+    audit = veilfed.audit_folder(federation.folder.path)
+    assert audit.ok
+    assert {(s.quality, s.lowered_by) for s in audit.sites["s0"].spends[6:15]} == {(0.1, "upright")}
+    assert {spend.quality for spend in audit.sites["s1"].spends} <= {1, None}
+
+
+def test_reversed_labels_are_found_while_the_model_gives_everyone_one_answer(tmp_path):
+    """The outcome is rare, and the inputs tell little of it."""
+
+    def clinic(seed):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(2000, 5)).astype(np.float32)
+        return x, (x[:, 0] + 1.5 * rng.normal(size=2000) > 2.6).astype(int)
+
+    data = {f"s{at}": clinic(at) for at in range(6)}
+    data["s0"] = data["s0"][0], 1 - data["s0"][1]
+    federation = run(tmp_path, data, rounds=20, aggregation__protection="none")
+    right, wrong = federation.spends("s1")[2]["signals"]["answers"]
+    assert right / (right + wrong) == pytest.approx(1 - data["s1"][1].mean(), abs=0.02)
+    assert [qualities(federation, site)[-1] for site in data] == [0.1] + [1] * 5
+
+
+def test_the_cosine_is_of_the_update_and_the_way_that_the_first_layer_has_moved(tmp_path):
+    federation = run(tmp_path, relabelled(lambda y: (y + 1) % 5, 5), 5, **LOCAL)
+    sent = {site: [spend["signals"] for spend in federation.spends(site)] for site in ("s0", "s1")}
+    assert "cosine" not in sent["s0"][0] and sent["s0"][1]["cosine_deviation"] == 25**-0.5
+    assert all(signals["cosine"] < 0 for signals in sent["s0"][2:])
+    assert all(signals["cosine"] > 0.5 for signals in sent["s1"][1:])
+
+
 @pytest.mark.parametrize("noise", ["local", "shared"])
-def test_accuracy_cuts_a_site_with_flipped_labels_by_the_second_half(tmp_path, noise):
-    federation = run(tmp_path, relabelled(lambda y: 1 - y), rounds=6, privacy__noise=noise)
-    assert qualities(federation, "s0")[4:] == [0.1, 0.1]
-    if noise == "shared":
-        assert qualities(federation, "s0")[:4] == [1] * 4
-    assert qualities(federation, "s1") == [1] * 6
-    sent = [spend["signals"] for spend in federation.spends("s1")]
-    first = {"local": "trained", "shared": "received"}[noise]
-    assert [signals["scored"] for signals in sent] == [first] + ["received"] * 5
-    assert all(("cosine" in signals) == (noise == "local") for signals in sent)
+def test_scores_count_every_record_and_come_out_of_the_same_epsilon(tmp_path, noise):
+    federation = run(tmp_path, site_data(SIZES, classes=5), 5, rounds=20, privacy__noise=noise)
+    spends, terms = federation.spends("s0"), federation.job.terms.site("s0")
+    assert scored(federation, "s0") == [1] * (noise == "local") + [4, 9, 12, 15, 20]
+    assert {release["records"] for spend in spends for release in spend["releases"]} == {"train"}
+    assert np.sum(spends[-1]["signals"]["counts"]) == pytest.approx(2000, abs=100)
+    assert 0.97 * 3 < spends[-1]["epsilon"] < terms.guarantee <= 3
+    whole = accountant.calibrate(3, 1e-5, 1.0, len(terms.validate_at))
+    assert (whole / terms.validation.noise_multiplier) ** 2 == pytest.approx(0.04, rel=1e-3)
 
 
-def test_the_cosine_alone_cuts_a_site_whose_update_is_mostly_noise(tmp_path):
-    """With 25 records its accuracy is too noisy to count, and the same noise turns its layer."""
-    data = site_data((25, 2000, 2000, 2000))
-    federation = run(tmp_path, data, training__batch_size=500, **LOCAL)
-    spends = {site: federation.spends(site) for site in data}
-    for done in range(1, 6):
-        turns = sorted(np.sqrt(1 - spends[site][done - 1]["signals"]["cosine"]) for site in data)
-        own = spends["s0"][done]
-        expected = 3 * turns[1] / np.sqrt(1 - own["signals"]["cosine"])
-        assert own["quality"] == pytest.approx(np.clip(expected, 0.1, 1))
-    assert min(qualities(federation, "s0")) < 0.5
+def test_a_stated_validation_share_is_held_out_and_costs_training_nothing(tmp_path):
+    settings = {"privacy__validation_share": 0.2, "privacy__validate_every": 3}
+    federation = run(
+        tmp_path, relabelled(np.random.default_rng(0).permutation), **settings, **LOCAL
+    )
+    spends, terms = federation.spends("s0"), federation.job.terms.site("s0")
+    assert scored(federation, "s0") == [1, 4] and spends[-1]["quality"] < 0.3
+    assert [release["records"] for release in spends[0]["releases"]] == ["train", "validation"]
+    assert np.sum(spends[0]["signals"]["counts"]) == pytest.approx(400, abs=60)
+    assert terms.epsilon_after(terms.cap * terms.steps, 0) > 2.99
 
 
-def test_signals_released_only_every_third_round_still_count_in_between(tmp_path):
-    data = relabelled(np.random.default_rng(0).permutation)
-    federation = run(tmp_path, data, privacy__validate_every=3, **LOCAL)
-    spends = federation.spends("s0")
-    assert sum("accuracy" in spend["signals"] for spend in spends) == 2
-    assert "accuracy" not in spends[-2]["signals"] and spends[-2]["quality"] < 0.3
+def test_a_plan_scores_in_one_way():
+    with pytest.raises(veilfed.VeilfedError, match="Keep one"):
+        small_plan(privacy__score_share=0.1, privacy__validation_share=0.1)
+
+
+@pytest.mark.parametrize("dropouts", [0, 0.15])
+def test_sites_that_take_turns_spend_their_whole_budget(tmp_path, dropouts):
+    settings = {"rounds": 12, "aggregation__cohort": 6, "simulation__dropouts": dropouts}
+    summary = veilfed.simulate(
+        small_plan(**settings), tmp_path, seed=1, data=site_data([200] * 24), test=blobs(50)
+    )
+    assert summary["status"] == "finished" and veilfed.audit_folder(tmp_path).ok
+    spent = [site["epsilon"] for site in summary["sites"].values()]
+    assert 2.99 < (np.median if dropouts else min)(spent) <= max(spent) <= 3
+
+
+@pytest.mark.parametrize(
+    ("sites", "rounds", "aggregation", "cap"),
+    [
+        (100, 40, {"cohort": 10}, 4),
+        (100, 42, {"cohort": 10}, 4),  # a few cohorts of nine
+        (100, 29, {"cohort": 10}, 3),
+        (100, 15, {"cohort": 10}, 2),  # one each would leave no room for dropouts
+        (100, 40, {"cohort": 10, "min_sites": 10}, 5),  # a cohort cannot shrink after a failure
+        (100, 40, {"cohort": 10, "draw": "independent"}, 8),
+        (10, 40, {}, 41),
+    ],
+)
+def test_the_default_cap(sites, rounds, aggregation, cap):
+    settings = {f"aggregation__{key}": value for key, value in aggregation.items()}
+    sizes = {f"s{at}": 100 for at in range(sites)}
+    plan = with_defaults(small_plan(rounds=rounds, **settings), sizes)
+    assert RunTerms(plan, sizes, training_demand(plan, sizes)).cap == cap
 
 
 def test_random_labels_are_cut_in_regression(tmp_path):
@@ -92,18 +166,21 @@ def test_random_labels_are_cut_in_regression(tmp_path):
     assert last["site-1"] < 0.1 and last["site-2"] == last["site-3"] == last["site-4"]
 
 
-def test_a_site_with_random_labels_is_less_likely_to_be_drawn(tmp_path):
-    data = relabelled(np.random.default_rng(0).permutation) | {"s4": blobs(2000, 9)}
-    federation = run(tmp_path, data, privacy__max_releases=6, **LOCAL)
-    chances = federation.attempts()[-1]["chances"]
-    assert chances["s0"] < 0.3 * chances["s1"]
+@pytest.mark.parametrize("draw", ["rotation", "independent"])
+def test_a_site_with_random_labels_is_drawn_less_often(tmp_path, draw):
+    data = site_data([1000] * 8, classes=5)
+    data["s0"] = data["s0"][0], np.random.default_rng(0).permutation(data["s0"][1])
+    settings = LOCAL | {"rounds": 24, "aggregation__cohort": 4, "aggregation__draw": draw}
+    federation = run(tmp_path, data, 5, **settings)
+    faulty, *sound = (len(federation.spends(site)) for site in data)
+    assert faulty < 8 and np.median(sound) >= 12
 
 
 def test_fedavg_weighs_by_size_alone(tmp_path):
     data = relabelled(np.random.default_rng(0).permutation)
     federation = run(tmp_path, data, aggregation__strategy="fedavg", **LOCAL)
     assert set(federation.attempts()[-1]["weights"].values()) == {0.25}
-    assert {spend["signals"]["scored"] for spend in federation.spends("s0")} == {"received"}
+    assert {s["signals"].get("scored") for s in federation.spends("s0")} == {"received", None}
 
 
 def test_the_papers_form_weighs_by_accuracy_and_not_by_size(tmp_path):
@@ -119,7 +196,7 @@ def test_the_papers_form_weighs_by_accuracy_and_not_by_size(tmp_path):
 
 
 def test_the_logged_validation_accuracy_pools_the_counts_of_the_received_model(tmp_path):
-    federation = run(tmp_path, relabelled(lambda y: 1 - y), privacy__noise="shared")
+    federation = run(tmp_path, relabelled(lambda y: 1 - y), aggregation__strategy="fedavg")
     counts = sum(np.array(federation.spends(s)[-1]["signals"]["counts"]) for s in federation.sites)
     pooled = np.mean(counts[:, 0] / counts.sum(axis=1))
     assert federation.attempts()[-1]["validation_accuracy"] == pytest.approx(pooled)
@@ -136,10 +213,16 @@ def test_the_cosine_is_of_the_first_matrix_or_else_the_largest_tensor(shapes, ch
 
 
 GOOD = {"scored": "trained", "counts": [[3.5, -1]], "accuracy": 0.9, "deviation": 0.1, "doubt": 0}
+GOOD |= {
+    "answers": [30, 10],
+    "answers_deviation": 2,
+    "centre": [0.5, -0.5],
+    "cosine_deviation": 0.1,
+}
 
 
 @pytest.mark.parametrize("name", list(GOOD))
 def test_signals_from_a_ledger_must_be_whole(name):
-    assert read_signal(GOOD).trained
+    assert read_signal(GOOD, 1).trained and read_signal(GOOD, 1).plain == 0.75
     with pytest.raises(FeddaawError):
-        read_signal(GOOD | {name: "other"})
+        read_signal(GOOD | {name: "other"}, 1)
