@@ -80,8 +80,12 @@ class BySignals(BySize):
     @staticmethod
     def scored_releases(signals: tuple[str, ...], joins: int) -> tuple[int, ...]:
         if "centre" in signals:
-            first = _placed(IN_PAIRS, joins)
-            return tuple(sorted({*first, *(min(n + 1, joins) for n in first), joins}))
+            # The first release is of an untrained model, and the last shows the run's progress.
+            paired = [] if joins > 3 else [1, min(2, joins)]
+            for share in IN_PAIRS:
+                if (first := max(round(share * joins), 1 + max(paired, default=1))) + 1 < joins:
+                    paired += [first, first + 1]
+            return tuple(sorted({*paired, joins}))
         # Only a site that sends a cosine has a trained model to score first.
         return _placed((0,) * ("cosine" in signals) + FOR_WEIGHTS, joins)
 

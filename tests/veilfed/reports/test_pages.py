@@ -69,7 +69,7 @@ def test_the_report_opens_with_its_verdict_and_shows_the_run(troubled, run, comm
     assert page.locator("figure").count() == 3
     spent = [rounded_up(troubled.spends(site)[-1]["epsilon"]) for site in troubled.sites]
     assert rows(page, "Epsilon after each round")[-1] == ["4", *spent]
-    assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (4)")
+    assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (3)")
     assert "The attempt failed" in rows(page, "Dropouts")[-1][2]
     _, _, found = rows(page, "The best that any")[1]
     assert 1 < float(found[:-1]) < 10 and f"finds at most {found} of" in page.inner_text("#meaning")

@@ -13,7 +13,7 @@ from veilfed.models.layout import TensorSlot
 from veilfed.plan.defaults import with_defaults
 from veilfed.workloads.training.site_work import first_layer
 from veilfed.workloads.training.terms import training_demand
-from veilfed.workloads.weighting import read_signal
+from veilfed.workloads.weighting import BySignals, read_signal
 
 SIZES = (2000,) * 4
 LOCAL = {"rounds": 6, "aggregation__protection": "none"}
@@ -226,3 +226,9 @@ def test_signals_from_a_ledger_must_be_whole(name):
     assert read_signal(GOOD, 1).trained and read_signal(GOOD, 1).plain == 0.75
     with pytest.raises(FeddaawError):
         read_signal(GOOD | {name: "other"}, 1)
+
+
+@pytest.mark.parametrize("joins", range(3, 30))
+def test_pairs_of_scores_are_next_to_each_other_and_the_last_release_is_left_over(joins):
+    *paired, last = BySignals.scored_releases(("accuracy", "centre"), joins)
+    assert last == joins and paired and [first + 1 for first in paired[::2]] == paired[1::2]
