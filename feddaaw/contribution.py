@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feddaaw.standing import Standing
-from feddaaw.weights import Scale, Yardstick, share_of_lead
+from feddaaw.standing import Estimate, Standing
+from feddaaw.weights import Scale, Yardstick
 
 # At these shares of the usual lead over chance, a site's weight counts against it and for it in
 # full. Labels that are half wrong come out between the two, at about nothing.
 HARMS, HELPS = 0.0, 0.8
+# Only a shortfall beyond this many errors lowers a site's factor.
+BENEFIT_OF_DOUBT = 2.0
 
 
 def contributions(
@@ -20,9 +22,20 @@ def contributions(
     `weights` are summed over the run. Where accuracy tells nothing, the factor is 1.
     """
     usual = Yardstick.of(standings, scale)
-    fits = [share_of_lead(own.received, scale.chance, usual.received_lead) for own in standings]
-    factors = [1.0 if fit is None else np.interp(fit, (HARMS, HELPS), (-1, 1)) for fit in fits]
+    factors = [_factor(own.received, scale.chance, usual.received_lead) for own in standings]
     return np.multiply(weights, factors) / (sum(weights) or 1)
+
+
+def _factor(estimate: Estimate | None, chance: float, lead: float) -> float:
+    if estimate is None or not lead:
+        return 1.0
+    at_best = estimate.accuracy + BENEFIT_OF_DOUBT * estimate.error
+    return float(np.interp((at_best - chance) / lead, (HARMS, HELPS), (-1, 1)))
+
+
+def is_vouched_for(own: Standing, chance: float) -> bool:
+    """Whether the model is clearly better than chance at the site."""
+    return bool(own.received and own.received.accuracy - own.received.error > chance)
 
 
 def credit(contributions: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from feddaaw.weights import LEAST_QUALITY, Scale, Yardstick, assess, unserved
 LEAST_ODDS = LEAST_QUALITY
 MOST_ODDS = 2.0
 FAVOURED = 0.5
-# A site out of favour still joins at this share of the usual pace, so that it can clear itself.
+# A site out of favour still joins at this share of the usual pace.
 SECOND_CHANCE = 0.25
 ROUNDING = 1e-9
 
@@ -28,7 +28,8 @@ def _odds(own: Standing, usual: Yardstick, progress: float) -> float:
     # Disagreement lowers only the weight. Lowering the odds too would starve a site that is merely
     # different of the rounds in which it could show that.
     factors = assess(own, usual)
-    sound = max(LEAST_ODDS, min(factors.upright, factors.learnable))
+    # A site with fewer turns seldom reaches its next score, so one score is not enough for that.
+    sound = max(LEAST_ODDS, min(factors.upright, factors.learnable)) if own.releases > 1 else 1.0
     return sound * (1 + (MOST_ODDS - 1) * unserved(own, usual, progress))
 
 

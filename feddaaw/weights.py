@@ -104,9 +104,12 @@ def assess(own: Standing, usual: Yardstick) -> Assessment:
         fit = _ramp(received, FAILED, 1)
         # Unless classes weigh the same, low accuracy may be of a class that is yet to be learned.
         # That site's updates do not undo what the model has learned, as contradicting ones do.
-        excusable = own.pulls and not usual.scale.balanced
-        against = _ramp(own.pull, *AGAINST) if excusable else 1.0
-        agreeing = 1 - against * (1 - fit * fit)
+        if usual.scale.balanced:
+            agreeing = fit * fit
+        elif own.pulls:
+            agreeing = 1 - _ramp(own.pull, *AGAINST) * (1 - fit * fit)
+        else:  # nothing tells the two apart, so the cut is gentler
+            agreeing = _ramp(received, 0, 1)
     return Assessment(upright, learnable, agreeing)
 
 
@@ -133,18 +136,13 @@ def _proved_learnable(own: Standing, chance: float) -> bool:
     return own.trained is not None and _sure_lead(own.trained, chance) >= MARGIN * (1 - chance)
 
 
-def share_of_lead(estimate: Estimate | None, chance: float, lead: float) -> float | None:
-    """Accuracy above chance as a share of the cohort's, once shrunk towards that by its error."""
+def _margins(estimate: Estimate | None, chance: float, lead: float) -> float | None:
+    """Accuracy above chance, in units of the passing margin, once shrunk towards the cohort's."""
     if estimate is None or lead == 0:
         return None
     noise, spread = estimate.error * estimate.error, SPREAD * lead * SPREAD * lead
-    return ((estimate.accuracy - chance) / lead * spread + noise) / (spread + noise)
-
-
-def _margins(estimate: Estimate | None, chance: float, lead: float) -> float | None:
-    """The same in units of the passing margin."""
-    share = share_of_lead(estimate, chance, lead)
-    return None if share is None else share * lead / _margin(chance, lead)
+    shrunk = ((estimate.accuracy - chance) * spread + lead * noise) / (spread + noise)
+    return shrunk / _margin(chance, lead)
 
 
 def _margin(chance: float, lead: float) -> float:

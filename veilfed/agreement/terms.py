@@ -19,6 +19,8 @@ VALIDATION_RELEASES = 50
 FAILED_ATTEMPT_SHARE = 0.02
 # A rotation's cap is rounded down, and its cohorts shrink, rather than leave this share unspent.
 UNSPENT_SHARE = 0.05
+# A rotation's cohorts can shrink, or its cap has room, for this many failed attempts a round.
+ROTATION_FAILURES = 0.1
 # Standard deviations of a site's count of joins that the cap of an independent draw allows for.
 LUCK = 1.5
 # Without privacy nothing is spent, so no site ever retires.
@@ -121,8 +123,8 @@ class RunTerms:
         cap, fewer = math.ceil(self._joins), math.floor(self._joins)
         if self._joins < (1 - UNSPENT_SHARE) * cap and fewer * sites >= rounds * quorum.least_drawn:
             cap = fewer
-        failures = math.ceil(FAILED_ATTEMPT_SHARE * rounds)
-        return max(cap, math.ceil((rounds * quorum.min_sites + failures * quorum.cohort) / sites))
+        failures = math.ceil(ROTATION_FAILURES * rounds)
+        return max(cap, math.ceil((rounds * quorum.least_drawn + failures * quorum.cohort) / sites))
 
     def _drawn_cap(self) -> int:
         rounds, chance = self.plan.rounds, self.quorum.cohort / len(self.sizes)

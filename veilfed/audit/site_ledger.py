@@ -22,7 +22,7 @@ from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.audit.findings import SiteAudit, Spent
 from veilfed.audit.signed_file import SignedFile
-from veilfed.workloads.progress import answers_of
+from veilfed.workloads.progress import answers_of, pooled
 from veilfed.workloads.weighting import read_signal
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
@@ -177,6 +177,9 @@ class SiteLedger(SignedFile):
             result.standing = update(result.standing, read_signal(written["signals"], entry.round))
         if answers := answers_of(written):
             result.answers.append(answers)
+        scored, accuracy = entry.signals.scored, entry.signals.accuracy
+        if answers and accuracy is None:
+            scored, accuracy = "received", pooled([answers])["value"]
         result.spends.append(
             Spent(
                 entry.round,
@@ -186,8 +189,8 @@ class SiteLedger(SignedFile):
                 train,
                 validation,
                 entry.left,
-                entry.signals.scored,
-                entry.signals.accuracy,
+                scored,
+                accuracy,
                 entry.signals.deviation,
                 entry.signals.cosine,
                 entry.quality,

@@ -17,7 +17,7 @@ from veilfed.deployment.connection import check_seconds, settings_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, spoken
-from veilfed.deployment.status import Status, reporting, spending, weighing
+from veilfed.deployment.status import CutNotices, Status, reporting, spending, weighing
 from veilfed.errors import VeilfedError
 from veilfed.federation.coordinator.attendance import Patience
 from veilfed.federation.coordinator.coordinator import Coordinator
@@ -70,6 +70,7 @@ def run_coordinator(
     settings = settings_for(agreement, protection_for(job).payload_limit())
     folder.open_for(agreement)
     latest: Status = {}
+    notices = CutNotices()
 
     def attempted(entry: Entry) -> None:
         fields = {key: entry[key] for key in LOGGED_FIELDS if entry.get(key) is not None}
@@ -78,6 +79,8 @@ def run_coordinator(
         log.info("round done" if entry["outcome"] == "done" else "attempt failed", extra=fields)
         if "test" in fields:
             latest["test"] = fields["test"]
+        for site in entry.get("weights", ()):
+            notices.follow(site, coordinator.members[site].release)
         on_attempt(entry)
 
     with running_in(folder), events_to(EventFile(folder)):

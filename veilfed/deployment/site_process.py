@@ -27,7 +27,15 @@ from veilfed.deployment.connection import check_seconds, dialer_for
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.logs import EventFile, events_to
 from veilfed.deployment.rosters import agree, read_roster
-from veilfed.deployment.status import ENDED_EARLY, Status, Withdrawn, reporting, spending, weighing
+from veilfed.deployment.status import (
+    ENDED_EARLY,
+    CutNotices,
+    Status,
+    Withdrawn,
+    reporting,
+    spending,
+    weighing,
+)
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import job_for
 from veilfed.federation.protection import protection_for
@@ -205,7 +213,7 @@ class _SiteProcess:
         # After a crash the last spend may not be noted yet. It is no new release, though.
         self._noted_releases, self._releases_at_start = -1, site.gate.releases
         self._account_size = 0
-        self._told: str | None = None  # why its weight is cut
+        self._notices = CutNotices()
 
     def serve(self, dialer: Dialer, wait: float) -> Status:
         settings = replace(dialer.settings, payload_limit=protection_for(self._job).payload_limit())
@@ -254,7 +262,7 @@ class _SiteProcess:
             # crash, and others can see that a computation failed. So this follows every request.
             if self._site.gate.releases not in (0, self._noted_releases):
                 self._note_release()
-        self._tell_of_cut()
+        self._notices.follow(self._site.name, self._site.parts.last_weighed)
         self._stop_if_withdrawn()
         assert reply is not None
         return reply
@@ -271,16 +279,6 @@ class _SiteProcess:
         self._noted_releases, spend = gate.releases, gate.last_spend
         if gate.releases > self._releases_at_start:
             log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})
-
-    def _tell_of_cut(self) -> None:
-        weighed = self._site.parts.last_weighed
-        cut = weighing(weighed)
-        if cut and cut["lowered_by"] != self._told:
-            log.warning("%s: %s", self._site.name, cut["notice"], extra={"round": weighed["round"]})
-            self._told = cut["lowered_by"]
-        elif self._told and weighed["quality"] >= 1:
-            log.info("full weight again", extra={"round": weighed["round"]})
-            self._told = None
 
     def _stop_if_withdrawn(self) -> None:
         if self._withdrawn():

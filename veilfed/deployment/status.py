@@ -110,6 +110,29 @@ def weighing(last_weighed: Entry) -> Status:
     return {key: last_weighed[key] for key in ("quality", "lowered_by")} | {"notice": notice}
 
 
+class CutNotices:
+    """Tells the operator once when a site's weight is cut, and when it is whole again."""
+
+    def __init__(self) -> None:
+        self._causes: dict[str, str] = {}
+
+    def follow(self, site: str, last_weighed: Entry) -> None:
+        cut, where = weighing(last_weighed), {"site": site, "round": last_weighed.get("round")}
+        if cut and cut["lowered_by"] != self._causes.get(site):
+            self._causes[site] = cut["lowered_by"]
+            log.info(
+                "weight cut", extra=where | {key: cut[key] for key in ("quality", "lowered_by")}
+            )
+            logging.getLogger("veilfed.weights").warning(
+                "%s: %s The run goes on; a file can be corrected only for the next.",
+                site,
+                cut["notice"],
+            )
+        elif site in self._causes and last_weighed.get("quality") == 1:
+            del self._causes[site]
+            log.info("full weight again", extra=where)
+
+
 def status(folder: Place | None = None) -> Status:
     """The state of a run folder, or of a home folder with its budget and its runs."""
     path = Home.at(folder).path

@@ -96,15 +96,17 @@ class Member:
             if typed.cpu is not None or typed.memory is not None:
                 load = Resources(entry.get("cpu", -1), entry.get("memory", -1), 0)
                 self._load = load.cpu, load.memory
+        signal = None
         if isinstance(typed, SpendEntry):
             if private and None in (typed.epsilon, typed.epsilon_guarantee):
                 return False
-            if "signals" in entry:
-                self.standing = update(self.standing, read_signal(entry["signals"], typed.round))
-                self.answers = answers_of(entry) or self.answers
+            signal = read_signal(entry["signals"], typed.round) if "signals" in entry else None
         if isinstance(typed, UploadEntry) and not self._job.terms.asynchronous:
             return False
         self._history.follow(entry)
+        if signal:
+            self.standing = update(self.standing, signal)
+            self.answers = answers_of(entry) or self.answers
         if isinstance(typed, SpendEntry | UploadEntry):
             self.release = self.spend | entry
         return True

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from veilfed.audit.findings import Audit
+from veilfed.reports.contribution import cuts_in
 from veilfed.reports.tables import evenly_spaced
 from veilfed.text import rounded_up
 from veilfed.workloads.progress import pooled
@@ -61,7 +62,8 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     metric = "mse" if regression else "accuracy"
     tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
     # Sites score at about the same shares of the run, so their first scores go together, and so on.
-    in_turn = zip_longest(*(site.answers for site in audit.sites.values()))
+    cut = {} if audit.own_site else cuts_in(audit)
+    in_turn = zip_longest(*(site.answers for name, site in audit.sites.items() if name not in cut))
     scores = [pooled([each for each in turn if each]) for turn in in_turn]
     if not tested and not scores:
         return None
@@ -83,7 +85,7 @@ def accuracy_chart(audit: Audit) -> Chart | None:
         series.append(
             f"from the sites' {'noised' if audit.private else 'exact'} counts on "
             f"{'their validation records' if held_out else 'the records that they train on'}, "
-            "with 95% intervals"
+            "with 95% intervals" + ", and without the sites whose weight ended cut" * bool(cut)
         )
     if error_scale:
         axes.set_ylim(bottom=0)

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from feddaaw.contribution import contributions, credit
+from feddaaw.contribution import contributions, credit, is_vouched_for
 from veilfed.audit.findings import Audit, SiteAudit
 from veilfed.data.tasks import task_for
 from veilfed.reports.tables import TextTable
-from veilfed.workloads.progress import pooled
+from veilfed.workloads.progress import is_cut, pooled
 from veilfed.workloads.weighting import BySize
 
-# Noise alone lowers a sound site's weight a little now and then. Nobody is alarmed over that.
-TOLD_BELOW = 0.7
+# A site's effect is remarked on from below this share of its weight.
+REMARKED = 0.7
 
 
 class Cause(NamedTuple):
@@ -50,9 +50,20 @@ class Added(TypedDict):
 def cut_in_words(release: Mapping[str, Any]) -> str | None:
     """From a ledger's line with a weight, if that was clearly cut."""
     cause, quality = CAUSES.get(release.get("lowered_by") or ""), release.get("quality")
-    if cause is None or quality is None or quality >= TOLD_BELOW:
+    if cause is None or not is_cut(quality):
         return None
-    return f"Its weight is cut to {quality:.0%}, as {cause.finding}. {cause.check}".strip()
+    finding = f"Its weight is cut to {quality:.0%} of the usual, as {cause.finding}."
+    return f"{finding} {cause.check}".strip()
+
+
+def cuts_in(audit: Audit) -> dict[str, str]:
+    """By site, the notice of a cut that stood at its last release."""
+    found = {}
+    for name, site in audit.sites.items():
+        last = next((spend for spend in reversed(site.spends) if spend.quality is not None), None)
+        if last and (cut := cut_in_words({"quality": last.quality, "lowered_by": last.lowered_by})):
+            found[name] = cut
+    return found
 
 
 def contributions_of(audit: Audit) -> dict[str, Added]:
@@ -74,49 +85,53 @@ def contributions_of(audit: Audit) -> dict[str, Added]:
 
 
 def contribution_table(audit: Audit) -> TextTable:
-    found, sizes, records = contributions_of(audit), audit.terms.sizes, []
+    found, cuts, records = contributions_of(audit), cuts_in(audit), []
+    chance = task_for(audit.agreement.plan.task).chance
     for name, site in audit.sites.items():
-        record = {"Site": name, "Declared size": f"{sizes[name]:,}", "Accuracy": _accuracy(site)}
+        score = site.standing.received
+        record = {
+            "Site": name,
+            "Right answers": _right_answers(site),
+            "Score": f"{score.accuracy:.0%} ± {2 * score.error:.0%}" if score else "-",
+        }
         if own := found.get(name):
             record |= {
-                "Weight": f"{own['weight']:.1%}",
+                "Share of sums": f"{own['weight']:.1%}",
                 "Effect": f"{own['effect']:+.1%}",
                 "Credit": f"{own['credit']:.1%}",
             }
-        records.append(record | {"Statement": _statement(site, own)})
-    caption = "Accuracy is that of the last model that the site scored, with its 95% interval. "
+        records.append(record | {"Statement": cuts.get(name) or _statement(site, own, chance)})
+    caption = (
+        "Right answers are those of the last model that the site scored, with a 95% interval. The "
+        "score is what the site is judged by, give or take two errors: smoothed, and with two or "
+        "three classes, balanced between them. "
+    )
     if found:
         caption += (
-            "Weight is the site's share of all sums. Effect is that times a factor from 1, where "
-            "the model fits the site about as well as the others, to -1, where it does no better "
-            "than chance. Credit shares out the positive effects. These are estimates from what "
-            "the sites released. They undervalue sound records that are unlike the others, and a "
-            "site that lies can raise its own."
+            "Effect is the site's share of all sums, times a factor from 1, where its score may be "
+            "about as good as the others', to -1, where it is clearly no better than chance. "
+            "Credit shares out the positive effects, so among sound sites it follows their sizes. "
+            "It undervalues sound records that are unlike the others, and a site that lies can "
+            "raise its own."
         )
     else:
-        caption += (
-            "Shares of credit need the coordinator's folder, with sound ledgers of all sites."
-        )
+        caption += "Shares of credit need the coordinator's folder, with all ledgers sound."
     return TextTable.from_records("What each site contributed", records, caption, 1)
 
 
-def _accuracy(site: SiteAudit) -> str:
+def _right_answers(site: SiteAudit) -> str:
     if not site.answers:
         return "-"
     return "{value:.0%} ({low:.0%} to {high:.0%})".format_map(pooled(site.answers[-1:]))
 
 
-def _statement(site: SiteAudit, own: Added | None) -> str:
-    weighed = [spend for spend in site.spends if spend.quality is not None]
-    if not weighed or (own and not own["weight"]):
+def _statement(site: SiteAudit, own: Added | None, chance: float) -> str:
+    if all(spend.quality is None for spend in site.spends) or (own and not own["weight"]):
         return "No update of its own is on record in a sum."
-    last = weighed[-1]
-    if cut := cut_in_words({"quality": last.quality, "lowered_by": last.lowered_by}):
-        return cut
-    if own is None:
-        return "It ended with no clear cut in its weight."
-    if own["effect"] <= 0:
-        return f"The model fits its records poorly. {CAUSES['agreeing'].check}"
-    if own["effect"] < TOLD_BELOW * own["weight"]:
+    if own and own["effect"] <= 0:
+        return "The model fits its records poorly. Check its labels, and each column's units."
+    if own and own["effect"] < REMARKED * own["weight"]:
         return "The model fits its records less well than the others'. Some labels may be wrong."
-    return "It counts for its weight: nothing that it released is clearly out of line."
+    if not is_vouched_for(site.standing, chance):
+        return "It counts for its weight, though what it released is too little to judge it by."
+    return "It counts for its weight, and the model does better than chance on its records."

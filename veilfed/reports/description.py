@@ -12,6 +12,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.audit.findings import Audit
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import Quorum
+from veilfed.reports.contribution import cuts_in
 from veilfed.reports.membership import at_most, most_found, site_guarantees
 from veilfed.text import count, listed, rounded_up
 
@@ -20,7 +21,7 @@ UNITS = {
     "person": "all the records of one person",
     "site": "all the records of one site",
 }
-MOST_COLUMNS = 200
+MOST_COLUMNS, MOST_CUTS = 200, 3
 _SIGNALS_SEEN = " with its signals and weight. The other sites see a summary of those signals."
 NO_PRIVACY = (
     "This run has no differential privacy. No noise is added and there is no epsilon: "
@@ -69,7 +70,10 @@ def describe_audit(audit: Audit) -> Description:
     described = describe(audit.terms, list(audit.site_terms))
     early = f"The run did not reach its last round. The reason given is {audit.ending!r}."
     more = [early] * audit.ended_early + [_simulated(audit.terms.plan)] * audit.agreement.simulated
-    return replace(described, warnings=described.warnings + more)
+    cuts = [f"{site}: {notice}" for site, notice in cuts_in(audit).items()]
+    if len(cuts) > MOST_CUTS:
+        cuts = [f"The weights of {len(cuts):,} sites ended cut. The report says why."]
+    return replace(described, warnings=described.warnings + more + cuts)
 
 
 def _simulated(plan: Plan) -> str:
@@ -208,12 +212,12 @@ def _leaves(run: RunTerms) -> list[str]:
     if "accuracy" in run.leaves:
         held_out, scored = run.demand.validation_share, f"all of its {plan.unit}s"
         if held_out:
-            scored = f"the {held_out:.0%} of its {plan.unit}s that it keeps for validation"
+            scored = f"the {100 * held_out:.3g}% of its {plan.unit}s that it keeps for validation"
         leaves.append(
             f"{'Noised' if private else 'Exact'} counts of right and wrong answers on {scored}, "
             "and the accuracy and the weight that follow from them."
             + (
-                f" They take {plan.privacy.score_share:.0%} of the budget."
+                f" They take {100 * (plan.privacy.score_share or 0):.3g}% of the budget."
                 if private and not held_out
                 else ""
             )

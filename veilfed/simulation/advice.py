@@ -24,6 +24,12 @@ def idle_keys(plan: Plan) -> list[str]:
             found.append(f'aggregation.{key} has no effect without compression = "{users[0]}".')
     if "max_age" in aggregation.model_fields_set and not aggregation.asynchronous:
         found.append("aggregation.max_age has no effect without asynchronous = true.")
+    if "draw" in aggregation.model_fields_set and (
+        aggregation.asynchronous or not aggregation.cohort
+    ):
+        found.append("aggregation.draw has no effect without a cohort, or in asynchronous rounds.")
+    if plan.privacy.score_share and not plan.clips_units:
+        found.append('privacy.score_share has no effect without privacy, or with unit = "site".')
     return found
 
 
@@ -76,7 +82,7 @@ def _only_guesses(plan: Plan, test: Mapping[str, float]) -> bool:
 
 
 def _remedy(plan: Plan) -> str:
-    remedies = ["Check the learning rate and the number of rounds."]
+    remedies = ["Check the learning rate, the number of rounds and each site's labels."]
     if plan.task.kind != "regression" and plan.task.class_weights is None:
         remedies.append("A rare class needs task.class_weights.")
     if plan.privacy.enabled:

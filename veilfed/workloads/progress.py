@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from dp.ledger import Entry
+from feddaaw.checks import LARGEST
 from feddaaw.signals import accuracy_from_counts
 from veilfed.data.tasks import Task
 from veilfed.workloads.studies.intervals import CONFIDENCE
 
-_CANDIDATES = np.linspace(0, 1, 1001)
+# Noise alone lowers a sound site's weight a little now and then. Nobody is alarmed over that.
+CUT_BELOW = 0.7
 
 
 class Answers(NamedTuple):
@@ -34,6 +36,10 @@ class Pooled(TypedDict):
     last_round: int
 
 
+def is_cut(quality: float | None) -> bool:
+    return quality is not None and quality < CUT_BELOW
+
+
 def answers_of(spend: Entry) -> Answers | None:
     if (table := _table(spend)) is None:
         return None
@@ -48,15 +54,20 @@ def pooled(answers: Sequence[Answers]) -> Pooled:
     It holds each accuracy that a score test does not refute, as Wilson's and Fieller's do.
     """
     rounds, rights, wrongs, deviations = zip(*answers, strict=True)
-    right, seen, p = sum(rights), sum(rights) + sum(wrongs), _CANDIDATES
-    variance = math.hypot(*deviations) ** 2 * (p**2 + (1 - p) ** 2) + max(seen, 0) * p * (1 - p)
-    limit = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
-    value = min(max(right / max(seen, 1), 0.0), 1.0)
-    fits = np.append(p[(right - p * seen) ** 2 <= limit**2 * variance], value)
+    right, seen = sum(rights), sum(rights) + sum(wrongs)
+    square = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2
+    noise, sampling = square * math.hypot(*deviations) ** 2, square * max(seen, 0)
+    # (right - p seen)^2 <= noise (p^2 + (1 - p)^2) + sampling p (1 - p), as a p^2 - 2 b p + c <= 0.
+    a, b, c = seen**2 - 2 * noise + sampling, right * seen - noise + sampling / 2, right**2 - noise
+    value, low, high = min(max(right / max(seen, 1), 0.0), 1.0), 0.0, 1.0
+    if seen > 0 and a > 0 and b * b >= a * c:  # or else the count itself is lost in the noise
+        ends = [(b + sign * math.sqrt(b * b - a * c)) / a for sign in (-1, 1)]
+        if ends[0] < 1 and ends[1] > 0:
+            low, high = max(min(ends[0], value), 0.0), min(max(ends[1], value), 1.0)
     return {
         "value": value,
-        "low": float(fits.min()),
-        "high": float(fits.max()),
+        "low": low,
+        "high": high,
         "sites": len(answers),
         "first_round": min(rounds) - 1,
         "last_round": max(rounds) - 1,
@@ -89,8 +100,11 @@ def _validation_accuracy(task: Task, spends: Iterable[Entry]) -> float | None:
 def _table(spend: Entry) -> tuple[Sequence[Sequence[float]], float] | None:
     """The received model's right and wrong answers by group, and the noise on each."""
     signals = spend.get("signals", {})
+    if not spend["releases"]:
+        return None
+    noise = min(spend["releases"][-1]["noise_multiplier"], LARGEST)
     if signals.get("answers"):
-        return [signals["answers"]], signals["answers_deviation"] or 0.0
-    if signals.get("scored") == "received" and signals.get("counts") and spend["releases"]:
-        return signals["counts"], spend["releases"][-1]["noise_multiplier"]
+        return [signals["answers"]], max(signals["answers_deviation"] or 0.0, noise)
+    if signals.get("scored") == "received" and signals.get("counts"):
+        return signals["counts"], noise
     return None

@@ -157,7 +157,11 @@ def read_signal(signals: Any, round_number: int) -> Signal:
     if not isinstance(signals, dict):
         raise FeddaawError("signals must be a table")
     given: dict[str, Any] = {name: signals.get(name) for name in ("cosine", "cosine_deviation")}
+    if signals.get("counts") is not None:
+        check_counts(signals["counts"])
     if signals.get("answers") is not None:
+        if signals.get("counts") is not None:
+            raise FeddaawError("one score gives either counts or answers")
         check_counts([signals["answers"]])
         check_number("the answers' deviation", signals.get("answers_deviation"), 0)
         right, wrong = signals["answers"]

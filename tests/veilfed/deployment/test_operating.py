@@ -231,12 +231,13 @@ def test_a_site_learns_why_its_weight_was_cut_and_the_status_gives_an_interval(t
     ends = [site.result(PATIENCE)["sites"] for site in sites]
     assert running.result(PATIENCE)["lowered"] == {"a": {"quality": 0.1, "lowered_by": "upright"}}
     assert "coded the other way round" in ends[0]["a"]["notice"] and "notice" not in ends[1]["b"]
-    assert sum("a: Its weight is cut" in record.getMessage() for record in caplog.records) == 1
+    # Once by the site, and once by the coordinator.
+    assert sum("a: Its weight is cut" in record.getMessage() for record in caplog.records) == 2
 
     hub = veilfed.status(parties.run(COORDINATOR).path)
     interval, shown = hub["validation_interval"], "\n".join(_run_lines(hub))
     assert interval["low"] < hub["validation_accuracy"] < interval["high"] < interval["low"] + 0.1
-    assert "Accuracy at 3 sites after round 7: " in shown and ends[0]["a"]["notice"] in shown
+    assert "Accuracy at 2 sites after round 7: " in shown and ends[0]["a"]["notice"] in shown
     own = parties.run("a").path
     veilfed.write_report(own)
     assert "coded the other way round" in (own / "report.html").read_text("utf-8")

@@ -13,7 +13,7 @@ from veilfed.reports.exports import to_dict
 @pytest.fixture(scope="module", params=["feddaaw", "fedavg"])
 def run(request, tmp_path_factory):
     data, folder = site_data((3000, 1500, 500, 1000, 1000, 1500)), tmp_path_factory.mktemp("run")
-    for site, share in (("s3", 1.0), ("s4", 0.25), ("s5", 0.5)):
+    for site, share in (("s3", 1.0), ("s4", 0.3), ("s5", 0.5)):
         x, y = data[site]
         data[site] = x, np.where(np.random.default_rng(0).random(len(y)) < share, 1 - y, y)
     plan = small_plan(rounds=20, aggregation__strategy=request.param)
@@ -40,5 +40,15 @@ def test_each_site_gets_a_statement_and_a_cut_one_is_told_what_to_check(run, cap
     if strategy == "fedavg":
         assert "fits its records poorly" in said["s3"] and "weight is cut" not in printed
     else:
-        assert "cut to 10%" in said["s3"] and "coded the other way round" in said["s3"]
+        assert "cut to 10% of the usual" in said["s3"] and "coded the other way round" in said["s3"]
         assert f"s3: {said['s3']}" in printed and "s0:" not in printed
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_small_sound_sites_lose_no_credit_to_noise(tmp_path, seed):
+    plan = small_plan(rounds=10, aggregation__strategy="fedavg", aggregation__protection="none")
+    data = site_data([600, 600, 600, 40, 40, 40, 40])
+    veilfed.simulate(plan, tmp_path, seed=seed, data=data, test=blobs(50))
+    audit = veilfed.audit_folder(tmp_path)
+    assert all(own["effect"] > 0.7 * own["weight"] for own in contributions_of(audit).values())
+    assert any("too little to judge" in row[-1] for row in contribution_table(audit).rows[3:])

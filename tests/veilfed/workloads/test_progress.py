@@ -10,7 +10,8 @@ from veilfed.workloads.progress import Answers, pooled
 
 
 @pytest.mark.parametrize(
-    ("size", "accuracy", "noise"), [(185, 0.8, 9.5), (20, 0.6, 15), (5000, 0.99, 14), (100, 0.5, 0)]
+    ("size", "accuracy", "noise"),
+    [(185, 0.8, 9.5), (20, 0.6, 15), (5000, 0.99, 14), (100, 0.5, 0), (750_000, 0.8, 14)],
 )
 def test_the_interval_covers_sampling_and_noise_together(size, accuracy, noise):
     rng, covered = np.random.default_rng(0), []
@@ -20,13 +21,19 @@ def test_the_interval_covers_sampling_and_noise_together(size, accuracy, noise):
         found = pooled([Answers(3, *pair, noise) for pair in counts])
         assert 0 <= found["low"] <= found["value"] <= found["high"] <= 1
         covered.append(found["low"] <= accuracy <= found["high"])
-    assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
+    assert 0.93 < np.mean(covered) < (0.97 if size > 20 else 0.99)
+
+
+def test_counts_that_no_accuracy_explains_give_the_whole_range():
+    for right, wrong in ((-80, 130), (-5, -5), (0, 0)):
+        found = pooled([Answers(3, right, wrong, 20)])
+        assert (found["low"], found["high"]) == (0, 1)
 
 
 def test_without_noise_the_interval_is_wilsons():
     found = pooled([Answers(4, 30, 5, 0), Answers(7, 10, 5, 0)])
     expected = binomtest(40, 50).proportion_ci(method="wilson")
-    assert (found["low"], found["high"]) == pytest.approx(tuple(expected), abs=1e-3)
+    assert (found["low"], found["high"]) == pytest.approx(tuple(expected), abs=1e-9)
     assert (found["value"], found["sites"], found["first_round"], found["last_round"]) == (
         0.8,
         2,

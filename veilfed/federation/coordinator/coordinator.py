@@ -30,7 +30,7 @@ from veilfed.federation.protection.base import Summing
 from veilfed.federation.steps import Message, Step
 from veilfed.text import listed
 from veilfed.workloads.base import Metrics, Outcome, Shape
-from veilfed.workloads.progress import Pooled, pooled
+from veilfed.workloads.progress import Pooled, is_cut, pooled
 
 MAX_FAILURES_IN_A_ROW = 50
 
@@ -71,8 +71,11 @@ class Coordinator:
 
     @property
     def accuracy(self) -> Pooled | None:
-        """Of each site's latest score."""
-        answers = [member.answers for member in self.members.values() if member.answers]
+        """Of each site's latest score, but for sites whose data or ledger is in doubt."""
+        sound = (
+            m for m in self.members.values() if not (m.fault or is_cut(m.release.get("quality")))
+        )
+        answers = [member.answers for member in sound if member.answers]
         return pooled(answers) if answers else None
 
     def run(self, link: Link, more: Callable[[Summary], Summary] = lambda summary: {}) -> Summary:

@@ -22,6 +22,8 @@ from veilfed.workloads.weighting import BySize
 
 # An output counts up to this far from the last centre.
 REACH = 2.5
+# One site's centre counts up to this far from the median, and never beyond the second figure.
+ASTRAY, MOST_CENTRE = 1.0, 1000.0
 # A centre describes the model for this share of the run.
 FRESH_SHARE = 0.1
 # A site is suspect while the model's own answers there are less than this above chance.
@@ -118,7 +120,9 @@ class Scoring:
         if not sites:
             return np.zeros(self._task.outputs)
         sizes = [self._terms.sizes[site] for site in sites]
-        centre = np.average([peer.centre for peer in sites.values()], axis=0, weights=sizes)
+        centres = np.clip([peer.centre for peer in sites.values()], -MOST_CENTRE, MOST_CENTRE)
+        usual = np.median(centres, axis=0)
+        centre = np.average(centres.clip(usual - ASTRAY, usual + ASTRAY), axis=0, weights=sizes)
         return centre - centre.mean()
 
 

@@ -11,6 +11,7 @@ from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.models.layout import TensorSlot
 from veilfed.plan.defaults import with_defaults
+from veilfed.workloads.training.scoring import Scoring
 from veilfed.workloads.training.site_work import first_layer
 from veilfed.workloads.training.terms import training_demand
 from veilfed.workloads.weighting import BySignals, read_signal
@@ -140,6 +141,7 @@ def test_sites_that_take_turns_spend_their_whole_budget(tmp_path, dropouts):
         (100, 15, {"cohort": 10}, 2),  # one each would leave no room for dropouts
         (100, 40, {"cohort": 10, "min_sites": 10}, 5),  # a cohort cannot shrink after a failure
         (100, 40, {"cohort": 10, "draw": "independent"}, 8),
+        (10, 20, {"cohort": 5}, 11),
         (10, 40, {}, 41),
     ],
 )
@@ -212,20 +214,44 @@ def test_the_cosine_is_of_the_first_matrix_or_else_the_largest_tensor(shapes, ch
     assert first_layer(layout) is layout[chosen]
 
 
-GOOD = {"scored": "trained", "counts": [[3.5, -1]], "accuracy": 0.9, "deviation": 0.1, "doubt": 0}
-GOOD |= {
+COUNTED = {
+    "scored": "trained",
+    "counts": [[3.5, -1]],
+    "accuracy": 0.9,
+    "deviation": 0.1,
+    "doubt": 0,
+}
+CENTRED = {
     "answers": [30, 10],
     "answers_deviation": 2,
     "centre": [0.5, -0.5],
-    "cosine_deviation": 0.1,
+    "cosine_deviation": 1,
 }
 
 
-@pytest.mark.parametrize("name", list(GOOD))
-def test_signals_from_a_ledger_must_be_whole(name):
-    assert read_signal(GOOD, 1).trained and read_signal(GOOD, 1).plain == 0.75
-    with pytest.raises(FeddaawError):
-        read_signal(GOOD | {name: "other"}, 1)
+def test_signals_from_a_ledger_must_be_whole():
+    assert read_signal(COUNTED, 1).trained and read_signal(CENTRED, 1).plain == 0.75
+    broken = [good | {name: "other"} for good in (COUNTED, CENTRED) for name in good]
+    for signals in (*broken, COUNTED | CENTRED, {"scored": "received", "counts": [[1e308] * 2]}):
+        with pytest.raises(FeddaawError):
+            read_signal(signals, 1)
+
+
+@pytest.mark.parametrize("size", [1e3, 1e12])
+def test_one_sites_wild_centre_neither_stops_the_others_nor_hides_a_fault(
+    tmp_path, monkeypatch, size
+):
+    honest = Scoring.signals
+
+    def signals(self, records, spend, turn, *models):
+        found = honest(self, records, spend, turn, *models)
+        return (
+            found | {"centre": [size, -size]} if turn.site == "s3" and "centre" in found else found
+        )
+
+    monkeypatch.setattr(Scoring, "signals", signals)
+    federation = run(tmp_path, relabelled(lambda y: 1 - y), rounds=12)
+    assert [qualities(federation, site)[-1] for site in ("s0", "s1", "s2")] == [0.1, 1, 1]
 
 
 @pytest.mark.parametrize("joins", range(3, 30))
