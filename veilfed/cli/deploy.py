@@ -16,6 +16,7 @@ from veilfed.cli.service import (
 )
 from veilfed.cli.terminal import console, show_summary, text
 from veilfed.errors import VeilfedError
+from veilfed.text import printable
 
 
 def roster(
@@ -146,6 +147,7 @@ def site(
 ) -> None:
     """Take part in an approved run. Started again, it resumes."""
     with as_service():
+        from veilfed.data.inspection import WARNING
         from veilfed.deployment.site_process import check_site, run_site
 
         if check:
@@ -157,6 +159,9 @@ def site(
                 proxy=proxy,
                 home=home,
                 on_pass=lambda line: console.print(text("ok ", "green"), text(line)),
+                on_column=lambda line: console.print(
+                    text(f"   {printable(line)}", "yellow" * (WARNING in line))
+                ),
             )
             return
         end = run_site(plan, roster, data=data, connect=connect, proxy=proxy, wait=wait, home=home)

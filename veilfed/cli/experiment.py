@@ -47,7 +47,9 @@ def simulate(
 
 
 def init(
-    sample: Annotated[Path, typer.Option("--from", help="A public or synthetic table.")],
+    sample: Annotated[
+        Path, typer.Option("--from", help="A public or synthetic table, or a data dictionary.")
+    ],
     label: Annotated[str, typer.Option(help="The column to predict.")],
     kind: Annotated[
         Literal["classification", "regression"] | None,
@@ -65,13 +67,16 @@ def init(
     separator: Annotated[
         str | None, typer.Option(help="What stands between cells (task.separator), if in doubt.")
     ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="Of a file that is not UTF-8 (task.encoding).")
+    ] = None,
 ) -> None:
-    """Draft a plan on standard output from a public sample."""
+    """Draft a plan on standard output from a public sample or a data dictionary."""
     from veilfed.data.draft import draft_plan
 
     names = [name.strip() for name in header.split(",")] if header else None
     # As bytes: a plan is UTF-8, whatever the terminal's encoding.
-    draft = draft_plan(sample, label, kind, names, decimal, sheet, separator)
+    draft = draft_plan(sample, label, kind, names, decimal, sheet, separator, encoding)
     sys.stdout.buffer.write(draft.encode())
 
 
@@ -206,8 +211,8 @@ def predict(
 
     given = None if plan is None else load_plan(plan, overrides(settings))
     columns = prediction.predict(run, file, given)
-    if file.is_dir():
-        names = [path.relative_to(file).as_posix() for path in image_files(file)]
+    if file.is_dir() and (images := image_files(file)):
+        names = [path.relative_to(file).as_posix() for path in images]
         columns = {"file": np.array(names, dtype=object), **columns}
     if out is None:
         sys.stdout.write(as_csv(columns))

@@ -1,17 +1,21 @@
 """Split delimited text into cells. A record may have the file refused, but never split anew."""
 
+import codecs
 import csv
 import gzip
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import cache
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from veilfed.data import limits
+from veilfed.data.column import MARK_UNDECODED
 from veilfed.data.limits import check_limit
+from veilfed.data.plain_lines import read_plain_lines
 from veilfed.data.table import (
     NUMBER,
     FileLayout,
@@ -25,11 +29,14 @@ from veilfed.data.table import (
     header_fit,
     header_rows,
     needs_no_header,
+    records_in,
     top_rows,
 )
 from veilfed.errors import VeilfedError
 
 SEPARATORS = ",;\t| "
+# Below this size, a file is read sooner than Arrow is imported.
+QUICK_FROM_BYTES = 2 << 20
 
 _INSIDE_QUOTES = '(?:[^"]++|"")*+'
 _FEET_AND_INCHES = re.compile(r"\d' ?\d[\d.]*$")
@@ -40,18 +47,65 @@ _OR_CONVERT = "If the cell really spans these lines, save the table as Parquet o
 def read_delimited(path: Path, layout: FileLayout) -> Table:
     # Process-wide, and by default too small for a long document; only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARACTERS))
-    tops = {separator: _top(path, separator) for separator in layout.separator or SEPARATORS}
+    tops = {each: _top(path, layout, each) for each in layout.separator or SEPARATORS}
     named = {separator: header_rows(top, layout) for separator, top in tops.items()}
     separator = _by_width(tops, named, layout, path) or _by_header(tops, named, layout, path)
     head = find_head(tops[separator], layout, str(path))
+    first = next((cells for line, cells in tops[separator] if line > head.line), [])
     quotes = _QuoteCheck(path, separator, head, layout.has_ids)
-    with closing(_rows(path, separator, quotes)) as rows:
-        table = gather(rows, head, str(path))
+    with closing(_rows(path, layout, separator, quotes)) as rows:
+        if layout.header is None and _has_row_name(first, head):
+            table = gather(_without_row_names(rows, head, path), head, str(path))
+        else:
+            table = _quickly(rows, path, layout, separator, head)
     return replace(table, skipped=[*quotes.skipped, *table.skipped])
 
 
-def _top(path: Path, separator: str) -> list[Row]:
-    with closing(_rows(path, separator)) as rows:
+def _quickly(
+    rows: Iterator[Row], path: Path, layout: FileLayout, separator: str, head: Head
+) -> Table:
+    """The lines down to the header are read here, and Arrow may take the rest."""
+    above = []
+    for row in rows:
+        above.append(row)
+        if row[0] > head.line:
+            break
+    if above[-1][0] > head.line and path.stat().st_size >= QUICK_FROM_BYTES:
+        with _opened(path, layout) as file:
+            table = read_plain_lines(file, above[-1][0], separator, head, str(path))
+        if table:
+            skipped: list[Skipped] = []
+            list(records_in(above[:-1], head, str(path), False, skipped))
+            return replace(table, skipped=skipped)
+    return gather(chain(above, rows), head, str(path))
+
+
+def _has_row_name(cells: list[str], head: Head) -> bool:
+    return len(cells) == head.width + 1 and bool(cells[0].strip() and cells[-1].strip())
+
+
+def _without_row_names(rows: Iterable[Row], head: Head, path: Path) -> Iterator[Row]:
+    """As R writes a table: each row starts with a name of its own, which the header lacks.
+
+    A row that would also fit the header without one is refused, so no row is read in both ways.
+    """
+    seen = set()
+    for line, cells in rows:
+        if line <= head.line or cells in head.headers or not any(map(str.strip, cells)):
+            yield line, cells
+        elif _has_row_name(cells, head) and cells[0] not in seen:
+            seen.add(cells[0])
+            yield line, cells[1:]
+        else:
+            raise VeilfedError(
+                f"{path}: the first record has one cell more than the header, as if it started "
+                f"with a row name, but line {line} does not fit that. Give the header a name for "
+                "each cell, or put quotes around a value that holds the separator."
+            )
+
+
+def _top(path: Path, layout: FileLayout, separator: str) -> list[Row]:
+    with closing(_rows(path, layout, separator)) as rows:
         return top_rows(rows, str(path))
 
 
@@ -184,12 +238,18 @@ class _QuoteCheck:
         return cells if fits(cells, self.head.width) else []
 
 
-def _rows(path: Path, separator: str, quotes: _QuoteCheck | None = None) -> Any:
+def _opened(path: Path, layout: FileLayout) -> TextIO:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+    is_utf8 = codecs.lookup(layout.encoding or "utf-8").name == "utf-8"
+    encoding = "utf-8-sig" if is_utf8 else layout.encoding
+    return opener(path, "rt", encoding=encoding, errors=MARK_UNDECODED, newline="")
+
+
+def _rows(path: Path, layout: FileLayout, separator: str, quotes: _QuoteCheck | None = None) -> Any:
+    with _opened(path, layout) as file:
         held: list[str] = []
         reader = csv.reader(
-            _lines(file, path, held),
+            _lines(file, path, separator, held),
             delimiter=separator,
             skipinitialspace=True,
             strict=quotes is not None,
@@ -211,7 +271,7 @@ def _rows(path: Path, separator: str, quotes: _QuoteCheck | None = None) -> Any:
                 ) from None
 
 
-def _lines(file: Any, path: Path, held: list[str]) -> Iterator[str]:
+def _lines(file: Any, path: Path, separator: str, held: list[str]) -> Iterator[str]:
     """The file's lines. From one with a quote on, they are also kept in `held`."""
     total, longest, most = 0, limits.MAX_LINE_CHARACTERS, limits.MAX_TABLE_CHARACTERS
     while line := file.readline(longest + 1):
@@ -219,6 +279,28 @@ def _lines(file: Any, path: Path, held: list[str]) -> Iterator[str]:
         if len(line) > longest or total > most:
             check_limit(len(line), longest, "characters in a line", path)
             check_limit(total, most, "characters", path)
+        if not held and '"' in line and separator != " ":
+            line = _requoted(line, separator)
         if held or '"' in line:
             held.append(line)
         yield line
+
+
+def _requoted(line: str, separator: str) -> str:
+    """A record of one line may have a cell that only starts with quoted words: "Great" film."""
+    whole, cells = _quote_patterns(separator)
+    if not whole(line):
+        return line
+    return cells(
+        lambda cell: '"{}"'.format(cell[1].replace('"', '""')) if cell[1] else cell[0], line
+    )
+
+
+@cache
+def _quote_patterns(separator: str) -> tuple[Any, Any]:
+    bare = rf'[^"{re.escape(separator)}\r\n]'
+    sound = rf' *+(?:"{_INSIDE_QUOTES}"|{bare}*+)(?![^{re.escape(separator)}\r\n])'
+    wordy = rf'"{bare}++" *+{bare}++(?:"{bare}*+"{bare}*+)*+'
+    gap = re.escape(separator)
+    whole = rf"(?:{sound}{gap})*+{wordy}(?:{gap}(?:{sound}|{wordy}))*+[\r\n]*"
+    return re.compile(whole).fullmatch, re.compile(rf"(?<![^{gap}])(?:{sound}|({wordy}))").sub

@@ -1,21 +1,33 @@
-"""Draft a plan from a public or synthetic sample of a table."""
+"""Draft a plan from a public or synthetic sample of a table, or from a data dictionary."""
 
 import os
-import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from pydantic import ValidationError
 
-from veilfed.data.cells import NumberReader, is_missing
-from veilfed.data.column_draft import MAX_NUMBER, ColumnSample, outward_range, propose_column
+from veilfed.data.cells import is_missing
+from veilfed.data.column_draft import (
+    MAX_NUMBER,
+    gap_notes,
+    outward_range,
+    propose_column,
+    read_quantity,
+)
+from veilfed.data.column_sample import ColumnSample, names_persons
+from veilfed.data.dictionary import draft_from_dictionary
+from veilfed.data.numbers import NumberReader, marks_in
+from veilfed.data.plan_text import NO_ID, Proposal, left_out, plan_text
 from veilfed.data.table import FileLayout, Table
-from veilfed.data.table_files import read_table
+from veilfed.data.table_files import is_table_folder, read_table
 from veilfed.errors import VeilfedError
-from veilfed.plan.loading import load_plan
+from veilfed.plan.loading import describe_error
 from veilfed.plan.simulation import DEFAULT_SITES
-from veilfed.plan.task import comparable
+from veilfed.plan.task import FileKeys, comparable
+from veilfed.text import count
 
 LEAST_RECORDS = 20
 # A numeric label with more whole values than this is a quantity.
@@ -43,66 +55,88 @@ def draft_plan(
     decimal: Literal[".", ","] | None = None,
     sheet: str | None = None,
     separator: str | None = None,
+    encoding: str | None = None,
 ) -> str:
-    """The text of a plan that simulates on the sample as it is."""
+    """The text of a plan that simulates on the sample as it is, or that a dictionary describes."""
     if not isinstance(sample, str | os.PathLike):
         raise VeilfedError("The sample must be a file, as the plan names it. Save it as CSV first.")
     sample = Path(sample)
-    if os.path.isdir(sample) or sample.suffix.lower() == ".npz":  # noqa: PTH112
+    is_folder = os.path.isdir(sample) and not is_table_folder(sample)  # noqa: PTH112
+    if is_folder or sample.suffix.lower() == ".npz":
         raise VeilfedError(
             f"{sample} is not a table. Arrays and image folders need no draft: under [task], "
             "a plan lists only their classes."
         )
-    table = read_table(
-        sample, FileLayout([label], header, sheet, keep_all=True, separator=separator)
-    )
-    table = table.select(ColumnSample(table, label).codes >= 0)
+    given = {"decimal": decimal, "sheet": sheet, "separator": separator, "encoding": encoding}
+    stated = {
+        key: value for key, value in {"header": header and list(header), **given}.items() if value
+    }
+    try:
+        FileKeys.model_validate(stated)
+    except ValidationError as error:
+        raise VeilfedError(describe_error(error, FileKeys)) from None
+    layout = FileLayout([label], header, sheet, True, separator, encoding)
+    if header is None and (text := draft_from_dictionary(sample, label, kind, layout)):
+        return text
+    table = read_table(sample, layout, decimal)
+    labels = ColumnSample(table, label, is_label=True)
+    table.text(label)
+    label_notes = gap_notes(labels, "class") if not labels.numeric else []
+    if unlabelled := int((labels.codes < 0).sum()):
+        label_notes.append(f"{count(unlabelled, 'row')} of the sample lack it, and are left out")
+        table = table.select(np.flatnonzero(labels.codes >= 0))
     if len(table) < LEAST_RECORDS:
         raise VeilfedError(
             f"{sample} has {len(table)} records with a value in {label!r}. "
             f"A draft needs at least {LEAST_RECORDS}."
         )
-    person = _repeated_id(table, label)
-    persons = person.codes if person else None
-    samples = {name: ColumnSample(table, name, persons) for name in table.columns}
-    numeric = [name for name, each in samples.items() if each.numeric and not each.id_like]
-    numbers = NumberReader(table, numeric, decimal)
+    samples = {name: ColumnSample(table, name, is_label=name == label) for name in table.columns}
+    target = samples.pop(label)
+    person = _repeated_id(table, list(samples.values()))
+    for each in (target, *samples.values()):
+        each.persons = person.codes if person else None
+    numbers = _number_reader(table, [target, *samples.values()])
 
-    target, lines = _target(samples.pop(label), kind, numbers)
-    stated = {"header": header and list(header), "decimal": decimal, "sheet": sheet}
-    stated = {key: value for key, value in (stated | {"separator": separator}).items() if value}
-    lines += [_line(key, value) for key, value in stated.items()]
+    keys, notes = _target(target, kind, numbers)
+    notes["label"], notes["id"] = label_notes + notes.get("label", []), [NO_ID]
     if person:
-        lines += [
-            "# These ids repeat, so the guarantee covers all rows of one id. Remove the line if",
-            "# they do not stand for people.",
-            _line("id", samples.pop(person.name).name),
+        keys["id"] = samples.pop(person.name).name
+        notes["id"] = [
+            "the guarantee covers all rows of one id; remove this if they are not people"
         ]
-    columns, column_lines = _columns(samples, numbers)
-    load_plan({"task": target | stated | {"columns": columns}})
-    units = len(person.values) if person else len(table)
+    units = len(person.counts) if person else len(table)
     simulation = {"data": str(sample.absolute()), "sites": min(DEFAULT_SITES, max(2, units // 4))}
-    tables = {
-        "task": lines,
-        "task.columns": column_lines,
-        "privacy": [_line("epsilon", 3.0), _line("delta", 1e-5)],
-        "simulation": [_line(key, value) for key, value in simulation.items()],
-    }
-    return _PREFACE + "".join(
-        f"\n[{name}]\n" + "\n".join(body) + "\n" for name, body in tables.items()
-    )
+    columns = _columns(samples, target, numbers)
+    return plan_text(table.place, _PREFACE, keys | stated, notes, columns, simulation)
 
 
-def _repeated_id(table: Table, label: str) -> ColumnSample | None:
-    samples = [ColumnSample(table, name) for name in table.columns if name != label]
+def _number_reader(table: Table, samples: list[ColumnSample]) -> NumberReader:
+    """Where columns differ in their decimal marks, each input gets its own."""
+    numeric = [each for each in samples if each.numeric and not (each.id_like or each.is_date)]
+    marks: dict[str, str | None] = {each.name: None for each in numeric}
+    if table.decimal == "," or any(each.plain is None for each in numeric):
+        shown = {each.name: marks_in(each.cells) for each in numeric}
+        if len(set(table.decimal or "").union(*shown.values())) > 1:
+            inputs = (each.name for each in numeric if not each.is_label)
+            marks |= {name: min(shown[name]) for name in inputs if len(shown[name]) == 1}
+    return NumberReader(table, marks)
+
+
+def _repeated_id(table: Table, samples: list[ColumnSample]) -> ColumnSample | None:
     ids = [each for each in samples if each.named_as_id]
     # Where a column names persons, other ids stand for things such as visits or products.
-    ids = [each for each in ids if each.names_persons] or ids
+    ids = [each for each in ids if names_persons(each.name)] or ids
     repeated = [each for each in ids if each.counts.max() > 1]
+    if not any(names_persons(each.name) for each in ids):
+        # Whatever their name, codes whose rows stand together. A number may be a sorted quantity.
+        coded = (each for each in samples if each.is_padded or not each.numeric)
+        in_runs = [each for each in coded if each.repeats_as_id and each.comes_in_runs]
+        repeated += [each for each in in_runs if each.codes.min() >= 0]
     if not repeated:
         return None
-    chosen = max(repeated, key=lambda each: len(each.values))
-    gaps = np.array([is_missing(cell) for cell in table.columns[chosen.name].tolist()])
+    chosen = max(repeated, key=lambda each: len(each.counts))
+    different, codes = chosen.cells.distinct
+    gaps = np.array(list(map(is_missing, different)))[codes]
     if gaps.any():
         raise VeilfedError(
             f"{table.describe(chosen.name, int(gaps.argmax()))} names no person, though the "
@@ -113,8 +147,8 @@ def _repeated_id(table: Table, label: str) -> ColumnSample | None:
 
 def _target(
     sample: ColumnSample, kind: Kind | None, numbers: NumberReader
-) -> tuple[dict[str, Any], list[str]]:
-    """The label's keys, and their lines in the plan."""
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The label's keys, and the notes on them."""
     if len(sample.values) < 2:
         raise VeilfedError(
             f"{sample.table.place}: column {sample.name!r} has one value throughout, so there is "
@@ -123,17 +157,19 @@ def _target(
     if kind is None and (classes := _listed_classes(sample)):
         listed: dict[str, Any] = {"kind": "multilabel", "label": sample.name, "classes": classes}
         listed |= {} if sample.common.all() else {"other_labels": "skip"}
-        return listed, [_line(key, value) for key, value in listed.items()]
+        return listed, {}
     if kind is None:
         few = sample.numeric and len(sample.values) <= MAX_NUMBERED_CLASSES
-        coded = few and (
-            sample.words.any() or not np.any(np.nan_to_num(numbers.read(sample.name)) % 1)
+        coded = sample.is_padded or (
+            few and (sample.words.any() or not np.any(np.nan_to_num(numbers.read(sample.name)) % 1))
         )
         kind = "regression" if sample.numeric and not coded else "classification"
     keys: dict[str, Any] = {"kind": kind, "label": sample.name}
-    notes = {}
+    notes: dict[str, list[str]] = {}
     if kind == "regression":
-        values = numbers.read(sample.name)
+        values, codes, notes["label"] = read_quantity(sample, numbers, [])
+        if codes:
+            keys["missing"], notes["missing"] = codes, ["taken for a missing label"]
         values = values[np.abs(values) < MAX_NUMBER]
         if not len(values) or np.ptp(values) < 1 / MAX_NUMBER:
             raise VeilfedError(
@@ -152,13 +188,13 @@ def _target(
         keys["classes"] = list(counts)
         if not chosen.all():
             keys["other_labels"] = "skip"
-            notes["other_labels"] = "the sample has rarer labels, which are not named here"
+            notes["other_labels"] = ["the sample has rarer labels, which are not named here"]
         least = min(counts.values())
         if least < UNBALANCED * max(counts.values()):
             weights = (min(1, COMMON_CLASS_BONUS * least / count) for count in counts.values())
             keys["class_weights"] = [float(f"{weight:.2g}") for weight in weights]
-            notes["class_weights"] = "so that the model finds the rare outcome"
-    return keys, [_line(key, value, notes.get(key)) for key, value in keys.items()]
+            notes["class_weights"] = ["so that the model finds the rare outcome"]
+    return keys, notes
 
 
 def _listed_classes(sample: ColumnSample) -> list[str]:
@@ -172,39 +208,16 @@ def _listed_classes(sample: ColumnSample) -> list[str]:
 
 
 def _columns(
-    samples: dict[str, ColumnSample], numbers: NumberReader
-) -> tuple[dict[str, Any], list[str]]:
-    proposals = {name: propose_column(sample, numbers) for name, sample in samples.items()}
+    samples: dict[str, ColumnSample], label: ColumnSample, numbers: NumberReader
+) -> dict[str, Proposal]:
+    proposals = {name: propose_column(each, label, numbers) for name, each in samples.items()}
     texts = [name for name, sample in samples.items() if sample.free_text]
-    if texts and all(isinstance(proposal, str) for proposal in proposals.values()):
-        longest = max(texts, key=lambda name: sum(map(len, samples[name].values)))
-        proposals[longest] = {"text": True}
-    columns = {name: keys for name, keys in proposals.items() if isinstance(keys, dict)}
-    reasons = [f"{_key(name)} {why}" for name, why in proposals.items() if isinstance(why, str)]
-    if not columns:
-        raise VeilfedError(
-            f"{numbers.table.place} has no column to learn from. Give a fuller sample. "
-            + "".join(f"{reason}. " for reason in reasons[:10])
-        )
-    lines = [_line(name, keys) for name, keys in columns.items()]
-    return columns, lines + [f"# Left out: {reason}." for reason in reasons]
-
-
-# tomli-w writes no comments, and gives each column a table and each list item a line of its own.
-def _line(key: str, value: Any, note: str | None = None) -> str:
-    return f"{_key(key)} = {_toml(value)}" + (f"  # {note}" if note else "")
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(_line(key, item) for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    if isinstance(value, str):
-        escaped = value.replace("\\", "\\\\").replace('"', '\\"')
-        return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in escaped) + '"'
-    return repr(value).lower()
+    if texts and not any(keys for keys, _ in proposals.values()):
+        longest = max(texts, key=lambda name: sum(map(len, samples[name].first_values)))
+        proposals[longest] = Proposal({"text": True}, [])
+    for name, times in Counter(map(str.strip, label.table.names)).items():
+        if not name:
+            proposals[name] = left_out(f"stands for {count(times, 'column')} with no name")
+        elif times > 1:
+            proposals[name] = left_out(f"is the name of {times} columns. Rename all but one")
+    return proposals

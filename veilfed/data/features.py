@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from veilfed.data.cells import MISSING, UNKNOWN, NumberReader, positions
+from veilfed.data.cells import MISSING, UNKNOWN, positions
 from veilfed.data.limits import MAX_ARRAY_BYTES, check_limit
+from veilfed.data.numbers import NumberReader
 from veilfed.data.records import Inputs
 from veilfed.data.table import Table
 from veilfed.data.tasks import SPAN
@@ -49,21 +50,22 @@ def encode_inputs(
     width = sum(column.width for column in task.columns.values())
     tokens = task.text_column.length if task.text_column else 0
     check_limit(4 * len(table) * (width + tokens), MAX_ARRAY_BYTES, "encoded bytes", table.place)
-    features = np.zeros((len(table), width), dtype=np.float32)
+    # Filled a column at a time, which is far quicker where each lies in one piece.
+    features = np.zeros((len(table), width), dtype=np.float32, order="F")
     inputs: dict[str, np.ndarray] = {}
     start = 0
     for name, column in task.columns.items():
         out = features[:, start : start + column.width]
         start += column.width
         if column.text:
-            texts = table.columns[name].tolist()
+            texts = table.text(name).texts()
             if column.tokenizer:
                 inputs |= tokenize(texts, column, folder)
             else:
                 inputs["tokens"] = hash_words(texts, column)
             continue
         if column.categories:
-            found = positions(table.columns[name], column.categories, column.missing)
+            found = positions(table.text(name), column.categories, column.missing)
             _category_codes(len(column.categories), found, out)
             counts[f"missing in {name!r}"] += int((found == MISSING).sum())
             unlisted = f"not among the categories of {name!r} (taken as missing)"
@@ -71,7 +73,7 @@ def encode_inputs(
             gaps = found < 0
         else:
             assert column.range is not None
-            values = numbers.read(name, column.missing)
+            values = numbers.read(name, column.missing, column.range)
             gaps = np.isnan(values)
             out[:, 0] = np.where(gaps, 0, scale_numbers(values, column))
             counts[f"missing in {name!r}"] += int(gaps.sum())
@@ -80,5 +82,5 @@ def encode_inputs(
         if column.flag_missing:
             out[:, -1] = gaps
     if width:
-        inputs["features"] = features
+        inputs["features"] = np.ascontiguousarray(features)
     return inputs if len(inputs) > 1 else next(iter(inputs.values()))

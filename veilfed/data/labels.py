@@ -7,16 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.dtypes import StringDType
 
-from veilfed.data.cells import (
-    MISSING,
-    UNKNOWN,
-    NumberReader,
-    as_code,
-    is_missing,
-    positions,
-    readings,
-)
-from veilfed.data.table import Table, distinct, listing, quoted
+from veilfed.data.cells import MISSING, UNKNOWN, check_code, is_missing, positions
+from veilfed.data.column import Cells, as_written, cell_text
+from veilfed.data.numbers import NumberReader, readings
+from veilfed.data.table import Table, listing, quoted
 from veilfed.data.tasks import Regression
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan, Value, comparable
@@ -38,10 +32,12 @@ def table_targets(
 ) -> Targets:
     name = task.label_columns[0]
     if has_numeric_label(task):
-        return _from_numbers(numbers.read(name), task, counts)
+        return _from_numbers(
+            numbers.read(name, task.missing, task.range or task.thresholds or ()), task, counts
+        )
     if task.kind == "classification":
         found = _find(
-            table.columns[name], task.classes or [], task, lambda row: table.describe(name, row)
+            table.text(name), task.classes or [], task, lambda row: table.describe(name, row)
         )
         return found, found != MISSING
     if task.label is not None:
@@ -59,7 +55,7 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
         if task.kind == "multilabel":
             cells = [_CLASS_SEPARATOR.split(cell)[0] for cell in cells]
         classes = (task.classes or []) if task.label else [0, 1]
-        labelled = list(positions(np.array(cells, dtype=StringDType()), classes) >= 0)
+        labelled = list(positions(Cells(cells), classes) >= 0)
     if any(labelled):
         line, _, why = table.skipped[labelled.index(True)]
         word = "row" if table.typed else "line"
@@ -94,13 +90,13 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
     if has_numeric_label(task):
         if not numeric:
             raise VeilfedError(f"{place}: y holds text, but the task needs numbers. Convert it.")
-        return _from_numbers(labels.astype(np.float64), task, counts)
+        return _from_numbers(as_written(labels), task, counts)
     # Numbers cannot be the names of such classes, so they are positions among them.
     positional = all(isinstance(comparable(name), str) for name in classes)
     if labels.dtype == object:
         names = dict(enumerate(classes if positional else []))
         labels = np.array([names.get(label, label) for label in labels], dtype=object)
-        labels = labels.astype(StringDType())
+        labels = np.array(list(map(cell_text, labels)), dtype=StringDType())
     elif numeric and positional:
         classes = list(range(len(classes)))
     different, codes = np.unique(labels, return_inverse=True)
@@ -108,17 +104,23 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
     def describe(at: int) -> str:
         return f"{place}, y[{np.argmax(codes == at)}]: {quoted(different[at])}"
 
-    found = _find(different.astype(StringDType()), classes, task, describe)[codes]
+    found = _find(Cells(map(cell_text, different)), classes, task, describe)[codes]
     return found, found != MISSING
 
 
+def array_ids(ids: np.ndarray, task: TaskPlan, place: str) -> Cells:
+    for value in ids if task.id_matching == "exact" and ids.dtype.kind in "fO" else ():
+        check_code(value, place)
+    return Cells(map(cell_text, ids if ids.dtype.kind == "f" else ids.tolist()))
+
+
 def person_codes(
-    ids: np.ndarray, task: TaskPlan, place: str, describe: Describe, counts: Counter[str]
+    ids: Cells, task: TaskPlan, describe: Describe, counts: Counter[str]
 ) -> np.ndarray:
-    """One integer a person."""
-    if task.id_matching == "exact" and ids.dtype.kind in "fO":
-        ids = np.array([as_code(value, place) for value in ids], dtype=object)
-    different, codes = distinct(ids.astype(StringDType()))
+    """One integer a person, in the order in which they first appear."""
+    texts, codes = ids.distinct
+    order = np.argsort(np.unique(codes, return_index=True)[1])
+    different, codes = [texts[at] for at in order.tolist()], np.argsort(order)[codes]
     for at, cell in enumerate(different):
         if is_missing(cell):
             raise VeilfedError(
@@ -139,10 +141,8 @@ def person_codes(
     return codes
 
 
-def _find(
-    cells: np.ndarray, classes: list[Value], task: TaskPlan, describe: Describe
-) -> np.ndarray:
-    found = positions(cells, classes)
+def _find(cells: Cells, classes: list[Value], task: TaskPlan, describe: Describe) -> np.ndarray:
+    found = positions(cells, classes, task.missing)
     if task.other_labels == "skip":
         return np.maximum(found, MISSING)
     if (found == UNKNOWN).any():
@@ -155,7 +155,8 @@ def _find(
 
 
 def _from_numbers(labels: np.ndarray, task: TaskPlan, counts: Counter[str]) -> Targets:
-    labelled = np.isfinite(labels)
+    codes = [code for code in task.missing if not isinstance(code, str)]
+    labelled = np.isfinite(labels) & ~np.isin(labels, codes)
     if task.range is None:
         return np.searchsorted(task.thresholds or [], labels, side="left"), labelled
     outside = labelled & ((labels < task.range[0]) | (labels > task.range[1]))
@@ -164,7 +165,7 @@ def _from_numbers(labels: np.ndarray, task: TaskPlan, counts: Counter[str]) -> T
 
 
 def _flags(table: Table, name: str) -> np.ndarray:
-    found = positions(table.columns[name], [0, 1])
+    found = positions(table.text(name), [0, 1])
     if (found == UNKNOWN).any():
         raise VeilfedError(
             f"{table.describe(name, int(np.argmax(found == UNKNOWN)))} does not say whether the "
@@ -176,11 +177,11 @@ def _flags(table: Table, name: str) -> np.ndarray:
 def _from_lists(table: Table, name: str, task: TaskPlan) -> Targets:
     """Cells such as "cough|fever". An empty one means that no class applies."""
     classes = task.classes or []
-    different, codes = distinct(table.columns[name])
+    different, codes = table.text(name).distinct
     lists = [_CLASS_SEPARATOR.split(cell) for cell in different]
     owners = np.repeat(np.arange(len(lists)), [len(parts) for parts in lists])
     found = _find(
-        np.array([part for parts in lists for part in parts], dtype=StringDType()),
+        Cells(part for parts in lists for part in parts),
         classes,
         task,
         lambda at: table.describe(name, int(np.argmax(codes == owners[at]))),

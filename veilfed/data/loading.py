@@ -7,27 +7,33 @@ never travel.
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from veilfed.data.arrays import Arrays, read_memory, read_npz
-from veilfed.data.cells import NumberReader
+from veilfed.data.column import Cells
 from veilfed.data.features import encode_inputs
 from veilfed.data.images import SUFFIXES as IMAGE_SUFFIXES
 from veilfed.data.images import read_images
+from veilfed.data.inspection import column_lines
 from veilfed.data.labels import (
+    array_ids,
     array_targets,
     has_numeric_label,
     person_codes,
     refuse_skipped_records,
     table_targets,
 )
+from veilfed.data.numbers import NumberReader
 from veilfed.data.records import Inputs, Records, map_inputs, shape_of
-from veilfed.data.table import FileLayout, Table, quoted
-from veilfed.data.table_files import read_frame, read_table, refuse_other_formats
+from veilfed.data.table import FileLayout, Table, listing, quoted
+from veilfed.data.table_files import is_table_folder, read_table, refuse_other_formats
 from veilfed.data.tasks import task_for
+from veilfed.data.typed_files import read_frame
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan, comparable
 
@@ -35,28 +41,40 @@ logger = logging.getLogger(__name__)
 
 Source = Any
 """A path, a pandas data frame, (x, y) arrays, or a torch Dataset of (x, y) items."""
+OnLine = Callable[[str], None]
+"""Told how each of a table's columns was read."""
 
 
-def load_records(source: Source, task: TaskPlan, folder: Path = Path()) -> Records:
+def load_records(
+    source: Source, task: TaskPlan, folder: Path = Path(), on_line: OnLine | None = None
+) -> Records:
     """Encode labelled records. `folder` is the plan's, where a tokenizer's files may lie."""
-    return load_grouped(source, task, None, folder)[0]
+    return load_grouped(source, task, None, folder, on_line)[0]
 
 
 def load_grouped(
-    source: Source, task: TaskPlan, column: str | None, folder: Path = Path()
-) -> tuple[Records, np.ndarray]:
-    """The records, and each one's cell in `column` (empty without a column)."""
+    source: Source,
+    task: TaskPlan,
+    column: str | None,
+    folder: Path = Path(),
+    on_line: OnLine | None = None,
+) -> tuple[Records, Cells | None]:
+    """The records, and each one's cell in `column`."""
     counts: Counter[str] = Counter()
     wanted = [*task.columns, *task.label_columns, *([task.id] if task.id else [])]
     if column:
-        column = next((name for name in wanted if comparable(name) == comparable(column)), column)
+        alike = [name for name in wanted if comparable(name) == comparable(column)]
+        column = column if column in alike or not alike else alike[0]
         wanted.append(column)
-    data = _read(source, task, wanted)
+    data = _read(source, task, wanted, counts)
     if isinstance(data, Table):
         refuse_skipped_records(data, task)
         numbers = _number_reader(data, task, task.label_columns if has_numeric_label(task) else [])
         targets, labelled = table_targets(data, task, numbers, counts)
         inputs = encode_inputs(data, task, numbers, folder, counts)
+        counts += numbers.counts
+        for line in column_lines(data, task, numbers, targets[labelled]) if on_line else ():
+            on_line(line)  # type: ignore[misc]
     else:
         inputs = _array_inputs(data, task, counts)
         if data.labels is None:
@@ -78,23 +96,27 @@ def load_grouped(
     if persons is not None or len(rows) < len(labelled):
         inputs, targets = map_inputs(lambda array: array[rows], inputs), targets[rows]
     _report(data.place, counts)
-    cells = data.columns[column][rows] if column and isinstance(data, Table) else np.empty(0)
+    cells = data.text(column).take(rows) if column and isinstance(data, Table) else None
     return Records(inputs, targets, persons), cells
 
 
 def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs:
     """Encode records for prediction: all of them, in the source's order, with no need of labels."""
     counts: Counter[str] = Counter()
-    data = _read(source, task, list(task.columns))
+    data = _read(source, task, list(task.columns), counts)
     if isinstance(data, Table):
-        inputs = encode_inputs(data, task, _number_reader(data, task, []), folder, counts)
+        numbers = _number_reader(data, task, [])
+        inputs = encode_inputs(data, task, numbers, folder, counts)
+        counts += numbers.counts
     else:
         inputs = _array_inputs(data, task, counts)
     _report(data.place, counts)
     return inputs
 
 
-def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
+def _read(
+    source: Source, task: TaskPlan, wanted: list[str], counts: Counter[str]
+) -> Table | Arrays:
     wanted = list(dict.fromkeys(wanted))
     codes = [name for name, column in task.columns.items() if not column.range]
     codes += [] if has_numeric_label(task) else task.label_columns
@@ -105,6 +127,7 @@ def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
         task.header,
         task.sheet,
         separator=task.separator,
+        encoding=task.encoding,
         has_ids=bool(task.id),
         codes=codes,
     )
@@ -113,20 +136,24 @@ def _read(source: Source, task: TaskPlan, wanted: list[str]) -> Table | Arrays:
         if not hasattr(source, "iloc") or (task.shape is not None and not task.columns):
             return read_memory(source)
         _need_columns(task, "The data frame")
-        return read_frame(source, layout)
+        return replace(read_frame(source, layout), decimal=task.decimal)
     path = Path(source)
     # os.path, unlike pathlib, answers False for a name that is too long or not permitted.
     if not os.path.exists(path):  # noqa: PTH110
         raise VeilfedError(
             f"There is no data at {path}. Check the path; one in a plan is relative to the plan."
         )
-    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
-        return read_images(path, task.shape)
+    is_folder = path.is_dir() and not (task.columns and is_table_folder(path))
+    if is_folder or path.suffix.lower() in IMAGE_SUFFIXES:
+        return read_images(path, task, counts)
     if path.suffix.lower() == ".npz":
         return read_npz(path, task.id)
     refuse_other_formats(path)
     _need_columns(task, str(path))
-    return read_table(path, layout)
+    table = read_table(path, layout, task.decimal)
+    if unknown := [name for name in table.unmapped if name not in (*task.label_columns, task.id)]:
+        logger.warning("%s maps columns that the plan does not have: %s.", path, listing(unknown))
+    return table
 
 
 def _where_labels_go(source: Source) -> str:
@@ -147,8 +174,12 @@ def _need_columns(task: TaskPlan, place: str) -> None:
 
 
 def _number_reader(table: Table, task: TaskPlan, labels: list[str]) -> NumberReader:
-    names = [name for name, column in task.columns.items() if column.range]
-    return NumberReader(table, names + labels, task.decimal)
+    marks = {name: column.decimal for name, column in task.columns.items() if column.range}
+    marks |= dict.fromkeys(labels)
+    for name, mapped in table.mapped.items():
+        if name not in marks and (mapped.scale, mapped.offset) != (1, 0):
+            raise VeilfedError(f"The mapping scales {name!r}, which is no number in the plan.")
+    return NumberReader(table, marks)
 
 
 def _array_inputs(data: Arrays, task: TaskPlan, counts: Counter[str]) -> Inputs:
@@ -172,8 +203,8 @@ def _persons(
     if isinstance(data, Table):
         if (name := task.id) is None:
             return None
-        ids = data.columns[name][rows]
-        return person_codes(ids, task, data.place, lambda at: data.describe(name, rows[at]), counts)
+        ids = data.text(name).take(rows)
+        return person_codes(ids, task, lambda at: data.describe(name, rows[at]), counts)
     if task.id is None and data.ids is None:
         return None
     if task.id is None:
@@ -188,7 +219,10 @@ def _persons(
         )
     ids = data.ids.reshape(-1)[rows]
     return person_codes(
-        ids, task, data.place, lambda at: f"{data.place}, id {rows[at]}: {quoted(ids[at])}", counts
+        array_ids(ids, task, data.place),
+        task,
+        lambda at: f"{data.place}, id {rows[at]}: {quoted(ids[at])}",
+        counts,
     )
 
 

@@ -1,17 +1,19 @@
-"""A table of text cells, and how one is found among a file's rows."""
+"""A table of cells, and how one is found among a file's rows."""
 
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 from numpy.dtypes import StringDType
 
+from veilfed.data.column import UNDECODED, Cells
 from veilfed.data.limits import MAX_BARE_TITLES, MAX_CELLS, MAX_ROWS, MAX_TITLE_ROWS, check_limit
 from veilfed.errors import VeilfedError
+from veilfed.plan.mapping import MappedColumn
 
 Row = tuple[int, list[str]]
 """A line number and that line's cells."""
@@ -19,9 +21,13 @@ Skipped = tuple[int, dict[str, str], str]
 """A line that has a record's width but was not read as one: its number, its cells, and why."""
 
 NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d\s*")
+NOT_DECODED = (
+    "has bytes that are not text in its encoding, which is UTF-8 unless stated. Save it as UTF-8 "
+    '(in Excel, as CSV UTF-8), or state it, such as encoding = "windows-1252" (init: --encoding).'
+)
 # Few enough that rows are freed before the garbage collector starts to walk them.
 _CHUNK_ROWS = 256
-_NAME_GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
+_SPACES = re.compile(r"[\s\ufeff\u200b]+")
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class FileLayout:
     sheet: str | None = None
     keep_all: bool = False
     separator: str | None = None
+    encoding: str | None = None
     has_ids: bool = False
     codes: Collection[str] = ()
     """The columns in which a stored number counts by its digits, not by its size."""
@@ -48,6 +55,7 @@ class Head:
     width: int
     positions: dict[str, int]
     headers: list[list[str]]
+    """The first is the columns' names."""
 
     def named(self, cells: Sequence[str]) -> dict[str, str]:
         return {name: cells[at] for name, at in self.positions.items()}
@@ -56,25 +64,41 @@ class Head:
 @dataclass(frozen=True)
 class Table:
     place: str
-    columns: dict[str, np.ndarray]
-    """Cells as text; wanted columns go by the plan's spelling of their names."""
+    columns: dict[str, Cells]
+    """Wanted columns go by the plan's spelling of their names."""
     lines: np.ndarray
+    names: Sequence[str]
+    """Of all its columns, as the source has them."""
     typed: bool = False
     """From a file with rows and typed cells, not lines of text."""
     skipped: Sequence[Skipped] = ()
+    decimal: str | None = None
+    mapped: Mapping[str, MappedColumn] = field(default_factory=dict)
+    unmapped: Sequence[str] = ()
+    """The names in a site's mapping that the plan does not have."""
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def select(self, rows: np.ndarray) -> "Table":
-        columns = {name: cells[rows] for name, cells in self.columns.items()}
-        return Table(self.place, columns, self.lines[rows], self.typed)
+        columns = {name: cells.take(rows) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=self.lines[rows])
 
     def describe(self, name: str, row: int) -> str:
-        """The start of an error about one cell."""
+        """The start of an error about one cell, or the refusal of one that is no text at all."""
         word = "row" if self.typed else "line"
-        cell = quoted(self.columns[name][row])
-        return f"{self.place}, {word} {self.lines[row]}, column {name!r}: {cell}"
+        (cell,) = self.columns[name].take(np.array([row])).texts()
+        place = f"{self.place}, {word} {self.lines[row]}, column {name!r}"
+        if UNDECODED in cell:
+            raise VeilfedError(f"{place} {NOT_DECODED}")
+        return f"{place}: {quoted(cell)}"
+
+    def text(self, name: str) -> Cells:
+        """A column that is used as text. Bytes that do not decode matter only there."""
+        different, codes = self.columns[name].distinct
+        if broken := [at for at, cell in enumerate(different) if UNDECODED in cell]:
+            self.describe(name, int(np.argmax(np.isin(codes, broken))))
+        return self.columns[name]
 
 
 def quoted(value: object) -> str:
@@ -88,15 +112,10 @@ def listing(values: Sequence[object]) -> str:
     return ", ".join(map(quoted, values[:20])) + more
 
 
-def distinct(cells: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The different cells in order of appearance, and each row's position among them."""
-    seen: dict[str, int] = {}
-    codes = [seen.setdefault(cell, len(seen)) for cell in cells.tolist()]
-    return list(seen), np.array(codes, dtype=np.int64)
-
-
 def _loose(name: str) -> str:
-    return _NAME_GAPS.sub(" ", unicodedata.normalize("NFKC", name)).strip().casefold()
+    """Underscores and hyphens count as a space each: REDCap's a___1 and a____1 are two columns."""
+    spaced = _SPACES.sub(" ", unicodedata.normalize("NFKC", name)).strip()
+    return spaced.casefold().replace("_", " ").replace("-", " ")
 
 
 def _filled_width(cells: Sequence[str]) -> int:
@@ -186,41 +205,49 @@ def find_head(top: list[Row], layout: FileLayout, place: str, typed: bool = Fals
                 "Remove one of the two, or give them one order."
             )
     headers = [names, *((cells + [""] * len(names))[: len(names)] for _, cells in named)]
-    return Head(start, len(names), positions, list(map(list, set(map(tuple, headers)))))
+    return Head(start, len(names), positions, list(map(list, dict.fromkeys(map(tuple, headers)))))
 
 
 def locate(names: Sequence[str], layout: FileLayout, place: str) -> dict[str, int]:
-    """The position of each column to keep. Letter case, spaces and underscores do not count."""
-    positions: dict[str, list[int]] = {}
-    for at, name in enumerate(names):
-        positions.setdefault(_loose(name), []).append(at)
+    """The position of each column to keep: as it is written or, of those left, the one like it."""
+    exact: dict[str, list[int]] = {}
+    alike: dict[str, list[int]] = {}
+    wanted = set(layout.wanted)
+    for at, name in enumerate(map(str.strip, names)):
+        exact.setdefault(name, []).append(at)
+        alike.setdefault(_loose(name), []).extend([at] * (name not in wanted))
     kept: dict[int, str] = {}
     for name in layout.wanted:
-        found = positions.get(_loose(name), [])
-        found = [at for at in found if names[at].strip() == name] or found
+        found = exact.get(name) or alike.get(_loose(name), [])
         if len(found) > 1 or (found and found[0] in kept):
             raise VeilfedError(f"{place} has more than one column like {name!r}. Rename one.")
         if not found:
-            # Where the first row is a record, its numbers are no near misses.
-            words = [other[:100] for other in names if any(map(str.isalpha, other))]
-            close = difflib.get_close_matches(name, words, n=1)
-            remedy = "If it has no header, name its columns with task.header (init: --header)."
-            raise VeilfedError(
-                f"{place} has no column {name!r}; its columns are {listing(names)}. "
-                + (f"Did you mean {quoted(close[0])}?" if close else remedy)
-            )
+            raise VeilfedError(f"{place} {_lack_of(name, names)}")
         kept[found[0]] = name
     if layout.keep_all:
-        for loose, found in positions.items():
-            if loose and len(found) == 1:
-                kept.setdefault(found[0], names[found[0]].strip())
+        kept = {found[0]: name for name, found in exact.items() if name and len(found) == 1} | kept
     return {name: at for at, name in sorted(kept.items())}
+
+
+def _lack_of(name: str, names: Sequence[str]) -> str:
+    garbled = [other for other in names if UNDECODED in other]
+    # Where the first row is a record, its numbers are no near misses.
+    words = [other[:100] for other in names if any(map(str.isalpha, other))]
+    close = difflib.get_close_matches(name, words, n=1)
+    if "\0" in "".join(names) or (garbled and (not close or close[0] in garbled)):
+        return f"has no column {name!r}, and its header {NOT_DECODED}"
+    remedy = (
+        "If it has no header, name its columns with task.header (init: --header). If it has "
+        "other names, give them in a mapping."
+    )
+    hint = f"Did you mean {quoted(close[0])}?" if close else remedy
+    return f"has no column {name!r}; its columns are {listing(names)}. {hint}"
 
 
 def gather(rows: Iterable[Row], head: Head, place: str, typed: bool = False) -> Table:
     """Collect the kept columns of the rows below the head."""
     skipped: list[Skipped] = []
-    body = _records(rows, head, place, typed, skipped)
+    body = records_in(rows, head, place, typed, skipped)
     lines, blocks, count = [], [], 0
     while chunk := list(islice(body, _CHUNK_ROWS)):
         count += len(chunk)
@@ -232,11 +259,14 @@ def gather(rows: Iterable[Row], head: Head, place: str, typed: bool = False) -> 
         blocks.append(np.array(kept, dtype=StringDType()))
     if not blocks:
         raise VeilfedError(f"{place} has a header but no records. Give one record a row.")
-    columns = dict(zip(head.positions, np.concatenate(blocks, axis=1), strict=True))
-    return Table(place, columns, np.concatenate(lines), typed, skipped)
+    columns = {
+        name: Cells(cell for block in blocks for cell in block[at].tolist())
+        for at, name in enumerate(head.positions)
+    }
+    return Table(place, columns, np.concatenate(lines), head.headers[0], typed, skipped)
 
 
-def _records(
+def records_in(
     rows: Iterable[Row], head: Head, place: str, typed: bool, skipped: list[Skipped]
 ) -> Iterator[Row]:
     """The rows that are records. One of another width is refused: its cells may have shifted."""

@@ -1,171 +1,139 @@
-"""Read delimited text, Parquet files, workbooks and data frames as a `Table`."""
+"""From a table's file, or a site's mapping of one, to a `Table` in the plan's names and values."""
 
-import warnings
-import zipfile
+import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.dtypes import StringDType
 
-from veilfed.data import limits
-from veilfed.data.cells import EITHER_WAY, as_code
+from veilfed.data.cells import MISSING, Matcher, positions
+from veilfed.data.column import Cells, cell_text
 from veilfed.data.delimited import read_delimited
-from veilfed.data.limits import check_limit
-from veilfed.data.table import (
-    FileLayout,
-    Row,
-    Table,
-    find_head,
-    fits,
-    gather,
-    header_fit,
-    header_rows,
-    listing,
-    locate,
-    top_rows,
+from veilfed.data.table import FileLayout, Table
+from veilfed.data.typed_files import (
+    PACKAGES,
+    PARQUET_SUFFIXES,
+    parquet_parts,
+    read_package,
+    read_parquet,
 )
+from veilfed.data.workbooks import read_workbook
 from veilfed.errors import VeilfedError
+from veilfed.plan.mapping import MappedColumn, load_mapping
+
+_SAVE_AS = "Save the data as CSV, xlsx or Parquet."
+_UNPACK = "Unpack it first."
+# What a file is, and what to do: by its first bytes, or else by its suffix.
+_SIGNATURES = {
+    b"SQLite format 3\0": ("an SQLite database", "Export the table as CSV or Parquet."),
+    b"\xd0\xcf\x11\xe0": ("an old or password-protected Office file", _SAVE_AS),
+    b"\x00\x01\x00\x00Standard ": ("an Access database", "Export the table as CSV."),
+    b"PK\x03\x04": ("a zip archive or a workbook", "Unpack it, or end its name with .xlsx."),
+    b"PAR1\x15": ("a Parquet file", "End its name with .parquet."),
+    b"<stata_dta>": ("a Stata file", "End its name with .dta."),
+    b"$FL2@": ("an SPSS file", "End its name with .sav."),
+    b"HEADER RECORD*": ("a SAS transport file", "End its name with .xpt."),
+    b"ARROW1\0": ("an Arrow or Feather file", _SAVE_AS),
+    b"\x89HDF": ("an HDF5 file", _SAVE_AS),
+    b"%PDF-": ("a PDF document", _SAVE_AS),
+    b"\x1f\x8b": ("packed with gzip", "End its name with .gz, if it holds delimited text."),
+    b"\xfd7zXZ": ("packed with xz", _UNPACK),
+    b"\x28\xb5\x2f\xfd": ("packed with Zstandard", _UNPACK),
+}
+_SUFFIXES = {
+    (".xls", ".xlsb", ".ods", ".numbers"): ("a spreadsheet of another kind than xlsx", _SAVE_AS),
+    (".json", ".jsonl", ".ndjson"): ("a JSON file", _SAVE_AS),
+    (".xml", ".html", ".htm"): ("an XML or HTML file", _SAVE_AS),
+    (".rds", ".rda", ".rdata"): ("an R data file", _SAVE_AS),
+    (".npy", ".pt", ".pkl", ".mat"): ("a program's own dump", "Save the data as CSV or .npz."),
+    (".dcm", ".nii"): ("a DICOM or NIfTI scan", "Save the images as PNG or TIFF."),
+    (".zip", ".7z", ".bz2", ".tar"): ("an archive", _UNPACK),
+}
+_WORKBOOKS = (".xlsx", ".xlsm")
+
+
+def is_table_folder(path: Path) -> bool:
+    return path.is_dir() and bool(parquet_parts(path))
 
 
 def refuse_other_formats(path: Path) -> None:
     suffix = path.suffix.lower()
-    if suffix in (".xls", ".ods", ".numbers", ".zip", ".json", ".jsonl", ".npy", ".pt", ".pkl"):
-        raise VeilfedError(
-            f"{path}: {suffix} files cannot be read. Save the data as CSV, xlsx, Parquet or .npz."
-        )
+    found = next((what for suffixes, what in _SUFFIXES.items() if suffix in suffixes), None)
+    if not found and suffix not in (*PARQUET_SUFFIXES, *PACKAGES, *_WORKBOOKS, ".gz"):
+        # A pipe cannot be read twice, and a fault in opening is the reader's to report.
+        start = b""
+        if os.path.isfile(path) and os.access(path, os.R_OK):  # noqa: PTH113
+            with path.open("rb") as file:
+                start = file.read(32)
+        found = next((what for mark, what in _SIGNATURES.items() if start.startswith(mark)), None)
+    if found:
+        raise VeilfedError(f"{path} is {found[0]}, and cannot be read as it is. {found[1]}")
 
 
-def read_table(path: Path, layout: FileLayout) -> Table:
+def read_table(path: Path, layout: FileLayout, decimal: str | None = None) -> Table:
+    if path.suffix.lower() != ".toml":
+        return replace(_read_file(path, layout), decimal=decimal)
+    mapping = load_mapping(path)
+    own = {name: column.name or name for name, column in mapping.columns.items()}
+    wanted = list(dict.fromkeys(own.get(name, name) for name in layout.wanted))
+    stated = mapping.model_dump(
+        include={"header", "sheet", "separator", "encoding"}, exclude_none=True
+    )
+    at_site = replace(layout, wanted=wanted, codes=[own.get(n, n) for n in layout.codes], **stated)
+    catalog = path.parent / mapping.catalog if mapping.catalog else None
+    table = _read_file(path.parent / mapping.file, at_site, catalog)
+
+    names = list(layout.wanted)
+    if layout.keep_all:
+        names += [name for name in table.columns if name not in (*wanted, *own.values())]
+        names += [name for name in own if own[name] in table.columns]
+    plain, used = MappedColumn(), [name for name in dict.fromkeys(names) if name in own]
+
+    def translated(columns: Mapping[str, Cells]) -> dict[str, Cells]:
+        return {n: _recoded(columns[own.get(n, n)], mapping.columns.get(n, plain)) for n in names}
+
+    def in_plans_words(cells: dict[str, str]) -> dict[str, str]:
+        row = translated({name: Cells([cell]) for name, cell in cells.items()})
+        return {name: cell.texts()[0] for name, cell in row.items()}
+
+    return replace(
+        table,
+        columns=translated(table.columns),
+        skipped=[(line, in_plans_words(cells), why) for line, cells, why in table.skipped],
+        decimal=mapping.decimal or decimal,
+        mapped={name: mapping.columns[name] for name in used},
+        unmapped=[name for name in own if name not in used],
+    )
+
+
+def _recoded(cells: Cells, column: MappedColumn) -> Cells:
+    """A cell that the mapping does not list stays as it is."""
+    if not (column.values or column.missing):
+        return cells
+    different, codes = cells.distinct
+    alone = Cells(different).labelled(cells.labels)
+    found = positions(alone, list(column.values))
+    listed = Matcher(column.missing)
+    texts = [cell_text(value) for value in column.values.values()]
+    recoded = (
+        "" if listed.position(cell) > MISSING else texts[at] if at >= 0 else cell
+        for cell, at in zip(different, np.asarray(found).tolist(), strict=True)
+    )
+    return Cells(recoded, codes).labelled({} if column.values else cells.labels)
+
+
+def _read_file(path: Path, layout: FileLayout, catalog: Path | None = None) -> Table:
     refuse_other_formats(path)
     suffix = path.suffix.lower()
     try:
-        if suffix in (".parquet", ".pq"):
-            return _read_parquet(path, layout)
-        if suffix in (".xlsx", ".xlsm"):
-            return _read_workbook(path, layout)
-        return read_delimited(path, layout)
-    except UnicodeDecodeError:
-        raise VeilfedError(
-            f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, as CSV UTF-8)."
-        ) from None
-    except (OSError, EOFError, zlib.error) as error:
+        if is_table_folder(path) or (suffix in PARQUET_SUFFIXES and not path.is_dir()):
+            return read_parquet(path, layout)
+        if suffix in PACKAGES:
+            path.stat()
+            return read_package(path, layout, catalog)
+        return (read_workbook if suffix in _WORKBOOKS else read_delimited)(path, layout)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise VeilfedError(f"{path} cannot be read: {reason}. Check the file.") from None
-
-
-def _read_workbook(path: Path, layout: FileLayout) -> Table:
-    import openpyxl
-
-    def rows(sheet: Any, codes: dict[int, str]) -> Iterator[Row]:
-        # Some writers record a wrong extent, which would cut the table short.
-        sheet.reset_dimensions()
-        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            cells = list(map(_cell_text, values))
-            for at, place in codes.items():
-                if at < len(values) and isinstance(values[at], float):
-                    cells[at] = _cell_text(as_code(values[at], place))
-            yield line, cells
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        check_limit(size, limits.MAX_TABLE_CHARACTERS, "unpacked bytes", path)
-        # The warnings are about styles and extensions, which do not affect values.
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = {sheet.title: sheet for sheet in book.worksheets}
-            if layout.sheet is not None and layout.sheet not in sheets:
-                raise VeilfedError(
-                    f"{path} has no sheet {layout.sheet!r}. Set task.sheet to one of "
-                    f"{listing(list(sheets))}."
-                )
-            titles = list(sheets) if layout.sheet is None else [layout.sheet]
-            tops = {name: top_rows(rows(sheets[name], {}), str(path)) for name in titles}
-            title = _only_sheet(tops, layout, path)
-            place = f"{path}, sheet {title!r}"
-            head = find_head(tops[title], layout, place, typed=True)
-            codes = {head.positions[name]: f"{place}, column {name!r}" for name in layout.codes}
-            return gather(rows(sheets[title], codes), head, place, typed=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
-        raise VeilfedError(
-            f"{path} is not a readable xlsx workbook ({error}). Save it again, with no password."
-        ) from None
-
-
-def _only_sheet(tops: dict[str, list[Row]], layout: FileLayout, path: Path) -> str:
-    """If the best of several were taken, one row could put another sheet in its place."""
-
-    def fit(title: str) -> tuple[int, int]:
-        return max((header_fit(cells, layout) for _, cells in tops[title]), default=(0, 0))
-
-    def has_table(top: list[Row]) -> bool:
-        width = len(layout.header or ())
-        return bool(header_rows(top, layout)) or any(fits(cells, width) for _, cells in top)
-
-    found = [title for title, top in tops.items() if has_table(top)]
-    if len(layout.wanted) == 1 and layout.header is None:
-        # A codebook also holds the one name that a draft looks for.
-        found = [title for title in found if fit(title) == max(map(fit, found))]
-    if len(found) > 1:
-        raise VeilfedError(
-            f"{path} has the table on several sheets: {listing(found)}. Name one with task.sheet."
-        )
-    return max(found or tops, key=fit)
-
-
-def _cell_text(value: object) -> str:
-    if isinstance(value, (list, tuple, np.ndarray)):
-        return "|".join(map(str, value))
-    if value is None or isinstance(value, str):
-        return value or ""
-    # A stored number is in no doubt, and a fourth decimal keeps its text so.
-    text = str(value)
-    return text + "0" if EITHER_WAY.fullmatch(text) else text
-
-
-def _read_parquet(path: Path, layout: FileLayout) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with path.open("rb") as source:
-            file = pyarrow.parquet.ParquetFile(source)
-            names, rows = file.schema_arrow.names, file.metadata.num_rows
-            positions = locate(names, layout, str(path))
-            check_limit(rows, limits.MAX_ROWS, "rows", path)
-            check_limit(rows * len(positions), limits.MAX_CELLS, "cells", path)
-            read = file.read(columns=[names[at] for at in positions.values()])
-        columns = {name: read[names[at]].to_pylist() for name, at in positions.items()}
-    except pyarrow.ArrowException as error:
-        raise VeilfedError(
-            f"{path} is not a readable Parquet file ({error}). Write it again."
-        ) from None
-    return _typed_table(columns, rows, layout, str(path))
-
-
-def read_frame(frame: Any, layout: FileLayout) -> Table:
-    """A pandas data frame."""
-    place = "The data frame"
-    positions = locate([str(name) for name in frame.columns], layout, place)
-    series = {name: frame.iloc[:, at] for name, at in positions.items()}
-    columns = {
-        name: cells.astype(object).where(cells.notna(), None).tolist()
-        for name, cells in series.items()
-    }
-    return _typed_table(columns, len(frame), layout, place)
-
-
-def _typed_table(columns: dict[str, Any], rows: int, layout: FileLayout, place: str) -> Table:
-    if not rows:
-        raise VeilfedError(f"{place} has no records. Give one record a row.")
-    for name in layout.codes:
-        where = f"{place}, column {name!r}"
-        columns[name] = [as_code(value, where) for value in columns[name]]
-    cells = {
-        name: np.array(list(map(_cell_text, values)), dtype=StringDType())
-        for name, values in columns.items()
-    }
-    return Table(place, cells, np.arange(1, rows + 1), typed=True)

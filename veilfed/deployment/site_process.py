@@ -20,7 +20,7 @@ from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import FINISHED
 from veilfed.agreement.policy import Policy
 from veilfed.agreement.run_folder import RunFolder, open_own_folder
-from veilfed.data.loading import load_records
+from veilfed.data.loading import OnLine, load_records
 from veilfed.data.records import Records
 from veilfed.deployment.approval import consent_for, is_withdrawn, member_name, reservation_for
 from veilfed.deployment.connection import check_seconds, dialer_for
@@ -107,8 +107,12 @@ def check_site(
     loss: Any = None,
     home: Place | None = None,
     on_pass: Callable[[str], None] = lambda line: None,
+    on_column: Callable[[str], None] = lambda line: None,
 ) -> None:
-    """Try all that `run_site` needs, in turn, and raise at the first fault. Spends nothing."""
+    """Try all that `run_site` needs, in turn, and raise at the first fault. Spends nothing.
+
+    `on_column` is told how each column of a table was read, which is for this site's eyes only.
+    """
     place = Home.at(home)
     agreement = agree(plan, roster, place.begun_run(read_roster(roster)))
     dialer = dialer_for(place.identity, agreement, connect, proxy)
@@ -117,7 +121,10 @@ def check_site(
     if agreement.plan.own_code:
         _approved_folder(place, agreement)  # before any of that code runs
     pacer = _pacer_for(agreement, partial(place.count_overrun, agreement.digest))
-    records = _load(data, agreement, name, pacer)
+    lines: list[str] = []
+    records = _load(data, agreement, name, pacer, lines.append)
+    for line in lines:
+        on_column(line)
     _check_size(place, agreement, records)
     found, declared = _in_words(agreement, records), agreement.roster.sizes[name]
     on_pass(f"Data: {found} fit the plan. The roster declares {declared:,}.")
@@ -137,11 +144,13 @@ def _pacer_for(agreement: Agreement, on_overrun: Callable[[], None]) -> Unpaced:
     return Pacer(on_overrun) if agreement.plan.privacy.enabled else Unpaced()
 
 
-def _load(data: Any, agreement: Agreement, site: str, pacer: Unpaced) -> Records:
+def _load(
+    data: Any, agreement: Agreement, site: str, pacer: Unpaced, on_line: OnLine | None = None
+) -> Records:
     plan = agreement.plan
     rows = agreement.roster.sizes[site] * (plan.most_rows or 1)
-    with pacer.working(loading_allowance(plan.task, rows)):
-        return load_records(data, plan.task, plan.folder)
+    with pacer.working(loading_allowance(plan.task, rows) * (2 if on_line else 1)):
+        return load_records(data, plan.task, plan.folder, on_line)
 
 
 def _in_words(agreement: Agreement, records: Records) -> str:

@@ -44,7 +44,7 @@ def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) ->
     elif isinstance(source, str) and "\n" in source:
         raise VeilfedError("This is a plan's text. Give its file, or tomllib.loads(text).")
     else:
-        tables, folder, name = _read_toml(Path(source)), Path(source).absolute().parent, str(source)
+        tables, folder, name = read_toml(Path(source)), Path(source).absolute().parent, str(source)
     changes = dict(_dotted(plain(overrides or {})))
     _drop_replaced_model(tables, changes)
     for key, value in changes.items():
@@ -107,25 +107,27 @@ def describe_error(error: ValidationError, model: type[BaseModel], prefix: str =
     return f"{prefix + key} is {fault['input']!r:.80}, but {reason[0].lower()}{reason[1:]}."
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, what: str = "plan") -> dict[str, Any]:
     text = ""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_PLAN_BYTES + 1)
         if len(content) > MAX_PLAN_BYTES:
-            raise VeilfedError(f"{path} is over the limit of {MAX_PLAN_BYTES:,} bytes for a plan.")
+            raise VeilfedError(
+                f"{path} is over the limit of {MAX_PLAN_BYTES:,} bytes for a {what}."
+            )
         text = content.decode("utf-8-sig")
         if _LONG_KEY.search(text):
-            raise VeilfedError(f"{path} nests its keys too deeply for a plan.")
+            raise VeilfedError(f"{path} nests its keys too deeply for a {what}.")
         return tomllib.loads(text)
     except OSError as error:
-        raise VeilfedError(f"Cannot read the plan {path}: {error.strerror}.") from None
+        raise VeilfedError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise VeilfedError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise VeilfedError(f"{path} is not valid TOML: {error}.{_line_of(error, text)}") from None
     except RecursionError:
-        raise VeilfedError(f"{path} nests its values too deeply for a plan.") from None
+        raise VeilfedError(f"{path} nests its values too deeply for a {what}.") from None
 
 
 def _line_of(error: ValueError, text: str) -> str:

@@ -22,11 +22,15 @@ Interval = tuple[float, float]
 Shape = tuple[Annotated[int, Field(ge=1)], ...]
 
 
-def comparable(value: object) -> str | float:
-    """The form in which cells and the plan's values are matched.
+def written(value: object) -> str:
+    """The form in which a cell and a plan's value match first. The number 1.0 is written 1."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    return str(value).strip()
 
-    Letter case and spacing do not count, and 1, 1.0 and "1" are one value.
-    """
+
+def comparable(value: object) -> str | float:
+    """The looser form. Letter case and spacing do not count, and 1, 1.0 and "1" are one value."""
     text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
     try:
         number = float(text)
@@ -40,9 +44,9 @@ def comparable(value: object) -> str | float:
 def _check_distinct(values: Iterable[Value], what: str) -> None:
     seen = set()
     for value in values:
-        if comparable(value) in seen:
-            raise ValueError(f"{what} lists {value!r} twice (letter case does not count)")
-        seen.add(comparable(value))
+        if written(value) in seen:
+            raise ValueError(f"{what} lists {value!r} twice")
+        seen.add(written(value))
 
 
 def _check_interval(interval: Interval | None, what: str) -> None:
@@ -59,6 +63,7 @@ class Column(Section):
     categories: Annotated[list[Value], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     missing: list[Value] = Field(default=[], max_length=MAX_CATEGORIES)
     flag_missing: bool = False
+    decimal: Literal[".", ","] | None = None
     text: bool = False
     length: int = Field(default=512, ge=1, le=MAX_TOKENS)
     buckets: int = Field(default=1 << 15, ge=2, le=MAX_BUCKETS)
@@ -73,8 +78,8 @@ class Column(Section):
         _check_interval(self.range, "range")
         _check_interval(self.typical, "typical")
         _check_distinct(self.categories or [], "categories")
-        if self.range is None and (self.log or self.typical):
-            raise ValueError("log and typical need a range")
+        if self.range is None and (self.log or self.typical or self.decimal):
+            raise ValueError("log, typical and decimal need a range")
         if self.range and self.typical:
             (low, high), (first, last) = self.range, self.typical
             if last < low or first > high:
@@ -96,11 +101,37 @@ class Column(Section):
         return (1 if count == 2 else count) + self.flag_missing
 
 
-class TaskPlan(Section):
+class FileKeys(Section):
+    """How a table's file is written. A site's mapping can state these in the plan's place."""
+
+    header: Annotated[list[str], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
+    separator: Literal[",", ";", "\t", "|", " "] | None = None
+    encoding: str | None = None
+
+    @field_validator("header")
+    @classmethod
+    def _names_differ(cls, names: list[str] | None) -> list[str] | None:
+        _check_distinct(names or [], "it")
+        return names
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            b"a".decode(name or "utf-8", "ignore")
+        except (LookupError, ValueError):
+            raise ValueError(f'{name!r} is unknown. Try "windows-1252" or "utf-16"') from None
+        return name
+
+
+class TaskPlan(FileKeys):
     kind: Literal["classification", "multilabel", "regression"] = "classification"
     label: str | None = None
     classes: Annotated[list[Value], Field(max_length=MAX_CLASSES)] | None = None
     other_labels: Literal["refuse", "skip"] = "refuse"
+    missing: list[Value] = Field(default=[], max_length=MAX_CATEGORIES)
     thresholds: list[float] | None = None
     range: Interval | None = None
     class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
@@ -108,10 +139,8 @@ class TaskPlan(Section):
     id_matching: Literal["exact", "loose"] = "exact"
     columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
     shape: Shape | dict[str, Shape] | None = None
-    header: Annotated[list[str], Field(min_length=1, max_length=MAX_COLUMNS)] | None = None
-    decimal: Literal[".", ","] | None = None
-    sheet: str | None = None
-    separator: Literal[",", ";", "\t", "|", " "] | None = None
+    window: Interval | None = None
+    background: float = Field(default=1.0, ge=0, le=1)
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -152,18 +181,18 @@ class TaskPlan(Section):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
+        _check_interval(self.window, "window")
         if not self.columns:
             return self
         if not self.label_columns:
             raise ValueError('a table needs the name of its label column: label = "..."')
-        _check_distinct(self.header or [], "header")
-        roles: dict[str | float, str] = {}
+        roles: dict[str, str] = {}
         named = [("label", name) for name in self.label_columns]
         named += [("id", self.id)] if self.id else []
         for role, name in named + [("an input", name) for name in self.columns]:
-            if comparable(name) in roles:
-                raise ValueError(f"column {name!r} is both {roles[comparable(name)]} and {role}")
-            roles[comparable(name)] = role
+            if written(name) in roles:
+                raise ValueError(f"column {name!r} is both {roles[written(name)]} and {role}")
+            roles[written(name)] = role
         if sum(column.text for column in self.columns.values()) > 1:
             raise ValueError("only one column can be text; join the others into it")
         return self

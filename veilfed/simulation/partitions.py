@@ -17,9 +17,9 @@ from dp.randomness import Randomness
 from protocol.errors import ProtocolError
 from protocol.keys import check_name
 from protocol.roster import MAX_SITES
+from veilfed.data.column import Cells
 from veilfed.data.loading import Source, load_grouped
 from veilfed.data.records import Records, join_records, shape_of
-from veilfed.data.table import distinct
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.plan.simulation import Partition, SimulationPlan
@@ -50,7 +50,7 @@ class _Pool:
     """The records of one source, and each row's cell in the column that names its site."""
 
     records: Records
-    cells: np.ndarray
+    cells: np.ndarray  # of strings, or empty
 
     def select(self, units: np.ndarray) -> "_Pool":
         rows = units if self.records.owners is None else units[self.records.owners]
@@ -91,9 +91,10 @@ class _Splitter:
         return np.random.default_rng(int.from_bytes(self.randomness.derive(*purpose).bytes(16)))
 
     def _load(self, source: Source) -> _Pool:
-        pool = _Pool(
-            *load_grouped(source, self.task, self.simulation.partition.column, self.folder)
+        records, cells = load_grouped(
+            source, self.task, self.simulation.partition.column, self.folder
         )
+        pool = _Pool(records, np.array(cells.texts() if cells else [], dtype=object))
         if not self.task.columns and self.task.shape is None:
             self.task = self.task.model_copy(update={"shape": shape_of(pool.records.inputs)})
         return pool
@@ -161,7 +162,7 @@ class _Splitter:
         ]
 
     def _by_column(self, *pools: _Pool) -> list[dict[str, Records]]:
-        spellings = {comparable(cell): cell for cell in reversed(distinct(pools[0].cells)[0])}
+        spellings = {comparable(cell): cell for cell in reversed(Cells(pools[0].cells).distinct[0])}
         values = sorted(spellings, key=lambda value: (isinstance(value, str), value))
         if len(values) > MAX_SITES or self.simulation.sites not in (None, len(values)):
             raise VeilfedError(
@@ -173,7 +174,7 @@ class _Splitter:
         site_of = {value: at for at, value in enumerate(values)}
         parts = []
         for pool in pools:
-            cells, codes = distinct(pool.cells)
+            cells, codes = Cells(pool.cells).distinct
             sites = np.array([site_of.get(comparable(cell), len(names)) for cell in cells])[codes]
             rows = members(sites, len(names) + 1)[:-1]
             parts.append(dict(zip(names, map(pool.records.select_rows, rows), strict=True)))

@@ -112,7 +112,9 @@ def test_image_folders(tmp_path):
     (tmp_path / "cat/._1.png").write_text("a Mac's side file")
     records = load_records(tmp_path, TaskPlan(classes=["cat", "dog"]))
     assert records.inputs.shape == (2, 1, 2, 4)
-    assert dict(zip(records.targets, records.inputs[:, 0, 0, 0], strict=True)) == {0: 10, 1: 20}
+    assert dict(zip(records.targets, records.inputs[:, 0, 0, 0], strict=True)) == pytest.approx(
+        {0: 10 / 255, 1: 20 / 255}, abs=1e-3
+    )
 
     Image.new("RGB", (9, 9)).save(tmp_path / "cat/3.jpg")
     with pytest.raises(VeilfedError, match=r"Set task\.shape"):
@@ -165,5 +167,53 @@ def test_one_image_is_a_record_and_a_lone_array_file_is_no_table(tmp_path):
     inputs = load_inputs(tmp_path / "scan.png", TaskPlan(classes=2, shape=(1, 2, 2)))
     assert inputs.tolist() == [[[[10, 10], [10, 10]]]]
     np.save(tmp_path / "x.npy", np.ones(3))
-    with pytest.raises(VeilfedError, match="npy files cannot be read"):
+    with pytest.raises(VeilfedError, match="own dump"):
         load_inputs(tmp_path / "x.npy", TWO)
+
+
+def pixels(folder, image, name="a.png", save=None, **keys):
+    image.save(folder / name, **save or {})
+    found = load_inputs(folder / name, TaskPlan(classes=2, **keys))[0]
+    return found / 255 if found.dtype == np.uint8 else found
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_a_deep_scan_keeps_every_level(tmp_path, caplog, name):
+    levels = np.arange(4096, dtype=np.uint16).reshape(64, 64)
+    scan = Image.fromarray(levels)
+    np.testing.assert_allclose(
+        pixels(tmp_path, scan, name, window=[0, 4095])[0], levels / 4095, 1e-6
+    )
+    assert "task.window" not in caplog.text
+    assert len(np.unique(pixels(tmp_path, scan, name))) == 4096 and "task.window" in caplog.text
+    small = pixels(tmp_path, scan, name, window=[1024, 3071], shape=[3, 8, 8])
+    assert small.shape == (3, 8, 8) and (small.min(), small.max()) == (0, 1)
+
+
+def test_floats_need_a_window(tmp_path):
+    scan = Image.fromarray(np.float32([[-1000, 0, 1000]]))
+    assert pixels(tmp_path, scan, "a.tif", window=[-1000, 1000]).tolist() == [[[0, 0.5, 1]]]
+    with pytest.raises(VeilfedError, match=r"task\.window"):
+        pixels(tmp_path, scan, "a.tif")
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_drawing_that_is_all_in_its_transparency_is_seen(tmp_path, mode):
+    drawing = Image.fromarray(np.uint8([[[0, 0, 0, 0], [0, 0, 0, 255]]])).convert(mode)
+    assert pixels(tmp_path, drawing)[0].tolist() == [[1, 0]]
+    assert pixels(tmp_path, drawing, background=0.2)[0].tolist() == [[0.2, 0]]
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.uint16])
+@pytest.mark.parametrize("name", ["a.tif", "a.png"])
+def test_an_image_is_turned_upright(tmp_path, name, kind):
+    stored, exif = np.arange(6, dtype=kind).reshape(2, 3), Image.Exif()
+    exif[274] = 6
+    found = pixels(tmp_path, Image.fromarray(stored), name, {"exif": exif}, window=[0, 255])
+    np.testing.assert_allclose(255 * found[0], np.rot90(stored, -1), 1e-6)
+
+
+def test_an_image_of_several_pages_is_refused(tmp_path):
+    pages = [Image.new("L", (2, 2), shade) for shade in (0, 100, 200)]
+    with pytest.raises(VeilfedError, match="3 pages"):
+        pixels(tmp_path, pages[0], "a.tif", {"save_all": True, "append_images": pages[1:]})
