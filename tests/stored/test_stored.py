@@ -86,6 +86,16 @@ def test_a_run_that_was_left_halfway_hands_out_its_model():
     assert all((folder / "model.safetensors").read_bytes() == model for folder in folders)
 
 
+def test_a_site_whose_data_reads_otherwise_now_releases_nothing_and_gets_its_model():
+    lines = Path("a.csv").read_text().splitlines()
+    Path("a.csv").write_text("\n".join(lines[:-1]))
+    (folder, *_), _ = go_on("halfway", end_now=True)
+    audit = veilfed.audit_folder(folder)
+    assert (
+        audit.ok and len(audit.sites["a"].spends) == 2 and (folder / "model.safetensors").exists()
+    )
+
+
 def test_a_changed_plan_does_not_pass_for_the_stored_one():
     plan = Path("halfway.toml")
     plan.write_text(plan.read_text().replace("rounds = 4", "rounds = 5"))

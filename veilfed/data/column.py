@@ -17,6 +17,7 @@ UNDECODED = "\ufdd0"
 MARK_UNDECODED = "veilfed-mark"
 codecs.register_error(MARK_UNDECODED, lambda error: (UNDECODED, error.end))
 
+USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", ".", "-")
 # Such as 1,234 and 1.234.
 EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 
@@ -78,8 +79,9 @@ class Cells:
 
     def take(self, rows: np.ndarray) -> "Cells":
         values, codes = self.distinct
-        used, codes = np.unique(codes[rows], return_inverse=True)
-        return Cells((values[at] for at in used.tolist()), codes).labelled(self.labels)
+        is_used = np.bincount(codes := codes[rows], minlength=len(values)) > 0
+        used = (values[at] for at in np.flatnonzero(is_used).tolist())
+        return Cells(used, (np.cumsum(is_used) - 1)[codes]).labelled(self.labels)
 
     def head(self, rows: int) -> list[str]:
         """The different cells among the first so many."""
@@ -88,6 +90,9 @@ class Cells:
     def labelled(self, labels: Mapping[str, str]) -> "Cells":
         self.labels = labels
         return self
+
+    def holds(self, character: str) -> bool:
+        return bool(self.holding(character).any())
 
     def holding(self, character: str) -> np.ndarray:
         values, codes = self.distinct
@@ -158,7 +163,7 @@ class ArrowCells(Cells):
         if pc.any(is_gap := pc.is_in(array, pa.array(gaps, array.type))).as_py():
             array = pc.if_else(is_gap, None, array)
         if mark == ",":
-            if self.holding(".").any():
+            if self.holds("."):
                 return None
             array = pc.replace_substring(array, ",", ".")
         try:

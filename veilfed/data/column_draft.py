@@ -66,7 +66,7 @@ def leak_by_name(name: str, label: str) -> str | None:
 
 
 def _reason_to_leave(sample: ColumnSample, label: ColumnSample) -> str | None:
-    if not sample.cells.is_stored_numbers and sample.cells.holding(UNDECODED).any():
+    if not sample.cells.is_stored_numbers and sample.cells.holds(UNDECODED):
         return "has bytes that are not text in the file's encoding; --encoding states that"
     if sample.is_date:
         return "holds dates. Turn them into an age or a duration first"

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from veilfed.data.cells import TRUTH_WORDS, is_missing, is_padded
-from veilfed.data.column import Cells
-from veilfed.data.numbers import USUAL_GAPS, readings
+from veilfed.data.column import USUAL_GAPS, Cells
+from veilfed.data.numbers import readings
 from veilfed.data.table import Table
 from veilfed.plan.task import Value, comparable
 

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from veilfed.data import limits
 from veilfed.data.column import MARK_UNDECODED
 from veilfed.data.limits import check_limit
-from veilfed.data.plain_lines import read_plain_lines
 from veilfed.data.table import (
     NUMBER,
     FileLayout,
@@ -35,8 +34,8 @@ from veilfed.data.table import (
 from veilfed.errors import VeilfedError
 
 SEPARATORS = ",;\t| "
-# Below this size, a file is read sooner than Arrow is imported.
-QUICK_FROM_BYTES = 2 << 20
+# Below the first size, a file is read sooner than Arrow is imported.
+QUICK_FROM_BYTES, QUICK_UP_TO_BYTES = 2 << 20, 2 << 30
 
 _INSIDE_QUOTES = '(?:[^"]++|"")*+'
 _FEET_AND_INCHES = re.compile(r"\d' ?\d[\d.]*$")
@@ -70,9 +69,12 @@ def _quickly(
         above.append(row)
         if row[0] > head.line:
             break
-    if above[-1][0] > head.line and path.stat().st_size >= QUICK_FROM_BYTES:
-        with _opened(path, layout) as file:
-            table = read_plain_lines(file, above[-1][0], separator, head, str(path))
+    is_large = above[-1][0] > head.line and path.stat().st_size >= QUICK_FROM_BYTES
+    if is_large and (text := _as_utf8(path, layout)):
+        from veilfed.data.plain_lines import read_plain_lines
+
+        numeric = () if layout.keep_all else set(head.positions) - set(layout.codes)
+        table = read_plain_lines(text, above[-1][0], separator, head, numeric, str(path))
         if table:
             skipped: list[Skipped] = []
             list(records_in(above[:-1], head, str(path), False, skipped))
@@ -238,15 +240,28 @@ class _QuoteCheck:
         return cells if fits(cells, self.head.width) else []
 
 
-def _opened(path: Path, layout: FileLayout) -> TextIO:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def _opened(path: Path, mode: str, **options: Any) -> Any:
+    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)
+
+
+def _encoding(layout: FileLayout) -> str:
     is_utf8 = codecs.lookup(layout.encoding or "utf-8").name == "utf-8"
-    encoding = "utf-8-sig" if is_utf8 else layout.encoding
-    return opener(path, "rt", encoding=encoding, errors=MARK_UNDECODED, newline="")
+    return "utf-8-sig" if is_utf8 else str(layout.encoding)
+
+
+def _as_utf8(path: Path, layout: FileLayout) -> bytes | None:
+    """The whole file, unless it is too large to hold at once."""
+    with _opened(path, "rb") as file:
+        content: bytes = file.read(QUICK_UP_TO_BYTES + 1)
+    if len(content) > QUICK_UP_TO_BYTES:
+        return None
+    if layout.encoding is None and content.isascii():
+        return content
+    return content.decode(_encoding(layout), MARK_UNDECODED).encode()
 
 
 def _rows(path: Path, layout: FileLayout, separator: str, quotes: _QuoteCheck | None = None) -> Any:
-    with _opened(path, layout) as file:
+    with _opened(path, "rt", encoding=_encoding(layout), errors=MARK_UNDECODED, newline="") as file:
         held: list[str] = []
         reader = csv.reader(
             _lines(file, path, separator, held),

@@ -16,6 +16,7 @@ from veilfed.plan.task import Column, TaskPlan
 
 # Far outside its typical interval, one value would take up a record's whole clipping bound.
 MAX_FEATURE = 6.0
+_BLOCK_ROWS = 8192
 
 
 def log_scale(values: np.ndarray, low: float) -> np.ndarray:
@@ -29,18 +30,32 @@ def scale_numbers(values: np.ndarray, column: Column) -> np.ndarray:
     values, ends = values.clip(*column.range), np.array(column.typical or column.range)
     if column.log:
         values, ends = log_scale(values, column.range[0]), log_scale(ends, column.range[0])
-    shares = (values - ends[0]) / max(ends[1] - ends[0], np.finfo(float).tiny)
-    return ((2 * shares - 1) * (1 if column.typical else SPAN)).clip(-MAX_FEATURE, MAX_FEATURE)
+    values -= ends[0]
+    values /= max(ends[1] - ends[0], np.finfo(float).tiny)
+    values *= 2
+    values -= 1
+    if column.typical:
+        return values.clip(-MAX_FEATURE, MAX_FEATURE, out=values)
+    values *= SPAN
+    return values
 
 
-def _category_codes(count: int, found: np.ndarray, out: np.ndarray) -> None:
+def _fill(out: np.ndarray, column: Column, read: np.ndarray) -> None:
     """Two categories are -1 and 1; more are one-hot, less their mean. Missing is all zeros."""
-    rows = np.flatnonzero(found >= 0)
-    if count <= 2:
-        out[rows, 0] = 2 * found[rows] - 1
+    if column.categories is None:
+        gaps = np.isnan(read)
+        out[:, 0] = scale_numbers(read, column)
+        out[gaps, 0] = 0
+    elif (count := len(column.categories)) <= 2:
+        gaps = read < 0
+        out[:, 0] = np.where(gaps, 0, 2 * read - 1)
     else:
-        out[rows, :count] = -1 / count
-        out[rows, found[rows]] += 1
+        gaps, rest = read < 0, np.float32(-1 / count)
+        out[:, :count] = np.where(gaps, np.float32(0), rest)[:, None]
+        rows = np.flatnonzero(~gaps)
+        out[rows, read[rows]] = rest + 1
+    if column.flag_missing:
+        out[:, -1] = gaps
 
 
 def encode_inputs(
@@ -50,37 +65,42 @@ def encode_inputs(
     width = sum(column.width for column in task.columns.values())
     tokens = task.text_column.length if task.text_column else 0
     check_limit(4 * len(table) * (width + tokens), MAX_ARRAY_BYTES, "encoded bytes", table.place)
-    # Filled a column at a time, which is far quicker where each lies in one piece.
-    features = np.zeros((len(table), width), dtype=np.float32, order="F")
     inputs: dict[str, np.ndarray] = {}
-    start = 0
+    read: list[tuple[Column, np.ndarray]] = []
     for name, column in task.columns.items():
-        out = features[:, start : start + column.width]
-        start += column.width
-        if column.text:
-            texts = table.text(name).texts()
-            if column.tokenizer:
-                inputs |= tokenize(texts, column, folder)
-            else:
-                inputs["tokens"] = hash_words(texts, column)
-            continue
-        if column.categories:
+        if column.tokenizer:
+            inputs |= tokenize(table.text(name).texts(), column, folder)
+        elif column.text:
+            inputs["tokens"] = hash_words(table.text(name).texts(), column)
+        elif column.categories:
             found = positions(table.text(name), column.categories, column.missing)
-            _category_codes(len(column.categories), found, out)
-            counts[f"missing in {name!r}"] += int((found == MISSING).sum())
+            counts[f"missing in {name!r}"] += _count(found == MISSING)
             unlisted = f"not among the categories of {name!r} (taken as missing)"
-            counts[unlisted] += int((found == UNKNOWN).sum())
-            gaps = found < 0
-        else:
-            assert column.range is not None
+            counts[unlisted] += _count(found == UNKNOWN)
+            read.append((column, found))
+        elif column.range:
             values = numbers.read(name, column.missing, column.range)
-            gaps = np.isnan(values)
-            out[:, 0] = np.where(gaps, 0, scale_numbers(values, column))
-            counts[f"missing in {name!r}"] += int(gaps.sum())
-            outside = (values < column.range[0]) | (values > column.range[1])
-            counts[f"outside the range of {name!r} (clamped)"] += int(outside.sum())
-        if column.flag_missing:
-            out[:, -1] = gaps
+            counts[f"missing in {name!r}"] += _count(np.isnan(values))
+            outside = _count(values < column.range[0]) + _count(values > column.range[1])
+            counts[f"outside the range of {name!r} (clamped)"] += outside
+            read.append((column, values))
     if width:
-        inputs["features"] = np.ascontiguousarray(features)
+        inputs["features"] = _side_by_side(read, len(table), width)
     return inputs if len(inputs) > 1 else next(iter(inputs.values()))
+
+
+def _side_by_side(read: list[tuple[Column, np.ndarray]], rows: int, width: int) -> np.ndarray:
+    """Columns are filled in blocks of rows that stay in the processor's cache."""
+    features = np.empty((rows, width), dtype=np.float32)
+    for first in range(0, rows, _BLOCK_ROWS):
+        part, start = slice(first, first + _BLOCK_ROWS), 0
+        block = np.empty_like(features[part], order="F")
+        for column, values in read:
+            _fill(block[:, start : start + column.width], column, values[part])
+            start += column.width
+        features[part] = block
+    return features
+
+
+def _count(flags: np.ndarray) -> int:
+    return int(np.count_nonzero(flags))

@@ -142,7 +142,7 @@ def person_codes(
 
 
 def _find(cells: Cells, classes: list[Value], task: TaskPlan, describe: Describe) -> np.ndarray:
-    found = positions(cells, classes, task.missing)
+    found = positions(cells, classes, task.missing).astype(np.int64)
     if task.other_labels == "skip":
         return np.maximum(found, MISSING)
     if (found == UNKNOWN).any():

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from veilfed.data.cells import TRUTH_WORDS, is_missing
-from veilfed.data.column import EITHER_WAY, Cells
+from veilfed.data.column import EITHER_WAY, USUAL_GAPS, Cells
 from veilfed.data.table import Table
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import Value, comparable
@@ -22,7 +22,6 @@ from veilfed.plan.task import Value, comparable
 # In a column whose public range reaches further than this, 55% is 55 and not 0.55.
 MOST_FRACTION = 10
 
-USUAL_GAPS = ("", "?", "NA", "N/A", "NULL", "null", ".", "-")
 # The first rows mostly show a column's decimal mark, which saves a pass over all.
 _FIRST_ROWS = 200
 _LIMIT = re.compile(r"^(?:[<>]=?|[≤≥])\s*")
@@ -83,7 +82,7 @@ def marks_in(cells: Cells) -> set[str]:
     def shown(texts: Sequence[str]) -> set[str]:
         return {mark for found in map(readings, texts) if len(found) == 1 for mark in found}
 
-    if cells.is_stored_numbers or not (cells.holding(".").any() or cells.holding(",").any()):
+    if cells.is_stored_numbers or not (cells.holds(".") or cells.holds(",")):
         return set()
     first = shown(cells.head(_FIRST_ROWS))
     if len(first) == 1 and cells.plain_numbers(min(first), USUAL_GAPS) is not None:
@@ -143,7 +142,7 @@ class NumberReader:
         return any(self._with_points(name) is None and self._has_comma(name) for name in sharing)
 
     def _has_comma(self, name: str) -> bool:
-        return bool(self.table.columns[name].holding(",").any())
+        return self.table.columns[name].holds(",")
 
     def _with_points(self, name: str) -> np.ndarray | None:
         if name not in self._plain:
@@ -163,7 +162,7 @@ class NumberReader:
             return cells.plain_numbers(",", gaps) if self._marks(name) == {","} else None
         commas = stated == "," or (not self._own.get(name) and self._has_commas)
         in_doubt = (commas and self._marks(name) != {"."}) or (not stated and _may_group(cells))
-        return None if in_doubt and cells.holding(".").any() else points
+        return None if in_doubt and cells.holds(".") else points
 
     def _read_each(
         self, name: str, cells: Cells, codes: set[str | float], per_cent: float
@@ -220,7 +219,7 @@ def _may_group(cells: Cells) -> bool:
     def all_shaped(texts: Sequence[str]) -> bool:
         return all(EITHER_WAY.fullmatch(_bare(text)) for text in texts if "." in text)
 
-    if not all_shaped(cells.head(_FIRST_ROWS)) or not (pointed := cells.holding(".")).any():
+    if not all_shaped(cells.head(_FIRST_ROWS)) or not cells.holds("."):
         return False
-    others = cells.take(np.flatnonzero(~pointed)).distinct[0]
+    others = cells.take(np.flatnonzero(~cells.holding("."))).distinct[0]
     return not all(map(is_missing, others)) and all_shaped(cells.distinct[0])

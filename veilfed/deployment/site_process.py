@@ -214,6 +214,12 @@ class _SiteProcess:
             private=private,
             pacer=pacer,
         )
+        if not site.can_release:
+            logging.getLogger("veilfed.data").warning(
+                "The data is not what this run began with, or the release that began it read it "
+                "otherwise. This site joins no more rounds, and waits for the result. If too few "
+                "sites are left, the organiser can use `coordinator --end-now`."
+            )
         if self._last_spend.exists():
             site.ledger.check_shown(self._last_spend.read_bytes())
         self._charged = reservation_for(balance, agreement).released

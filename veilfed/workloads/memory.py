@@ -61,6 +61,10 @@ class Memory:
         self.proposed = {}
 
 
+class ChangedData(VeilfedError):
+    """A run that has spent something goes on only with the records that it began with."""
+
+
 def validation_coins(folder: Path, data_digest: str, fresh: Randomness, spent: bool) -> Randomness:
     """The run's secret coins. Once anything is spent, neither they nor the data may change.
 
@@ -71,7 +75,8 @@ def validation_coins(folder: Path, data_digest: str, fresh: Randomness, spent: b
     if stored.get("data") != data_digest:
         if spent:
             fault = "The data is not what this run began with" if stored else f"{path} is missing"
-            raise VeilfedError(f"{fault}. Restore it, or leave this run and approve a new one.")
+            kind = ChangedData if stored else VeilfedError
+            raise kind(f"{fault}. Restore it, or leave this run and approve a new one.")
         stored = {
             "version": FORMAT_VERSION,
             "data": data_digest,

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import veilfed
 from tests.support.patients import patients, patients_task
-from veilfed.data import delimited
-from veilfed.data.column import ArrowCells, Cells
+from veilfed.data import delimited, plain_lines
+from veilfed.data.column import Cells
 from veilfed.data.loading import load_inputs, load_records
 from veilfed.data.table import FileLayout
 from veilfed.data.table_files import read_table
@@ -327,6 +327,7 @@ CELLS = [
     "inf",
     "<1",
     "1_0",
+    "0x10",
     ".5",
 ]
 ODD = [
@@ -356,7 +357,7 @@ def test_the_quick_reader_gives_what_the_careful_one_does(tmp_path, monkeypatch)
         found = []
         try:
             table = read_table(path, FileLayout(["x", "y"]))
-            quick.append(isinstance(table.columns["x"], ArrowCells))
+            quick.append(type(table.columns["x"]) is not Cells)
             found = [table.lines.tolist(), *(cells.texts() for cells in table.columns.values())]
             plan = task(
                 {"range": [-4e3, 4e3]},
@@ -385,6 +386,7 @@ def test_the_quick_reader_gives_what_the_careful_one_does(tmp_path, monkeypatch)
         st.sampled_from([None, ".", ","]),
     )
     def check(lines, header, end, decimal):
+        monkeypatch.setattr(plain_lines, "FIRST_LINES", 1 + len(header) % 2 * len(lines))
         path = write(tmp_path, end.join([header, *lines, ""]).encode(errors="surrogateescape"))
         assert outcome(path, 0, decimal) == outcome(path, 2**30, decimal)
 

@@ -13,6 +13,7 @@ from protocol import rounds_pb2 as wire
 from protocol.keys import Identity
 from protocol.link import Packet
 from secure_agg.errors import Aborted, PeerError
+from veilfed import SOFTWARE
 from veilfed.agreement.entries import Consent, approved_terms, open_ledger
 from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder, result_digest
@@ -27,7 +28,7 @@ from veilfed.federation.site.updates import updates_for
 from veilfed.federation.steps import Message, Payload, Step
 from veilfed.text import one_line
 from veilfed.workloads.base import Outcome
-from veilfed.workloads.memory import validation_coins
+from veilfed.workloads.memory import ChangedData, validation_coins
 from veilfed.workloads.pacing import Unpaced
 
 
@@ -66,7 +67,14 @@ class Site:
         self.gate = gate = Gate(approved_terms(self.ledger), self.ledger)
         with pacer.working(0):
             digest = records.digest()
-        coins = validation_coins(private, digest, randomness.derive("coins"), gate.releases > 0)
+        self.can_release = True
+        try:
+            coins = validation_coins(private, digest, randomness.derive("coins"), gate.releases > 0)
+        except ChangedData:
+            # This release may read the same file otherwise. The site can then still get its model.
+            if next(self.ledger.entries())["software"] == SOFTWARE:
+                raise
+            coins, self.can_release = randomness.derive("coins"), False
         work = job.workload.at_site(name, records, coins, randomness.derive("rows"), pacer)
         pacer.wait()
         end, self._steps = protection.site_end(job, identity), protection.steps
@@ -122,6 +130,10 @@ class Site:
             return Step.FINISH, Message({})
         if asked == Step.CATCH_UP.request:
             return Step.CATCH_UP, Message({})
+        if not self.can_release:
+            raise PeerError(
+                f"{self.name} can take part in no more rounds, and waits for the result."
+            )
         if asked == Step.TRAIN.request:
             self._leave_round()
             self._updates.train(request.round, message)

@@ -21,19 +21,21 @@ from veilfed.workloads.studies.intervals import (
     is_clear,
     ratio,
 )
-from veilfed.workloads.studies.tally import Cells, Entries, Tally
+from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 
 
 class _ByGroup(Tally):
     """Every table's first axis is the subgroup, so subgroups cost no extra privacy."""
 
-    def __init__(self, plan: Plan, tables: list[Cells]) -> None:
+    def __init__(self, plan: Plan, tables: list[NoisedCells]) -> None:
         assert plan.evaluation
         task, asked = plan.task, plan.evaluation
         self._by = asked.by
         # None stands for the rows in which the column is missing, or without `by`, for all.
         self._groups = [*(task.columns[asked.by].categories or []), None] if asked.by else [None]
-        super().__init__(plan, [Cells((len(self._groups), *t.shape), t.bound) for t in tables])
+        super().__init__(
+            plan, [NoisedCells((len(self._groups), *t.shape), t.bound) for t in tables]
+        )
 
     def features(self, deployed: bool) -> Callable[[Records], Records]:
         """The model's outputs and each row's subgroup. Of all studies, only this needs torch."""
@@ -96,8 +98,8 @@ class ClassifierEvaluation(_ByGroup):
         self._outcomes = range(first, len(classes) if len(classes) <= MAX_AUC_CLASSES else 0)
         # Rows, and rows right less rows wrong. Then for each outcome: rows by truth and bin, and
         # by bin, how far the chances lie from its middle, in widths of the bin.
-        each = [Cells((2, bins)), Cells((bins,), 0.5)]
-        super().__init__(plan, [Cells((1,)), Cells((1,)), *each * len(self._outcomes)])
+        each = [NoisedCells((2, bins)), NoisedCells((bins,), 0.5)]
+        super().__init__(plan, [NoisedCells((1,)), NoisedCells((1,)), *each * len(self._outcomes)])
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         if self._multilabel:
@@ -163,7 +165,7 @@ class RegressorEvaluation(_ByGroup):
     def __init__(self, plan: Plan) -> None:
         assert plan.task.range
         self._range = plan.task.range[1] - plan.task.range[0]
-        super().__init__(plan, [Cells((1,))] * 4)
+        super().__init__(plan, [NoisedCells((1,))] * 4)
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         errors = (outputs[:, 0].clip(-SPAN, SPAN) - targets.clip(-SPAN, SPAN)) / (2 * SPAN)

@@ -18,7 +18,7 @@ from veilfed.workloads.studies.intervals import (
     is_clear,
     ratio,
 )
-from veilfed.workloads.studies.tally import Cells, Entries, Tally
+from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 
 # Records are float32, so a value on a bin's lower edge may be stored a little below it.
 _EDGE_TOLERANCE = 1e-7
@@ -35,12 +35,12 @@ class Statistics(Tally):
                     f"the task. Choose from {listing(list(available))}."
                 )
         self._columns = {name: available[name] for name in self._asked.columns or available}
-        tables = [Cells((1,))]
+        tables = [NoisedCells((1,))]
         for column in self._columns.values():
             if isinstance(column, Categories):
-                tables.append(Cells((len(column.values) + 1,)))
+                tables.append(NoisedCells((len(column.values) + 1,)))
             else:
-                tables += [Cells((self._asked.bins + 1,)), Cells((1,))]
+                tables += [NoisedCells((self._asked.bins + 1,)), NoisedCells((1,))]
         super().__init__(plan, tables)
 
     def entries(self, records: Records) -> Iterator[Entries]:

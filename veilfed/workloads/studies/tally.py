@@ -22,7 +22,7 @@ Entries = tuple[np.ndarray | int, np.ndarray | float]
 
 
 @dataclass(frozen=True)
-class Cells:
+class NoisedCells:
     """A row adds to exactly one cell of a table, and at most `bound` in either direction."""
 
     shape: tuple[int, ...]
@@ -36,7 +36,7 @@ class Cells:
 class Tally(Study, ABC):
     """The tables lie end to end in one vector."""
 
-    def __init__(self, plan: Plan, tables: list[Cells]) -> None:
+    def __init__(self, plan: Plan, tables: list[NoisedCells]) -> None:
         super().__init__(plan)
         self.tables, self._starts = tables, np.cumsum([0, *(table.size for table in tables)])
         size = int(self._starts[-1])
