@@ -29,7 +29,8 @@ def cell_text(value: Any, encoding: str | None = None) -> str:
     if isinstance(value, bytes):
         return value.decode(encoding or "utf-8", MARK_UNDECODED).rstrip(" \0")
     if isinstance(value, list | tuple | np.ndarray):
-        return "|".join(cell_text(part, encoding) for part in value)
+        parts = value.flat if isinstance(value, np.ndarray) else value
+        return "|".join(cell_text(part, encoding) for part in parts)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time.min:
         return value.date().isoformat()
     text = str(value)  # for a float32, the shortest digits that give it back
@@ -40,7 +41,7 @@ def cell_text(value: Any, encoding: str | None = None) -> str:
         if math.isnan(value):
             return ""
         # One gap or fraction turns a column's integers to floats.
-        text = str(int(value)) if value.is_integer() and abs(float(value)) < 2**53 else text
+        text = str(int(float(text))) if value.is_integer() and abs(float(value)) < 2**53 else text
     # A stored number is in no doubt, and a fourth decimal keeps its text so.
     return text + "0" if EITHER_WAY.fullmatch(text) else text
 
@@ -119,8 +120,6 @@ class ArrowCells(Cells):
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        if pa.types.is_dictionary(array.type):
-            array = array.cast(array.type.value_type)
         self._pa, self._pc, self._array, self._encoding, self.labels = pa, pc, array, encoding, {}
         self._is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
         self._is_float = pa.types.is_floating(array.type)

@@ -26,6 +26,7 @@ _CODE_WORDS = {"code", "cd", "icd", "dx", "diag", "diagnosis", "drg", "cpt", "ty
     "cat", "group", "region", "race", "ethnicity", "site", "centre", "center", "inst", "ward",
     "branch", "country", "state", "id",
 }  # fmt: skip
+_ONE_OUTCOME = "is filled in for one outcome only, and so gives the label away"
 _SENTINEL = re.compile(r"-\d|-?(9+[5-9]|8{2,}|7{2,}|6{3,})(\.9+)?")
 _EVENT_WORDS = {"death", "died", "dead", "deceased", "event", "status", "mortality", "alive"} | {
     "survived", "relapse", "recurrence", "censored", "censor", "cens", "churn", "default", "e",
@@ -41,13 +42,16 @@ _FOLLOW_UP_WORDS = {
     "survtime",
     "tte",
     "os",
+    "pyears",
 }
 
 
 def propose_column(sample: ColumnSample, label: ColumnSample, numbers: NumberReader) -> Proposal:
     if reason := _reason_to_leave(sample, label):
         return left_out(reason)
-    keys, notes = _propose_numbers(sample, numbers) if _is_quantity(sample) else _categories(sample)
+    keys, notes = (
+        _propose_numbers(sample, label, numbers) if _is_quantity(sample) else _categories(sample)
+    )
     if sample.repeats_as_id:
         notes.append("repeats as an id does: if it names people, make it task.id")
     if keys and _is_time(sample) and len(label.counts) == 2:
@@ -59,7 +63,8 @@ def propose_column(sample: ColumnSample, label: ColumnSample, numbers: NumberRea
 
 def leak_by_name(name: str, label: str) -> str | None:
     own, of_events = set(name_words(name)), not _EVENT_WORDS.isdisjoint(name_words(label))
-    until_event = of_events and own & _TIME_WORDS and own <= _TIME_WORDS | _EVENT_WORDS | {"to"}
+    ends = _TIME_WORDS | _EVENT_WORDS | {"to", "until", "last", "contact", *name_words(label)}
+    until_event = (of_events or own >= set(name_words(label))) and own & _TIME_WORDS and own <= ends
     if own & _FOLLOW_UP_WORDS or until_event:
         return "looks like follow-up time, which is known only with the outcome"
     return None
@@ -78,7 +83,7 @@ def _reason_to_leave(sample: ColumnSample, label: ColumnSample) -> str | None:
         return leak
     gaps = sample.codes < 0 if sample.plain is None else np.isnan(sample.plain)
     if gaps.any() and _gives_away(gaps.astype(np.int64), label):
-        return "is filled in for one outcome only, and so gives the label away"
+        return _ONE_OUTCOME
     return None
 
 
@@ -113,12 +118,14 @@ def _is_quantity(sample: ColumnSample) -> bool:
     return not ((scattered or len(values) <= FEW_CODES) and sample.common.all())
 
 
-def _propose_numbers(sample: ColumnSample, numbers: NumberReader) -> Proposal:
+def _propose_numbers(sample: ColumnSample, label: ColumnSample, numbers: NumberReader) -> Proposal:
     if (stray := sample.words & ~sample.common).any() if sample.values else False:
         line = sample.table.lines[np.argmax(sample.codes == np.argmax(stray))]
         return left_out(f"holds numbers, but something else in line {line}")
     missing = list(sample.listed(sample.words)) if sample.values else []
     values, codes, notes = read_quantity(sample, numbers, missing)
+    if codes and _gives_away(np.isnan(values).astype(np.int64), label):
+        return left_out(_ONE_OUTCOME)
     known = values[np.abs(values) < MAX_NUMBER]
     if len(known) < 5 or np.ptp(known) < 1 / MAX_NUMBER:
         return left_out("has too few different numbers")
@@ -141,9 +148,9 @@ def read_quantity(
     """The numbers with NaN for a gap, the codes that stand for one, and notes."""
     values, notes = numbers.read(sample.name, missing), []
     if any(map(is_percentage, sample.values)):
-        whole = np.nanmax(np.abs(values)) > MOST_FRACTION / 2
+        whole = np.nanmax(np.abs(values)) > 2 * MOST_FRACTION / 100
         values = numbers.read(sample.name, missing, [math.inf] * bool(whole))
-        notes.append(f"55% is read as {55 if whole else 0.55}")
+        notes.append(f"in percent: 55% is {55 if whole else 0.55}")
     if any(map(is_limit, sample.values)):
         notes.append("a value past a limit, such as <0.01, counts as that limit")
     labelled = [float(code) for code in sample.cells.labels if _SENTINEL.fullmatch(code)]
@@ -167,9 +174,10 @@ def _sentinels(values: np.ndarray, notes: list[str]) -> list[float]:
     lower, upper = different[:below], different[len(different) - above :]
     # Among values that are never negative, -1 and -9 are codes, unless they carry on a scale.
     apart = low >= 0 and (low > 0 or len(rest) > MAYBE_CODES)
-    found = [v for v in lower if v < low - 2 * span or (apart and v < 0)]
+    found = [v for v in lower if v < low - 2 * span or (apart and v < 0) or v + 3 <= 0 <= low]
     found += [v for v in upper if v > high + 2 * span]
-    if doubted := [plain(v) for v in upper if v not in found and v > high + span / 2]:
+    doubted = [plain(v) for v in upper if v not in found and v > high + span / 2]
+    if doubted := doubted + [0] * bool(low == 0 and len(rest) > MAYBE_CODES and rest[1] > span / 5):
         notes.append(f"if {listing(doubted)} stands for a missing value, list it under missing")
     return list(map(plain, found))
 
@@ -191,6 +199,9 @@ def _categories(sample: ColumnSample) -> Proposal:
     notes = gap_notes(sample, "category")
     if sample.numeric and not sample.cells.labels:
         notes.append("taken for codes; if the numbers are amounts, give a range")
+    spelt = [value.casefold() for value in keys["categories"] if isinstance(value, str)]
+    if any(value[0] in spelt for value in spelt if len(value) > 2 and value.isalpha()):
+        notes.append("if some are one value, list that once and give the others in a mapping")
     if not chosen.all():
         notes.append(f"{count(int((~chosen).sum()), 'rare value')} not listed, and read as missing")
     return Proposal(keys | ({"flag_missing": True} if chosen.sum() == 1 else {}), notes)

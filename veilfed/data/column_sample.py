@@ -25,15 +25,21 @@ _PERSON_WORDS = {"patient", "subject", "person", "participant", "customer", "cli
 # These name a person only before a word for an id: pat_id, USUBJID, custno.
 _SHORT_WORDS = {"pat", "pt", "subj", "usubj", "cust", "acct", "emp", "bene", "record", "study"}
 _ID_WORDS = ("id", "uid", "uuid", "guid", "key", "no", "nr", "nbr", "num", "number", "index")
+_PLACE_WORDS = {"hospital", "site", "centre", "center", "clinic", "ward", "branch", "region"} | {
+    "doctor", "physician", "provider", "surgeon", "practice", "facility", "product", "store",
+}  # fmt: skip
 _CONTACT_WORDS = {"name", "surname", "email", "phone", "zip", "zipcode", "postcode", "address"}
 _DATE_WORDS = {"date", "dt", "dob", "born", "birthday", "admitted", "discharged", "datum"}
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){{1,2}}"
     rf"|\d\d?\.?[- /]?{_MONTH}[- /]?(\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}}"
+    rf"|(19|20)\d\d[-/](0[1-9]|1[012])|{_MONTH}[- /](\d\d){{1,2}}"
     rf"|(19|20)\d\d(0[1-9]|1[012])([012]\d|3[01]))([t :]\s?\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )
+# Seconds since 1970, from 2001 to 2036.
+_SECONDS = (1e9, 2.1e9)
 # A spreadsheet counts days from 1900. These are 2000 to 2039, and 1910 to 2039.
 _RECENT_DAYS, _ANY_DAYS = (36_526, 51_135), (3654, 51_135)
 
@@ -182,8 +188,10 @@ class ColumnSample:
             return False
         named = not _DATE_WORDS.isdisjoint(name_words(self.name))
         low, high = _ANY_DAYS if named else _RECENT_DAYS
-        in_days = low <= np.nanmin(self.plain) and np.nanmax(self.plain) <= high
-        return bool(in_days and (named or self.is_whole))
+        least, most = np.nanmin(self.plain), np.nanmax(self.plain)
+        if _SECONDS[0] <= least and most <= _SECONDS[1] and not is_named_as_id(self.name):
+            return True
+        return bool(low <= least and most <= high and (named or self.is_whole))
 
     @cached_property
     def named_as_id(self) -> bool:
@@ -224,6 +232,21 @@ class ColumnSample:
         return self.comes_in_runs or bool(
             least >= 1e4 and len(f"{least:.0f}") == len(f"{most:.0f}")
         )
+
+    @cached_property
+    def may_name_persons(self) -> bool:
+        """Whether to take it for their id, though its name does not say so."""
+        if not _PLACE_WORDS.isdisjoint(name_words(self.name)) or not len(self.counts):
+            return False
+        if self.named_as_id:
+            return bool(self.counts.max() > 1)
+        if not self.repeats_as_id or self.codes.min() < 0:
+            return False
+        if self.numeric and not self.is_padded:  # which may be a sorted quantity
+            return self.comes_in_runs and name_words(self.name)[-1].endswith(_ID_WORDS)
+        lengths = set(map(len, self.first_values))
+        alike = len(lengths) == 1 and min(lengths) >= 6 and all(map(str.isalnum, self.first_values))
+        return self.comes_in_runs or (alike and len(self.counts) >= len(self.table) / 10)
 
     def listed(self, chosen: np.ndarray) -> dict[Value, int]:
         """The chosen values and their counts, in an order that tells nothing about the sample."""

@@ -16,6 +16,7 @@ from veilfed.data import limits
 from veilfed.data.column import MARK_UNDECODED
 from veilfed.data.limits import check_limit
 from veilfed.data.table import (
+    IN_QUOTES,
     NUMBER,
     FileLayout,
     Head,
@@ -51,9 +52,12 @@ def read_delimited(path: Path, layout: FileLayout) -> Table:
     separator = _by_width(tops, named, layout, path) or _by_header(tops, named, layout, path)
     head = find_head(tops[separator], layout, str(path))
     first = next((cells for line, cells in tops[separator] if line > head.line), [])
-    quotes = _QuoteCheck(path, separator, head, layout.has_ids)
+    has_names = layout.header is None and _has_row_name(first, head)
+    shifted = {name: at + 1 for name, at in head.positions.items()}
+    as_saved = replace(head, width=head.width + 1, positions=shifted) if has_names else head
+    quotes = _QuoteCheck(path, separator, as_saved, layout.has_ids)
     with closing(_rows(path, layout, separator, quotes)) as rows:
-        if layout.header is None and _has_row_name(first, head):
+        if has_names:
             table = gather(_without_row_names(rows, head, path), head, str(path))
         else:
             table = _quickly(rows, path, layout, separator, head)
@@ -93,7 +97,8 @@ def _without_row_names(rows: Iterable[Row], head: Head, path: Path) -> Iterator[
     """
     seen = set()
     for line, cells in rows:
-        if line <= head.line or cells in head.headers or not any(map(str.strip, cells)):
+        is_note = not any(map(str.strip, cells)) or (len(cells) == 1 and cells[0].startswith("#"))
+        if line <= head.line or cells in head.headers or is_note:
             yield line, cells
         elif _has_row_name(cells, head) and cells[0] not in seen:
             seen.add(cells[0])
@@ -206,7 +211,7 @@ class _QuoteCheck:
                     f"starts it. {_QUOTING}"
                 )
             return
-        why = f"lies in a quoted cell of line {first}. {_QUOTING} {_OR_CONVERT}"
+        why = f"{IN_QUOTES} of line {first}. {_QUOTING} {_OR_CONVERT}"
         if self._is_record(lines[-1]):
             last = first + len(lines) - 1
             raise VeilfedError(f"{self.path}, line {last} reads as a record, but {why}")

@@ -1,5 +1,6 @@
 """Draft a plan from a data dictionary: REDCap's, or a plain table of names, types and codes."""
 
+import math
 import os
 import re
 from contextlib import suppress
@@ -34,8 +35,13 @@ _HEADINGS = {
     "range": ("range",),
     "missing": ("missing",),
     "identifier": ("identifier",),
+    "unit": ("unit", "fieldnote"),
+    "shown_if": ("branchinglogic",),
 }
 _NUMBERS = ("int", "num", "float", "double", "decimal", "real", "continuous", "slider", "calc")
+_UNANSWERED = re.compile(
+    r"unknown|missing|refused|don.t know|not (known|recorded|asked|done)", re.I
+)
 _YES_OR_NO = ("yesno", "truefalse", "bool", "binary", "logical")
 _RANGE = re.compile(r"[\[(]?\s*(-?[\d.]+?)\s*(?:\.\.|-|\u2013|to|,|;)\s*(-?[\d.]+)\s*[\])]?")
 
@@ -57,6 +63,8 @@ class _Field:
     range: str = ""
     missing: str = ""
     identifier: str = ""
+    unit: str = ""
+    shown_if: str = ""
 
 
 def draft_from_dictionary(
@@ -114,7 +122,7 @@ def _draft(
     # REDCap's first field names the record, which has a row for each event.
     ids = [fields[0].name] * is_redcap + [f.name for f in fields if f.type.casefold() == "id"]
     ids += [name for name in columns if is_named_as_id(name) and names_persons(name)]
-    notes = {"classes": why, "id": [NO_ID]} if "classes" in task else {"id": [NO_ID]}
+    notes = {"label": why, "id": [NO_ID]}
     if person := next((name for name in ids if name in columns), None):
         del columns[person]
         task["id"] = person
@@ -125,6 +133,10 @@ def _draft(
 
 
 def _proposals(field: _Field, label: str) -> list[tuple[str, Proposal]]:
+    if f"[{label}]" in field.shown_if:
+        return [
+            (field.name, left_out("is asked only for some outcomes, and so gives the label away"))
+        ]
     if field.type == "checkbox" and not _is_identifier(field):
         # REDCap exports each box as a column, with an underscore for any sign in its code.
         boxes = {re.sub("[^a-z0-9]", "_", code.lower()): said for code, said in _codes(field.codes)}
@@ -133,10 +145,19 @@ def _proposals(field: _Field, label: str) -> list[tuple[str, Proposal]]:
             for code, said in boxes.items()
         ]
     keys, notes = _proposal(field, label)
-    if keys and (missing := [_value(code) for code, _ in _codes(field.missing)]):
-        keys["missing"] = missing
+    if keys:
+        missing = [value for code, _ in _codes(field.missing) for value in _values(code)]
+        # A number's codes are not amounts, and "unknown" is no outcome.
+        for code, said in _codes(field.codes):
+            if (said and "range" in keys and field.type != "calc") or (
+                field.name == label and _UNANSWERED.fullmatch(said)
+            ):
+                missing.append(_value(code))
+        if missing:
+            keys["missing"] = missing
         if "categories" in keys:
             keys["categories"] = [code for code in keys["categories"] if code not in missing]
+        notes += [field.unit] * bool(field.unit)
     return [(field.name, Proposal(keys, notes))]
 
 
@@ -146,26 +167,27 @@ def _proposal(field: _Field, label: str) -> Proposal:
         return left_out("is marked as an identifier")
     if kind.startswith(("date", "time")):
         return left_out("holds dates or times. Turn them into an age or a duration first")
-    if kind not in ("calc", "slider", "sql") and len(codes := _codes(field.codes)) > 1:
+    has_range = bool(field.range or (field.low and field.high))
+    is_amount = kind in ("calc", "slider", "sql") or (has_range and kind.startswith(_NUMBERS))
+    if not is_amount and len(codes := _codes(field.codes)) > 1:
         quote = any(is_padded(code) for code, _ in codes)
         values = list(dict.fromkeys(code if quote else _value(code) for code, _ in codes))
         said = ", ".join(f"{code} = {said}" for code, said in codes if said)
         return Proposal({"categories": values}, [said] * bool(said))
     if kind.startswith(_YES_OR_NO):
         return Proposal({"categories": [0, 1]}, [])
-    if not kind.startswith(_NUMBERS):
-        return left_out(
-            f"is of type {quoted(kind)}, with no codes; {{ text = true }} would use text"
-        )
+    if not (kind.startswith(_NUMBERS) or has_range):
+        return left_out(f"is of type {quoted(kind)}, with no codes or range")
     if field.name != label and (leak := leak_by_name(field.name, label)):
         return left_out(leak)
     written = _RANGE.fullmatch(field.range or field.codes)
     ends = written.groups() if written else (field.low, field.high)
     if kind == "slider":
         ends = field.low or "0", field.high or "100"
-    low, high = (next(iter(readings(end).values()), float("nan")) for end in ends)
+    low, high = (_only_number(end) for end in ends)
     if not -1e300 < low < high < 1e300:
-        return left_out("is a number with no range. To use it, give it { range = [low, high] }")
+        fault = "a range that is not two plain numbers" if has_range else "no range"
+        return left_out(f"is a number with {fault}. To use it, give it {{ range = [low, high] }}")
     return Proposal({"range": [plain(low), plain(high)]}, [])
 
 
@@ -173,13 +195,33 @@ def _is_identifier(field: _Field) -> bool:
     return field.identifier.casefold() in ("y", "yes", "true", "1")
 
 
+def _only_number(text: str) -> float:
+    """1,234 could be two."""
+    found = readings(text)
+    if "," not in text or len(set(found.values())) == 1:
+        return next(iter(found.values()), math.nan)
+    return math.nan
+
+
 def _codes(text: str) -> list[tuple[str, str]]:
-    """Codes and their meanings, from "1, Male | 2, Female", "1=yes; 0=no" or "red, green"."""
-    gap = next((gap for gap in "|\n;" if gap in text), ",")
-    parts = (
-        re.split("[=:]" if gap == "," else "[,=:]", part, maxsplit=1) for part in text.split(gap)
-    )
-    return [(part[0].strip(), "".join(part[1:]).strip()) for part in parts if part[0].strip()]
+    """Codes and their meanings, from "1, Male | 2, Female", "1=yes; 0=no", "Y/N" or "a, b"."""
+    gap = next((gap for gap in "|\n;," if gap in text), "/" if "=" not in text else ",")
+    between = r"\s*[=:]\s*|(?<=^\d)\s+|(?<=^\d\d)\s+" if gap in ",/" else r"\s*[,=:]\s*"
+    parts = [
+        re.split(between, part.strip(), maxsplit=1) for part in text.split(gap) if part.strip()
+    ]
+    if gap == "," and parts and len(parts[0]) > 1:  # a part with no code goes on with a meaning
+        parts = [part for part in parts if len(part) > 1]
+    return [(part[0], "".join(part[1:])) for part in parts]
+
+
+def _values(code: str) -> list[Value]:
+    """One code, or those of a short span such as 97-99."""
+    if (span := re.fullmatch(r"(\d{1,9}) ?- ?(\d{1,9})", code)) and int(span[2]) - int(
+        span[1]
+    ) < 100:
+        return list(range(int(span[1]), int(span[2]) + 1))
+    return [_value(code)]
 
 
 def _value(code: str) -> Value:

@@ -123,15 +123,11 @@ def _number_reader(table: Table, samples: list[ColumnSample]) -> NumberReader:
 
 
 def _repeated_id(table: Table, samples: list[ColumnSample]) -> ColumnSample | None:
-    ids = [each for each in samples if each.named_as_id]
     # Where a column names persons, other ids stand for things such as visits or products.
-    ids = [each for each in ids if names_persons(each.name)] or ids
-    repeated = [each for each in ids if each.counts.max() > 1]
-    if not any(names_persons(each.name) for each in ids):
-        # Whatever their name, codes whose rows stand together. A number may be a sorted quantity.
-        coded = (each for each in samples if each.is_padded or not each.numeric)
-        in_runs = [each for each in coded if each.repeats_as_id and each.comes_in_runs]
-        repeated += [each for each in in_runs if each.codes.min() >= 0]
+    if ids := [each for each in samples if each.named_as_id and names_persons(each.name)]:
+        repeated = [each for each in ids if each.counts.max() > 1]
+    else:
+        repeated = [each for each in samples if each.may_name_persons]
     if not repeated:
         return None
     chosen = max(repeated, key=lambda each: len(each.counts))

@@ -8,6 +8,7 @@ from veilfed.data.cells import MISSING, UNKNOWN, positions
 from veilfed.data.numbers import NumberReader
 from veilfed.data.table import Table, listing, quoted
 from veilfed.plan.task import Column, TaskPlan
+from veilfed.text import count
 
 # Shares of a column from which its gaps, or its numbers outside the range, look wrong.
 MANY_MISSING, MANY_OUTSIDE = 0.5, 0.05
@@ -27,7 +28,10 @@ def column_lines(
     found = {task.label or "The labels": _label(task, targets, len(table))}
     if task.id:
         sizes = np.bincount(table.columns[task.id].distinct[1])
-        found[task.id] = f"{len(sizes):,} different ids, with up to {sizes.max():,} rows each", []
+        found[task.id] = (
+            f"{len(sizes):,} different ids, with up to {count(int(sizes.max()), 'row')} each",
+            [],
+        )
     for name, column in task.columns.items():
         if column.range:
             found[name] = _numbers(numbers.read(name, column.missing, column.range), column)
@@ -39,6 +43,10 @@ def column_lines(
     for name, (how, doubts) in found.items():
         mapped = table.mapped.get(name)
         source = f" (from {quoted(mapped.name)})" if mapped and mapped.name else ""
+        if labels := table.columns[name].labels if name in table.columns else None:
+            how += (
+                f"; the file's labels are {listing([' = '.join(item) for item in labels.items()])}"
+            )
         yield f"{name}{source}: {how}." + "".join(f" {WARNING}: {doubt}." for doubt in doubts)
 
 
@@ -81,8 +89,10 @@ def _categories(table: Table, name: str, column: Column) -> Findings:
     cells, categories = table.columns[name], column.categories or []
     found = positions(cells, categories, column.missing)
     shares = np.bincount(found[found >= 0], minlength=len(categories)) / len(found)
-    missing = float(np.mean(found == MISSING))
-    doubts = _too_many_gaps(missing) if len(categories) > 1 else []
+    missing = float(np.mean(found < 0))
+    doubts = _too_many_gaps(float(np.mean(found == MISSING))) if len(categories) > 1 else []
+    if len(categories) > 1 and np.count_nonzero(shares) == 1:
+        doubts.append("only one of its categories occurs")
     if len(rows := np.flatnonzero(found == UNKNOWN)):
         texts, codes = cells.take(rows).distinct
         common = [texts[at] for at in np.argsort(-np.bincount(codes), kind="stable")[:MOST_SHOWN]]

@@ -10,7 +10,7 @@ from numpy.dtypes import StringDType
 from veilfed.data.cells import MISSING, UNKNOWN, check_code, is_missing, positions
 from veilfed.data.column import Cells, as_written, cell_text
 from veilfed.data.numbers import NumberReader, readings
-from veilfed.data.table import Table, listing, quoted
+from veilfed.data.table import IN_QUOTES, Table, listing, quoted
 from veilfed.data.tasks import Regression
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan, Value, comparable
@@ -41,19 +41,26 @@ def table_targets(
         )
         return found, found != MISSING
     if task.label is not None:
-        return _from_lists(table, name, task)
+        return _from_lists(table.text(name), task, lambda row: table.describe(name, row))
     flags = np.stack([_flags(table, name) for name in task.label_columns], axis=1)
     return flags.astype(np.float32), (flags != MISSING).all(axis=1)
 
 
 def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
     """Only its label tells a record that was passed over from a title or a line of prose."""
+    if not table.skipped:
+        return
     cells = [row[task.label_columns[0]] for _, row, _ in table.skipped]
     if has_numeric_label(task):
         labelled = [bool(readings(cell)) and not is_missing(cell) for cell in cells]
+    elif task.kind == "multilabel" and task.label:
+        # A list that names no class is a label too, but among the titles it is an empty cell.
+        named = _from_lists(Cells(cells), task.model_copy(update={"other_labels": "skip"}), str)[0]
+        labelled = [
+            IN_QUOTES in why or row.any()
+            for (*_, why), row in zip(table.skipped, named, strict=True)
+        ]
     else:
-        if task.kind == "multilabel":
-            cells = [_CLASS_SEPARATOR.split(cell)[0] for cell in cells]
         classes = (task.classes or []) if task.label else [0, 1]
         labelled = list(positions(Cells(cells), classes) >= 0)
     if any(labelled):
@@ -65,7 +72,7 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
 def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counter[str]) -> Targets:
     classes = task.classes or []
     if labels.dtype == object and (has_numeric_label(task) or task.kind == "multilabel"):
-        labels = np.array(labels.tolist())
+        labels = np.array([float(str(y)) if isinstance(y, np.floating) else y for y in labels])
     if task.kind == "multilabel":
         numeric = labels.dtype.kind in "biuf" and labels.shape[1:] == (len(classes),)
         if not numeric or not np.isin(labels, (0, 1)).all():
@@ -174,21 +181,22 @@ def _flags(table: Table, name: str) -> np.ndarray:
     return found
 
 
-def _from_lists(table: Table, name: str, task: TaskPlan) -> Targets:
+def _from_lists(cells: Cells, task: TaskPlan, describe: Describe) -> Targets:
     """Cells such as "cough|fever". An empty one means that no class applies."""
     classes = task.classes or []
-    different, codes = table.text(name).distinct
+    different, codes = cells.distinct
     lists = [_CLASS_SEPARATOR.split(cell) for cell in different]
     owners = np.repeat(np.arange(len(lists)), [len(parts) for parts in lists])
     found = _find(
         Cells(part for parts in lists for part in parts),
         classes,
         task,
-        lambda at: table.describe(name, int(np.argmax(codes == owners[at]))),
+        lambda at: describe(int(np.argmax(codes == owners[at]))),
     )
     flags = np.zeros((len(lists), len(classes)), dtype=np.float32)
     flags[owners[found >= 0], found[found >= 0]] = 1
     empty = np.array(
         [not is_missing(cell) or comparable(cell) in ("", "none") for cell in different]
     )
+    empty &= positions(Cells(different), task.missing) < 0
     return flags[codes], (empty | flags.any(axis=1))[codes]

@@ -24,7 +24,7 @@ MOST_FRACTION = 10
 
 # The first rows mostly show a column's decimal mark, which saves a pass over all.
 _FIRST_ROWS = 200
-_LIMIT = re.compile(r"^(?:[<>]=?|[≤≥])\s*")
+_LIMIT = re.compile(r"^(?:[<>]=?|[≤≥])\s*|(?<=\d)\+$")
 _CURRENCY = re.compile(r"^([+-]?)\s*[$€£¥]\s*|\s*[$€£¥]$")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _WITH_MARK = {
@@ -36,6 +36,8 @@ _MAX_NUMBER_LENGTH = 400
 
 def _bare(cell: str) -> str:
     """A cell without what only decorates a number."""
+    if len(cell := cell.strip()) > _MAX_NUMBER_LENGTH:
+        return cell
     text = unicodedata.normalize("NFKC", cell).strip().casefold().replace("\u2212", "-")
     text = _LIMIT.sub("", text).removesuffix("%").rstrip()
     if text.startswith("(") and text.endswith(")"):
@@ -68,8 +70,8 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def is_limit(cell: str) -> bool:
-    """Such as <0.01, for a value past what a test can detect."""
-    return bool(_LIMIT.match(cell.strip()))
+    """Such as <0.01 or 90+, for a value past what is measured."""
+    return bool(_LIMIT.search(cell.strip()))
 
 
 def is_percentage(cell: str) -> bool:
@@ -107,14 +109,23 @@ class NumberReader:
         self, name: str, missing: Sequence[Value] = (), limits: Sequence[float] = ()
     ) -> np.ndarray:
         """As float64, with NaN where a value is missing. `limits` are its range or thresholds."""
-        cells, codes = self.table.columns[name], {comparable(value) for value in missing}
-        values = self._read_quickly(name, cells, [code for code in missing if type(code) is str])
+        cells, unit = self.table.columns[name], self.table.mapped.get(name)
+        # A code that is a number is compared with the cell's number, and never with its text.
+        keys = (
+            code if not isinstance(code, str) else comparable(code)
+            for code in [*missing, *(unit.missing if unit else ())]
+        )
+        numbered = [float(key) for key in keys if not isinstance(key, str)]
+        words = [
+            code for code in missing if isinstance(code, str) and isinstance(comparable(code), str)
+        ]
+        values = self._read_quickly(name, cells, words)
         if values is None:
             whole = max(map(abs, limits), default=0) > MOST_FRACTION
-            values = self._read_each(name, cells, codes, 1 if whole else 100)
-        if numbered := [code for code in codes if isinstance(code, float)]:
+            values = self._read_each(name, cells, set(map(comparable, words)), 1 if whole else 100)
+        if numbered:
             values = np.where(np.isin(values, numbered), np.nan, values)
-        if (unit := self.table.mapped.get(name)) and (unit.scale, unit.offset) != (1, 0):
+        if unit and (unit.scale, unit.offset) != (1, 0):
             with np.errstate(over="ignore"):
                 values = values * unit.scale + unit.offset
         return values

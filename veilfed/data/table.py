@@ -21,6 +21,7 @@ Skipped = tuple[int, dict[str, str], str]
 """A line that has a record's width but was not read as one: its number, its cells, and why."""
 
 NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d\s*")
+IN_QUOTES = "lies in a quoted cell"
 NOT_DECODED = (
     "has bytes that are not text in its encoding, which is UTF-8 unless stated. Save it as UTF-8 "
     '(in Excel, as CSV UTF-8), or state it, such as encoding = "windows-1252" (init: --encoding).'
@@ -115,7 +116,7 @@ def listing(values: Sequence[object]) -> str:
 def _loose(name: str) -> str:
     """Underscores and hyphens count as a space each: REDCap's a___1 and a____1 are two columns."""
     spaced = _SPACES.sub(" ", unicodedata.normalize("NFKC", name)).strip()
-    return spaced.casefold().replace("_", " ").replace("-", " ")
+    return spaced.casefold().replace("_", " ").replace("-", " ").strip()
 
 
 def _filled_width(cells: Sequence[str]) -> int:

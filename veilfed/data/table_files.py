@@ -4,12 +4,11 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
-import numpy as np
-
-from veilfed.data.cells import MISSING, Matcher, positions
-from veilfed.data.column import Cells, cell_text
+from veilfed.data.cells import Matcher, positions
+from veilfed.data.column import EITHER_WAY, Cells, cell_text
 from veilfed.data.delimited import read_delimited
 from veilfed.data.table import FileLayout, Table
 from veilfed.data.typed_files import (
@@ -22,6 +21,7 @@ from veilfed.data.typed_files import (
 from veilfed.data.workbooks import read_workbook
 from veilfed.errors import VeilfedError
 from veilfed.plan.mapping import MappedColumn, load_mapping
+from veilfed.plan.task import Value
 
 _SAVE_AS = "Save the data as CSV, xlsx or Parquet."
 _UNPACK = "Unpack it first."
@@ -92,7 +92,14 @@ def read_table(path: Path, layout: FileLayout, decimal: str | None = None) -> Ta
     plain, used = MappedColumn(), [name for name in dict.fromkeys(names) if name in own]
 
     def translated(columns: Mapping[str, Cells]) -> dict[str, Cells]:
-        return {n: _recoded(columns[own.get(n, n)], mapping.columns.get(n, plain)) for n in names}
+        return {
+            n: _recoded(
+                columns[own.get(n, n)],
+                mapping.columns.get(n, plain),
+                n in layout.codes or layout.keep_all,
+            )
+            for n in names
+        }
 
     def in_plans_words(cells: dict[str, str]) -> dict[str, str]:
         row = translated({name: Cells([cell]) for name, cell in cells.items()})
@@ -108,20 +115,33 @@ def read_table(path: Path, layout: FileLayout, decimal: str | None = None) -> Ta
     )
 
 
-def _recoded(cells: Cells, column: MappedColumn) -> Cells:
+def _recoded(cells: Cells, column: MappedColumn, is_code: bool) -> Cells:
     """A cell that the mapping does not list stays as it is."""
     if not (column.values or column.missing):
         return cells
     different, codes = cells.distinct
-    alone = Cells(different).labelled(cells.labels)
-    found = positions(alone, list(column.values))
-    listed = Matcher(column.missing)
-    texts = [cell_text(value) for value in column.values.values()]
-    recoded = (
-        "" if listed.position(cell) > MISSING else texts[at] if at >= 0 else cell
-        for cell, at in zip(different, np.asarray(found).tolist(), strict=True)
+    found = positions(Cells(different).labelled(cells.labels), list(column.values)).tolist()
+    texts = [cell_text(value) if is_code else _markless(value) for value in column.values.values()]
+    gaps = Matcher(column.missing)
+
+    def recoded(cell: str, at: int) -> str:
+        # 99,000 need not be the code 99. Once it is a number, it is compared with the codes again.
+        if not is_code and EITHER_WAY.fullmatch(cell.strip()) and cell.strip() not in column.values:
+            return cell
+        is_gap = max(map(gaps.position, (cell, cells.labels.get(cell, cell)))) >= 0
+        return "#N/A" if is_gap else texts[at] if at >= 0 else cell
+
+    return Cells(map(recoded, different, found), codes).labelled(
+        {} if column.values else cells.labels
     )
-    return Cells(recoded, codes).labelled({} if column.values else cells.labels)
+
+
+def _markless(value: Value) -> str:
+    """A mapping's numbers must not pass for evidence of the file's decimal mark: 0.05 is 5e-2."""
+    if not isinstance(value, float):
+        return cell_text(value)
+    sign, digits, exponent = Decimal(repr(value)).as_tuple()
+    return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
 
 
 def _read_file(path: Path, layout: FileLayout, catalog: Path | None = None) -> Table:

@@ -68,11 +68,11 @@ def read_parquet(path: Path, layout: FileLayout) -> Table:
 
     def joined(name: str) -> Cells:
         arrays = [part[name] for part in parts]
-        each = [_from_arrow(array, name, layout, str(path)) for array in arrays]
         if len({array.type for array in arrays}) > 1:  # each part is read by its own type
+            each = (_from_arrow(array, name, layout, str(path)) for array in arrays)
             return Cells(text for cells in each for text in cells.texts())
         chunks = [chunk for array in arrays for chunk in array.chunks]
-        return ArrowCells(pa.chunked_array(chunks, arrays[0].type), layout.encoding)
+        return _from_arrow(pa.chunked_array(chunks, arrays[0].type), name, layout, str(path))
 
     shared = [name for name in parts[0] if all(name in part for part in parts)]
     return _table({name: joined(name) for name in shared}, names, rows, str(path))
@@ -163,10 +163,23 @@ def _from_objects(values: list[Any], name: str, layout: FileLayout, place: str) 
 def _from_arrow(array: Any, name: str, layout: FileLayout, place: str) -> Cells:
     import pyarrow as pa
 
+    array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+        array = array.cast(
+            pa.large_string() if pa.types.is_string_view(array.type) else pa.large_binary()
+        )
     if name in layout.codes and pa.types.is_floating(array.type):
         numbers = np.abs(array.to_numpy(zero_copy_only=False))
         check_code(numbers[np.isfinite(numbers)].max(initial=0), f"{place}, column {name!r}")
-    return ArrowCells(array, layout.encoding)
+    cells = ArrowCells(array, layout.encoding)
+    try:
+        array.validate(full=True)
+        is_plain = cells.is_stored_numbers or array.type in (pa.string(), pa.large_string())
+        return cells if is_plain else Cells(*cells.distinct)
+    except (pa.ArrowException, OverflowError, ValueError) as error:
+        raise VeilfedError(
+            f"{place}, column {name!r} holds a value that cannot be read ({error}). Correct it."
+        ) from None
 
 
 def _check_size(rows: int, columns: int, path: Path) -> None:

@@ -33,8 +33,8 @@ class MappedColumn(Section):
 
 class SiteMapping(FileKeys):
     version: int = Field(default=1, ge=1, le=1)
-    file: str
-    catalog: str | None = None
+    file: str = Field(pattern=r"^[^\x00]+$")
+    catalog: str | None = Field(default=None, pattern=r"^[^\x00]+$")
     columns: dict[str, MappedColumn] = Field(default={}, max_length=2 * MAX_COLUMNS)
 
 

@@ -160,13 +160,15 @@ VISITS = np.arange(ROWS) // 3
         ("USUBJID", np.random.default_rng(0).permutation([f"01-7-{n}" for n in VISITS])),
         ("patno", VISITS + 17),
         ("record_id", VISITS),
+        ("lopnr", VISITS),
+        ("NHI", [f"ZAB{1000 + n % 200}" for n in range(ROWS)]),
         ("Fall", [f"K{number}" for number in VISITS]),
         ("akte", [f"{number:06}" for number in VISITS]),
     ],
 )
 def test_a_repeated_person_id_is_found_by_its_name_or_its_runs(tmp_path, name, ids):
     _, task, records = drafted(
-        tmp_path, sample(**{name: ids, "visit_no": np.arange(ROWS) % 25}), "y"
+        tmp_path, sample(**{name: ids, "hospital_id": np.arange(ROWS) % 300}), "y"
     )
     assert (task.id, records.units) == (name, 200)
 
@@ -232,12 +234,12 @@ def test_limits_percentages_and_each_columns_own_decimal_mark(tmp_path):
     )
     text, task, _ = drafted(tmp_path, frame, "y")
     assert task.columns["egfr"].range == (40, 90) and "limit" in line_on(text, "psa")
-    assert task.columns["fill"].range == (0, 1) and "0.55" in line_on(text, "fill")
+    assert task.columns["fill"].range == (0, 100) and "55% is 55" in line_on(text, "fill")
     assert (task.columns["dose"].decimal, task.columns["mass"].decimal) == (",", ".")
 
 
 @pytest.mark.parametrize(
-    "form", ["%d %b %Y", "%d%b%y", "%B %d, %Y", "%d.%m.%Y %H:%M", "%Y%m%d", None]
+    "form", ["%d %b %Y", "%d%b%y", "%B %d, %Y", "%d.%m.%Y %H:%M", "%Y%m%d", "%Y-%m", "%b-%y", None]
 )
 def test_dates_are_known_as_such(tmp_path, form):
     days = pd.date_range("2021-01-01", periods=300, freq="3D")
@@ -248,6 +250,8 @@ def test_dates_are_known_as_such(tmp_path, form):
 def test_what_is_known_only_with_the_outcome_is_left_out(tmp_path):
     frame = sample(time=range(1, 900), fu_days=range(1, 900), wait_time=range(1, 900))
     frame["cause"] = np.where(frame["y"], np.resize(["heart", "lung"], ROWS), "")
+    frame["last_age"] = np.where(frame["y"], frame["age"], -9)
+    frame["days_to_last_contact"] = frame["time"]
     text, task, _ = drafted(tmp_path, frame.rename(columns={"y": "died"}), "died")
     assert list(task.columns) == ["age", "wait_time"] and "known only" in line_on(text, "wait_time")
     assert "follow-up" in line_on(text, "time") and "one outcome" in line_on(text, "cause")
@@ -289,7 +293,12 @@ age;integer;18-100;;999
 sex;category;;1=Male, 2=Female, 9=Unknown;9
 dx;category;;042|0042|V30;
 temperature;number;-5.5 to 40;;
-died;binary;;;
+score;ordinal;0-80;;97-99
+height;integer;100-220;999=Not done;
+school;category;;1 None, 2 Secondary, vocational, 3 Higher;
+insured;binary;;Y/N;
+time_to_died;number;0-900;;
+died;category;;0=No, 1=Yes, 9=Unknown;
 """
 
 
@@ -320,7 +329,7 @@ def test_a_redcap_dictionary_gives_a_plan_that_reads_the_export(tmp_path):
 
 def test_a_plain_dictionary(tmp_path):
     _, task = from_dictionary(tmp_path, PLAIN)
-    assert task.id == "patient_id"
+    assert (task.id, task.classes, task.missing) == ("patient_id", [0, 1], [9])
     assert {
         name: column.model_dump(exclude_unset=True) for name, column in task.columns.items()
     } == {
@@ -328,6 +337,10 @@ def test_a_plain_dictionary(tmp_path):
         "sex": {"categories": [1, 2], "missing": [9]},
         "dx": {"categories": ["042", "0042", "V30"]},
         "temperature": {"range": (-5.5, 40)},
+        "score": {"range": (0, 80), "missing": [97, 98, 99]},
+        "height": {"range": (100, 220), "missing": [999]},
+        "school": {"categories": [1, 2, 3]},
+        "insured": {"categories": ["Y", "N"]},
     }
     task = from_dictionary(tmp_path, PLAIN, "age")[1]
     assert (task.kind, task.range, task.missing) == ("regression", (18, 100), [999])

@@ -148,6 +148,8 @@ def test_value_labels_or_codes_match_whichever_the_plan_lists(tmp_path):
         frame, path, variable_value_labels=labels, missing_user_values={"x": ["a"]}
     )
     assert categories(path, ["female", "male"]) == ["male", "female", None, None]
+    mapping = write(tmp_path, 'file = "a.dta"\ncolumns.x.missing = ["male"]', "site.toml")
+    assert categories(mapping, [1, 2, 3]) == [None, 2, None, 3]
     assert categories(path, [1, 2, 3]) == [1, 2, None, 3]
     assert numbers(path, 0, 4) == pytest.approx([1, 2, np.nan, 3], nan_ok=True)
 
@@ -190,7 +192,7 @@ def test_columns_that_differ_as_written_are_two(tmp_path):
 
 
 def test_limits_percentages_and_a_spreadsheets_errors(tmp_path, caplog):
-    path = of_cells(tmp_path, [">1.5", "< 0.01", "≤-1", "55%", "#NAME?", "#CALC!", ".b"])
+    path = of_cells(tmp_path, ["1.5+", "< 0.01", "≤-1", "55%", "#NAME?", "#CALC!", ".b"])
     assert numbers(path) == pytest.approx(
         [1.5, 0.01, -1, 0.55, *[np.nan] * 3], abs=1e-6, nan_ok=True
     )
@@ -415,3 +417,52 @@ def test_plain_numbers_are_those_that_each_cell_gives(tmp_path_factory, rows, de
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Cells, "plain_numbers", lambda *_: None)
         assert quickly == outcome()
+
+
+def test_a_code_for_a_gap_is_compared_with_the_cells_number(tmp_path):
+    for more in ([], ["n/a"]):
+        assert np.isnan(numbers(of_cells(tmp_path, ["1e+20", *more]), missing=[1e20])).all()
+    path = write(tmp_path, "x;y\n99.000;0\n99;0\n1,250;0\nLOD;0\n")
+    mapping = 'file = "data.csv"\ncolumns.x = { decimal = ",", missing = [99], values.LOD = 0.05 }'
+    expected = pytest.approx([2, np.nan, 1.25, 0.05], nan_ok=True)
+    assert numbers(write(tmp_path, mapping, "site.toml")) == expected
+    assert numbers(path, decimal=",", missing=[99, "LOD"])[:3].tolist() == pytest.approx(
+        [2, np.nan, 1.25], nan_ok=True
+    )
+
+
+def test_a_list_of_classes_that_is_declared_missing_is_no_label(tmp_path):
+    path = write(tmp_path, "x,y\n1,a|b\n1,unknown\n1,\n")
+    plan = task({"range": [0, 1]}, kind="multilabel", classes=["a", "b"])
+    mapped = write(tmp_path, 'file = "data.csv"\ncolumns.y.missing = ["unknown"]', "site.toml")
+    for source, own in ((mapped, plan), (path, plan.model_copy(update={"missing": ["unknown"]}))):
+        assert load_records(source, own).targets.tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "kind"),
+    [
+        (["id,x,y", '1,A,"open,0', "2,B,b,1", "3,C,c,1", '4,A,shut",0'], "classification"),
+        (["id,x,y", 'A,"open,0', "B,b,", "C,c,", 'A,shut",0'], "multilabel"),
+    ],
+)
+def test_one_persons_quotes_cannot_take_in_the_rows_of_others(tmp_path, lines, kind):
+    with pytest.raises(VeilfedError, match="reads as a record"):
+        load_records(write(tmp_path, "\n".join(lines)), task({"text": True}, id="id", kind=kind))
+
+
+def test_an_item_or_a_part_of_another_type_leaves_short_floats_as_they_were(tmp_path):
+    items = [(np.ones(1), label) for label in (np.float32(0.1), 0.5)]
+    assert load_records(items, TaskPlan(classes=2, thresholds=[0.1])).targets.tolist() == [0, 1]
+    for name, kind in (("a", pa.float32()), ("b", pa.float64())):
+        pq.write_table(pa.table({"x": pa.array([123456790.0], kind)}), tmp_path / f"{name}.parquet")
+        assert np.isnan(numbers(tmp_path, missing=[123456790])).all()
+
+
+def test_odd_arrow_values_are_read_or_named(tmp_path):
+    assert categories(parquet(tmp_path, pa.array(["a"], pa.string_view())), ["a"]) == ["a"]
+    for array in (pa.array([2**30], pa.date32()), pa.array([b"\xe9"]).view(pa.string())):
+        with pytest.raises(VeilfedError, match="column 'x' holds a value that cannot be read"):
+            categories(parquet(tmp_path, array), ["a"])
+    with pytest.raises(VeilfedError, match="is not a number"):
+        numbers(of_cells(tmp_path, ["1" + " " * 10**6 + "2"]))
