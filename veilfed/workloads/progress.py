@@ -54,16 +54,17 @@ def pooled(answers: Sequence[Answers]) -> Pooled:
     It holds each accuracy that a score test does not refute, as Wilson's and Fieller's do.
     """
     rounds, rights, wrongs, deviations = zip(*answers, strict=True)
-    right, seen = sum(rights), sum(rights) + sum(wrongs)
+    # Noise can make a count negative, and 0 is then nearer the truth.
+    right = max(sum(rights), 0)
+    seen = right + max(sum(wrongs), 0)
     square = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2
-    noise, sampling = square * math.hypot(*deviations) ** 2, square * max(seen, 0)
+    noise, sampling = square * math.hypot(*deviations) ** 2, square * seen
     # (right - p seen)^2 <= noise (p^2 + (1 - p)^2) + sampling p (1 - p), as a p^2 - 2 b p + c <= 0.
     a, b, c = seen**2 - 2 * noise + sampling, right * seen - noise + sampling / 2, right**2 - noise
-    value, low, high = min(max(right / max(seen, 1), 0.0), 1.0), 0.0, 1.0
-    if seen > 0 and a > 0 and b * b >= a * c:  # or else the count itself is lost in the noise
-        ends = [(b + sign * math.sqrt(b * b - a * c)) / a for sign in (-1, 1)]
-        if ends[0] < 1 and ends[1] > 0:
-            low, high = max(min(ends[0], value), 0.0), min(max(ends[1], value), 1.0)
+    value, low, high = right / max(seen, 1), 0.0, 1.0
+    if a > 0:  # or else the count itself is lost in the noise
+        reach = math.sqrt(max(b * b - a * c, 0))
+        low, high = max(min((b - reach) / a, value), 0.0), min(max((b + reach) / a, value), 1.0)
     return {
         "value": value,
         "low": low,

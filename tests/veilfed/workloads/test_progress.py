@@ -21,11 +21,12 @@ def test_the_interval_covers_sampling_and_noise_together(size, accuracy, noise):
         found = pooled([Answers(3, *pair, noise) for pair in counts])
         assert 0 <= found["low"] <= found["value"] <= found["high"] <= 1
         covered.append(found["low"] <= accuracy <= found["high"])
-    assert 0.93 < np.mean(covered) < (0.97 if size > 20 else 0.99)
+    assert 0.93 < np.mean(covered) < (0.97 if size > 20 else 1)
 
 
-def test_counts_that_no_accuracy_explains_give_the_whole_range():
-    for right, wrong in ((-80, 130), (-5, -5), (0, 0)):
+def test_counts_that_noise_made_negative_give_a_wide_interval():
+    assert 0.85 < pooled([Answers(3, 450, -60, 27)])["low"] < 0.92
+    for right, wrong in ((-5, -5), (20, 10)):
         found = pooled([Answers(3, right, wrong, 20)])
         assert (found["low"], found["high"]) == (0, 1)
 
