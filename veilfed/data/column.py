@@ -63,7 +63,9 @@ class Cells:
         """One text a row or, with `codes`, the texts that those point to."""
         seen: dict[str, int] = {}
         own = np.array([seen.setdefault(text, len(seen)) for text in texts], dtype=np.int64)
-        self._distinct = list(seen), own if codes is None else own[codes]
+        if codes is not None:
+            own = codes if len(seen) == len(own) else own[codes]
+        self._distinct = list(seen), own
         self.labels: Mapping[str, str] = {}
 
     @property

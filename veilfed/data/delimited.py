@@ -3,14 +3,17 @@
 import codecs
 import csv
 import gzip
+import mmap
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from veilfed.data import limits
 from veilfed.data.column import MARK_UNDECODED
@@ -254,15 +257,25 @@ def _encoding(layout: FileLayout) -> str:
     return "utf-8-sig" if is_utf8 else str(layout.encoding)
 
 
-def _as_utf8(path: Path, layout: FileLayout) -> bytes | None:
+def _as_utf8(path: Path, layout: FileLayout) -> bytes | mmap.mmap | None:
     """The whole file, unless it is too large to hold at once."""
+    if (size := path.stat().st_size) > QUICK_UP_TO_BYTES:
+        return None
     with _opened(path, "rb") as file:
-        content: bytes = file.read(QUICK_UP_TO_BYTES + 1)
+        if isinstance(file, gzip.GzipFile):
+            content: bytes | mmap.mmap = file.read(QUICK_UP_TO_BYTES + 1)
+        else:
+            # A copy, as the file may be written to meanwhile. Large pages fill three times as fast.
+            content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            with suppress(AttributeError, OSError):
+                content.madvise(mmap.MADV_HUGEPAGE)
+            if file.readinto(content) < size:
+                return None
     if len(content) > QUICK_UP_TO_BYTES:
         return None
-    if layout.encoding is None and content.isascii():
+    if layout.encoding is None and np.frombuffer(content, np.uint8).max(initial=0) < 128:
         return content
-    return content.decode(_encoding(layout), MARK_UNDECODED).encode()
+    return str(content, _encoding(layout), MARK_UNDECODED).encode()
 
 
 def _rows(path: Path, layout: FileLayout, separator: str, quotes: _QuoteCheck | None = None) -> Any:

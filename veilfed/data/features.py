@@ -1,6 +1,8 @@
 """Encode a table's input columns from the plan's public facts alone."""
 
+import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from veilfed.plan.task import Column, TaskPlan
 
 # Far outside its typical interval, one value would take up a record's whole clipping bound.
 MAX_FEATURE = 6.0
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS, _MOST_THREADS = 32_768, 4
 
 
 def log_scale(values: np.ndarray, low: float) -> np.ndarray:
@@ -92,13 +94,17 @@ def encode_inputs(
 def _side_by_side(read: list[tuple[Column, np.ndarray]], rows: int, width: int) -> np.ndarray:
     """Columns are filled in blocks of rows that stay in the processor's cache."""
     features = np.empty((rows, width), dtype=np.float32)
-    for first in range(0, rows, _BLOCK_ROWS):
+
+    def fill_from(first: int) -> None:
         part, start = slice(first, first + _BLOCK_ROWS), 0
         block = np.empty_like(features[part], order="F")
         for column, values in read:
             _fill(block[:, start : start + column.width], column, values[part])
             start += column.width
         features[part] = block
+
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        list(threads.map(fill_from, range(0, rows, _BLOCK_ROWS)))
     return features
 
 

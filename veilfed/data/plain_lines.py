@@ -26,35 +26,57 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 
 
 def read_plain_lines(
-    text: bytes, first: int, separator: str, head: Head, numeric: Collection[str], place: str
+    text: Any, first: int, separator: str, head: Head, numeric: Collection[str], place: str
 ) -> Table | None:
-    """The records from line `first` of UTF-8 text on, or None if a line is not plain."""
-    ends = [0, *(end.end() for end in islice(_LINE_END.finditer(text), first + FIRST_LINES))]
-    start, stop = ends[first - 1], len(text)
-    while stop > start and text[stop - 1] in b"\r\n":
-        stop -= 1
-    body = pa.py_buffer(text).slice(start, stop - start)
-    # Arrow would take a byte-order mark off the first cell.
-    if separator == " " or head.width == 1 or text.startswith("\ufeff".encode(), start):
+    """The records from line `first` of UTF-8 bytes on, or None if a line is not plain."""
+    start = [0, *(end.end() for end in islice(_LINE_END.finditer(text), first))][first - 1]
+    if separator == " " or head.width == 1:
         return None
-    if text.find(b'"', start) >= 0 and not _is_plainly_quoted(body, separator):
+    if text.find(b'"', start) >= 0 and not _is_plainly_quoted(text, start, separator):
         return None
     if any(text.find(x, start) >= 0 and text.find(b"0" + x, start) >= 0 for x in (b"x", b"X")):
         numeric = ()  # Arrow takes 0x10 for an integer
-    parse = partial(_parse, separator, head)
+    read, lines = partial(_read_body, separator, head, numeric), None
+    if (columns := read(text, start)) is None:
+        text, lines = _without_empty_lines(text[start:], separator)
+        if lines is None or (columns := read(text, 0)) is None:
+            return None
+    rows = len(next(iter(columns.values())))
+    lines = first + (np.arange(rows) if lines is None else lines[:rows])
+    if lines[-1] > limits.MAX_ROWS or rows * head.width > limits.MAX_CELLS:
+        return None
+    return Table(place, columns, lines, head.headers[0])
+
+
+def _read_body(
+    separator: str, head: Head, numeric: Collection[str], text: Any, start: int
+) -> dict[str, Cells] | None:
+    stop = len(text)
+    while stop > start and text[stop - 1] in b"\r\n":
+        stop -= 1
+    if text[start : start + 3] == "\ufeff".encode():  # which Arrow would take off the first cell
+        return None
+    cut = next(islice(_LINE_END.finditer(text, start, stop), FIRST_LINES - 1, None), None)
+    body, parse = pa.py_buffer(text).slice(start, stop - start), partial(_parse, separator, head)
     try:
-        top = (
-            body.slice(0, min(ends[-1], stop) - start) if len(ends) > first + FIRST_LINES else body
-        )
+        top = body.slice(0, cut.end() - start) if cut else body
         tried = parse(top, dict.fromkeys(head.positions, pa.string()))
         columns = _columns(partial(parse, body), tried, numeric)
     except pa.ArrowInvalid:
         return None
-    rows = len(next(iter(columns.values())))
-    over = first + rows > limits.MAX_ROWS or rows * head.width > limits.MAX_CELLS
-    if over or _may_have_other_rows(columns, head):
-        return None
-    return Table(place, columns, np.arange(first, first + rows), head.headers[0])
+    return None if _may_have_other_rows(columns, head) else columns
+
+
+def _without_empty_lines(text: bytes, separator: str) -> tuple[bytes, np.ndarray | None]:
+    """Without # lines too, and the numbers of the lines that are left. None if there are none."""
+    gap = re.escape(separator).encode()
+    unused = re.compile(rb'\n(?:[ %b]*|#[^%b"\r\n]{0,9999})\r?(?=\n|\Z)' % (gap, gap))
+    text = b"\n" + text
+    dropped = [found.start() for found in unused.finditer(text)]
+    if not dropped or text.count(b"\r") > text.count(b"\r\n"):
+        return text, None
+    starts = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+    return unused.sub(b"", text)[1:], np.flatnonzero(~np.isin(starts, dropped))
 
 
 def _parse(
@@ -153,12 +175,12 @@ class _Parsed(Cells):
         return np.asarray(self._numbers.is_null(nan_is_null=True))
 
 
-def _is_plainly_quoted(body: Any, separator: str) -> bool:
+def _is_plainly_quoted(text: Any, start: int, separator: str) -> bool:
     """Whether quotes stand only around whole cells, with no line break or leading space in them."""
     ends = re.escape(separator) + r"\r\n"
     cell = rf'(?:"(?:(?:[^" \r\n]|"")(?:[^"\r\n]|"")*)?"|[^"{ends}]*)'
-    offsets = pa.py_buffer(np.array([0, len(body)], np.int64))
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    offsets = pa.py_buffer(np.array([start, len(text)], np.int64))
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(text)])
     return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{ends}]{cell})*\z")[0].as_py())
 
 

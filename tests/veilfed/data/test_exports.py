@@ -379,7 +379,7 @@ def test_the_quick_reader_gives_what_the_careful_one_does(tmp_path, monkeypatch)
     @given(
         st.lists(
             st.tuples(cell, cell, cell).map(";".join)
-            | st.sampled_from(["1;1;1", "2;2;2", "", "x;n;y"]),
+            | st.sampled_from(["1;1;1", "2;2;2", "", "; ;", "# note", "x;n;y"]),
             min_size=1,
             max_size=4,
         ),
