@@ -9,6 +9,7 @@ gaps. Loading includes the encoding. The draft is timed as a whole command, impo
 import argparse
 import csv
 import logging
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import pandas as pd
 import veilfed
 from veilfed.data.loading import load_records
 
+RUNS = 9
 # For pandas to write each form, and to read it.
 FORMS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "plain": ({}, {}),
@@ -48,14 +50,15 @@ def table(rows: int) -> pd.DataFrame:
     return frame
 
 
-def seconds(work: Callable[[], object]) -> float:
-    """The least of three."""
-    found = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        found.append(time.perf_counter() - start)
-    return min(found)
+def seconds(*works: Callable[[], object]) -> list[float]:
+    """For each, the median of several runs, taken in turn."""
+    found: list[list[float]] = [[] for _ in works]
+    for _ in range(RUNS):
+        for work, times in zip(works, found, strict=True):
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times) for times in found]
 
 
 def main() -> None:
@@ -68,13 +71,13 @@ def main() -> None:
         frame, sample = table(options.rows), Path(scratch, "sample.csv")
         table(options.sample).to_csv(sample, index=False)
         command = [sys.executable, "-m", "veilfed", "init", "--from", str(sample), "--label", "y"]
-        drafting = seconds(partial(subprocess.run, command, check=True, capture_output=True))
+        (drafting,) = seconds(partial(subprocess.run, command, check=True, capture_output=True))
         print(f"init on {options.sample:,} rows: {drafting:.2f} s")
         task = veilfed.load_plan(tomllib.loads(veilfed.draft_plan(sample, "y"))).task
         print("| File | pandas | veilfed | Ratio |\n|---|---|---|---|")
 
         def compare(name: str, path: Path, read: Callable[[Path], object]) -> None:
-            theirs, ours = seconds(partial(read, path)), seconds(partial(load_records, path, task))
+            theirs, ours = seconds(partial(read, path), partial(load_records, path, task))
             print(f"| {name} | {theirs:.2f} s | {ours:.2f} s | {ours / theirs:.1f} |", flush=True)
 
         for name, (writing, reading) in FORMS.items():
@@ -85,6 +88,8 @@ def main() -> None:
         with path.open("a") as file:
             file.write("# a line that is no record\n")
         compare("with a comment line", path, pd.read_csv)
+        frame.assign(w0=frame["w0"].mask(frame.index == 9, "a\nb")).to_csv(path, index=False)
+        compare("with a cell that spans lines", path, pd.read_csv)
         frame.to_parquet(path := Path(scratch, "table.parquet"))
         compare("Parquet", path, pd.read_parquet)
 

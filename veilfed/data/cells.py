@@ -76,7 +76,7 @@ class Matcher:
         )
         if by_label > by_code:
             texts = [cells.labels.get(text, text) for text in texts]
-        return np.array(list(map(self.position, texts)), dtype=np.int32)[codes]
+        return np.array(list(map(self.position, texts)), dtype=np.int32).take(codes)
 
 
 def positions(cells: Cells, values: Sequence[Value], missing: Sequence[Value] = ()) -> np.ndarray:

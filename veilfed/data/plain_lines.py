@@ -169,7 +169,8 @@ class _Parsed(Cells):
     def plain_numbers(self, mark: str, gaps: Sequence[str]) -> np.ndarray | None:
         if self._mark not in (mark, None):
             return None
-        return self._numbers.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+        parts = [part.to_numpy(zero_copy_only=False) for part in self._numbers.chunks]
+        return np.concatenate(parts, dtype=np.float64)
 
     def gaps(self) -> np.ndarray:
         return np.asarray(self._numbers.is_null(nan_is_null=True))
