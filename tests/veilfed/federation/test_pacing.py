@@ -83,7 +83,9 @@ def test_a_site_far_above_its_declared_size_overruns_and_is_told(tmp_path, clock
     usual, _ = answer_times(tmp_path / "usual", clock, [2] * 200)
     times, overruns = answer_times(tmp_path / "large", clock, [16] * 700)
     assert overruns == 6 and caplog.text.count("took longer than its declared size") == 1
-    assert times[7] == pytest.approx(2 * usual[7])
+    # By its fourth answer with work in it, a site has timed that work on made-up records.
+    fourth, usual_fourth = ([time for time in each if time > 1][3] for each in (times, usual))
+    assert fourth == pytest.approx(2 * usual_fourth)
 
 
 def test_a_persons_rows_are_limited_and_each_has_the_same_chance():

@@ -86,6 +86,7 @@ def test_the_coordinator_receives_only_masked_vectors_and_declared_signals(tmp_p
     assert uploads == 12
 
 
+@pytest.mark.filterwarnings("ignore:Optimal order", "ignore:divide by zero")
 def test_epsilon_rises_within_the_budget_and_agrees_with_opacus(tmp_path):
     federation = Federation(tmp_path, small_plan(rounds=6, privacy__epsilon=2.0))
     summary = federation.run()
