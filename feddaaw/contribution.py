@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from feddaaw.standing import Estimate, Standing
-from feddaaw.weights import Scale, Yardstick
+from feddaaw.weights import Scale, Yardstick, sure_lead
 
 # At these shares of the usual lead over chance, a site's weight counts against it and for it in
 # full. Labels that are half wrong come out between the two, at about nothing.
@@ -35,7 +35,7 @@ def _factor(estimate: Estimate | None, chance: float, lead: float) -> float:
 
 def is_vouched_for(own: Standing, chance: float) -> bool:
     """Whether the model is clearly better than chance at the site."""
-    return bool(own.received and own.received.accuracy - own.received.error > chance)
+    return bool(own.received and sure_lead(own.received, chance) > 0)
 
 
 def credit(contributions: np.ndarray) -> np.ndarray:

@@ -127,13 +127,13 @@ def scores_trained(own: Standing, chance: float, scarce: bool) -> bool:
 def unserved(own: Standing, usual: Yardstick, progress: float) -> float:
     """From 0 to 1: how far the model lags at a site whose records it is clearly learning."""
     received, chance, lead = own.received, usual.scale.chance, usual.received_lead
-    if received is None or not lead or _sure_lead(received, chance) < _margin(chance, lead):
+    if received is None or not lead or sure_lead(received, chance) < _margin(chance, lead):
         return 0.0
     return _ramp(progress, *NOTICED) * (1 - _ramp((received.accuracy - chance) / lead, *LAGGING))
 
 
 def _proved_learnable(own: Standing, chance: float) -> bool:
-    return own.trained is not None and _sure_lead(own.trained, chance) >= MARGIN * (1 - chance)
+    return own.trained is not None and sure_lead(own.trained, chance) >= MARGIN * (1 - chance)
 
 
 def _margins(estimate: Estimate | None, chance: float, lead: float) -> float | None:
@@ -151,12 +151,12 @@ def _margin(chance: float, lead: float) -> float:
 
 def _lead(estimates: Iterable[Estimate | None], chance: float) -> float:
     """Two thirds of the way up, so that a cohort in which bad sites are many still sets a bar."""
-    leads = sorted(_sure_lead(estimate, chance) for estimate in estimates if estimate)
+    leads = sorted(sure_lead(estimate, chance) for estimate in estimates if estimate)
     lead = leads[2 * len(leads) // 3] if leads else 0.0
     return lead if lead >= LEAST_LEAD else 0.0
 
 
-def _sure_lead(estimate: Estimate, chance: float) -> float:
+def sure_lead(estimate: Estimate, chance: float) -> float:
     return estimate.accuracy - estimate.error - chance
 
 

@@ -265,7 +265,7 @@ def _as_utf8(path: Path, layout: FileLayout) -> bytes | mmap.mmap | None:
         if isinstance(file, gzip.GzipFile):
             content: bytes | mmap.mmap = file.read(QUICK_UP_TO_BYTES + 1)
         else:
-            # A copy, as the file may be written to meanwhile. Large pages fill three times as fast.
+            # A copy, as the file may be written to meanwhile. Large pages fill faster.
             content = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
             with suppress(AttributeError, OSError):
                 content.madvise(mmap.MADV_HUGEPAGE)

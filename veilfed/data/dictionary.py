@@ -12,7 +12,7 @@ from veilfed.data.cells import is_padded
 from veilfed.data.column_draft import leak_by_name
 from veilfed.data.column_sample import is_named_as_id, names_persons, plain
 from veilfed.data.numbers import readings
-from veilfed.data.plan_text import NO_ID, Proposal, left_out, plan_text
+from veilfed.data.plan_text import BY_ID, NO_ID, Proposal, left_out, plan_text
 from veilfed.data.table import FileLayout, Table, listing, quoted
 from veilfed.data.table_files import read_table
 from veilfed.errors import VeilfedError
@@ -126,9 +126,7 @@ def _draft(
     if person := next((name for name in ids if name in columns), None):
         del columns[person]
         task["id"] = person
-        notes["id"] = [
-            "the guarantee covers all rows of one id; remove this if they are not people"
-        ]
+        notes["id"] = [BY_ID]
     return plan_text(place, _PREFACE, task, notes, columns)
 
 

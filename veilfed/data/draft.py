@@ -20,7 +20,7 @@ from veilfed.data.column_draft import (
 from veilfed.data.column_sample import ColumnSample, names_persons
 from veilfed.data.dictionary import draft_from_dictionary
 from veilfed.data.numbers import NumberReader, marks_in
-from veilfed.data.plan_text import NO_ID, Proposal, left_out, plan_text
+from veilfed.data.plan_text import BY_ID, NO_ID, Proposal, left_out, plan_text
 from veilfed.data.table import FileLayout, Table
 from veilfed.data.table_files import is_table_folder, read_table
 from veilfed.errors import VeilfedError
@@ -101,9 +101,7 @@ def draft_plan(
     notes["label"], notes["id"] = label_notes + notes.get("label", []), [NO_ID]
     if person:
         keys["id"] = samples.pop(person.name).name
-        notes["id"] = [
-            "the guarantee covers all rows of one id; remove this if they are not people"
-        ]
+        notes["id"] = [BY_ID]
     units = len(person.counts) if person else len(table)
     simulation = {"data": str(sample.absolute()), "sites": min(DEFAULT_SITES, max(2, units // 4))}
     columns = _columns(samples, target, numbers)

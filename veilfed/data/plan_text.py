@@ -8,6 +8,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.loading import load_plan
 from veilfed.text import printable
 
+BY_ID = "the guarantee covers all rows of one id; remove this if they are not people"
 NO_ID = (
     "No column was taken for a person's id, so the guarantee is per row. If one person can have "
     'several rows, add id = "COLUMN".'
