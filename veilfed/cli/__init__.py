@@ -11,7 +11,18 @@ from typing import Annotated
 import typer
 
 from veilfed import SOFTWARE
-from veilfed.cli import account, attack, audit, demo, deploy, experiment, status, studies
+from veilfed.cli import (
+    account,
+    attack,
+    audit,
+    demo,
+    deploy,
+    evaluation,
+    experiment,
+    explain,
+    status,
+    studies,
+)
 from veilfed.cli.terminal import errors, text
 from veilfed.errors import VeilfedError, one_kind_of_error
 
@@ -23,8 +34,9 @@ COMMANDS = {
         experiment.simulate,
         experiment.sweep,
         experiment.predict,
+        explain.explain,
     ),
-    "Study": (studies.stats, studies.evaluate, studies.study),
+    "Study": (studies.stats, evaluation.evaluate, studies.study),
     "Deploy": (
         account.keygen,
         deploy.roster,
