@@ -194,6 +194,10 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A new file, in place of standard output.")
     ] = None,
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="CHANCE", help="Answer yes from this chance on, not the run's own."),
+    ] = None,
     settings: Settings = None,
 ) -> None:
     """Predict with a trained model: one line of CSV for each record, in the file's order."""
@@ -210,7 +214,7 @@ def predict(
     from veilfed.plan.loading import load_plan
 
     given = None if plan is None else load_plan(plan, overrides(settings))
-    columns = prediction.predict(run, file, given)
+    columns = prediction.predict(run, file, given, threshold=threshold)
     if file.is_dir() and (images := image_files(file)):
         names = [path.relative_to(file).as_posix() for path in images]
         columns = {"file": np.array(names, dtype=object), **columns}

@@ -54,6 +54,8 @@ def show_summary(summary: Mapping[str, Any], folder: Path) -> None:
     ]
     if summary["test"]:
         lines.append("Test: " + ", ".join(f"{k} {v:.4g}" for k, v in summary["test"].items()))
+    if threshold := summary.get("decision_threshold"):
+        lines.append(f"The answer is yes from a chance of {threshold:.3g}.")
     for key, title in (("site_tests", "Global model"), ("personal_tests", "Personal models")):
         if across := summary.get(key):
             figures = ", ".join(

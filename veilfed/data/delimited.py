@@ -137,8 +137,7 @@ def _by_header(
     own = {line for line, _ in named[chosen]}
     for separator, rows in named.items():
         others = [line for line, _ in rows if line not in own]
-        # One name alone may well be a title or a value, and is never a plan that trains.
-        if others and len(layout.wanted) > 1 and (separator != " " or others[0] < min(own)):
+        if others and not layout.is_lenient and (separator != " " or others[0] < min(own)):
             raise VeilfedError(
                 f"{path}, lines {min(own)} and {others[0]} could each be the header, with "
                 f"{chosen!r} or {separator!r} between cells. Remove one, or set task.separator."

@@ -32,10 +32,10 @@ from veilfed.text import count
 LEAST_RECORDS = 20
 # A numeric label with more whole values than this is a quantity.
 MAX_NUMBERED_CLASSES = 20
-# Classes are weighted when the rarest is below this share of the commonest.
+# Two classes get a decision threshold when one is below this share of the other.
 UNBALANCED = 0.4
-# Under clipping, weights in exact inverse to the counts call the rare class too often. On
-# validation records, this much more for the others kept the balanced accuracy and raised accuracy.
+# A threshold at the rare class's own rate gives the best balanced accuracy, but the peak is flat.
+# Odds this much stricter keep nearly all of it, and raise the accuracy.
 COMMON_CLASS_BONUS = 1.4
 
 _PREFACE = """\
@@ -183,12 +183,19 @@ def _target(
         if not chosen.all():
             keys["other_labels"] = "skip"
             notes["other_labels"] = ["the sample has rarer labels, which are not named here"]
-        least = min(counts.values())
-        if least < UNBALANCED * max(counts.values()):
-            weights = (min(1, COMMON_CLASS_BONUS * least / count) for count in counts.values())
-            keys["class_weights"] = [float(f"{weight:.2g}") for weight in weights]
-            notes["class_weights"] = ["so that the model finds the rare outcome"]
+        if len(counts) == 2 and min(counts.values()) < UNBALANCED * max(counts.values()):
+            keys["decision_threshold"] = _threshold(*counts.values())
+            notes["decision_threshold"] = [
+                "the answer is the second class from this chance on, so that the rare one is found"
+            ]
     return keys, notes
+
+
+def _threshold(first: int, second: int) -> float:
+    """Rounded to two figures of its distance from 0 or 1."""
+    odds = COMMON_CLASS_BONUS * min(first, second) / max(first, second)
+    rare = float(f"{odds / (1 + odds):.2g}")
+    return rare if second < first else round(1 - rare, 12)
 
 
 def _listed_classes(sample: ColumnSample) -> list[str]:

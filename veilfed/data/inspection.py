@@ -25,7 +25,9 @@ def column_lines(
     table: Table, task: TaskPlan, numbers: NumberReader, targets: np.ndarray
 ) -> Iterator[str]:
     """`targets` are those of the rows that have a label."""
-    found = {task.label or "The labels": _label(task, targets, len(table))}
+    found = (
+        {task.label or "The labels": _label(task, targets, len(table))} if task.has_label else {}
+    )
     if task.id:
         sizes = np.bincount(table.columns[task.id].distinct[1])
         found[task.id] = (

@@ -30,6 +30,8 @@ def has_numeric_label(task: TaskPlan) -> bool:
 def table_targets(
     table: Table, task: TaskPlan, numbers: NumberReader, counts: Counter[str]
 ) -> Targets:
+    if not task.has_label:
+        return np.zeros(len(table), np.int64), np.ones(len(table), bool)
     name = task.label_columns[0]
     if has_numeric_label(task):
         return _from_numbers(
@@ -50,6 +52,13 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
     """Only its label tells a record that was passed over from a title or a line of prose."""
     if not table.skipped:
         return
+    word = "row" if table.typed else "line"
+    if not task.has_label:
+        line, _, why = table.skipped[0]
+        raise VeilfedError(
+            f"{table.place}, {word} {line} has a record's width, but {why} If it is no record, "
+            "remove it: with no label in the plan, nothing tells the two apart."
+        )
     cells = [row[task.label_columns[0]] for _, row, _ in table.skipped]
     if has_numeric_label(task):
         labelled = [bool(readings(cell)) and not is_missing(cell) for cell in cells]
@@ -65,7 +74,6 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
         labelled = list(positions(Cells(cells), classes) >= 0)
     if any(labelled):
         line, _, why = table.skipped[labelled.index(True)]
-        word = "row" if table.typed else "line"
         raise VeilfedError(f"{table.place}, {word} {line} reads as a record, but {why}")
 
 

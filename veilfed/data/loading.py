@@ -130,6 +130,7 @@ def _read(
         encoding=task.encoding,
         has_ids=bool(task.id),
         codes=codes,
+        unlabelled=not task.has_label,
     )
     if not isinstance(source, str | os.PathLike):
         # A model that was trained on (frame, y) takes a frame as an array, too.

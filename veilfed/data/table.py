@@ -45,6 +45,13 @@ class FileLayout:
     has_ids: bool = False
     codes: Collection[str] = ()
     """The columns in which a stored number counts by its digits, not by its size."""
+    unlabelled: bool = False
+    """Whether every row counts, in a study that may name a single column."""
+
+    @property
+    def is_lenient(self) -> bool:
+        """One name alone may well be a title or a value, in a draft or for a prediction."""
+        return len(self.wanted) == 1 and not self.unlabelled
 
 
 @dataclass(frozen=True)
@@ -192,8 +199,7 @@ def find_head(top: list[Row], layout: FileLayout, place: str, typed: bool = Fals
         start = own[0][0] if own else _titles_end(top, len(stated))
         names, source = list(stated), "task.header"
     else:
-        # One name alone may well be a title or a value, and is never a plan that trains.
-        single = len(layout.wanted) == 1
+        single = layout.is_lenient
         rows = own if single else own[:1]
         start, cells = max(rows or reach, key=lambda row: header_fit(row[1], layout))
         names, source = cells[: _filled_width(cells)], f"line {start}"

@@ -1,13 +1,14 @@
 """Kinds of task. Each owns its per-record loss, its bounded score and its metrics."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
 from veilfed.data.records import InputShape
 from veilfed.errors import VeilfedError
-from veilfed.plan.task import TaskPlan
+from veilfed.plan.task import NO_LABEL, TaskPlan, Value
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,6 +75,17 @@ class Task(ABC):
         """Named columns in the label's own terms, one row a record."""
 
 
+class Unlabelled(Task):
+    """A table that is only studied. Targets are int64 zeros."""
+
+    outputs, chance = 0, 0.0
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise VeilfedError(f"task: {NO_LABEL}")
+
+    loss = score = metrics = predictions = _refuse
+
+
 class Classification(Task):
     """Targets are int64 positions in the plan's classes."""
 
@@ -98,8 +110,19 @@ class Classification(Task):
     def groups(self, targets: np.ndarray) -> np.ndarray:
         return targets if self.group_count > 1 else super().groups(targets)
 
+    def chances(self, outputs: np.ndarray) -> np.ndarray:
+        return np.exp(_log_softmax(outputs))
+
+    def decisions(self, outputs: np.ndarray) -> np.ndarray:
+        """The position of each record's answer among the classes."""
+        if threshold := self.plan.decision_threshold:
+            return (self.chances(outputs)[:, 1] >= threshold).astype(np.int64)
+        if weights := self.plan.decision_weights:
+            outputs = outputs + np.log(weights)
+        return outputs.argmax(axis=1)
+
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        right, logs = self.score(outputs, targets), _log_softmax(outputs)
+        right, logs = self.decisions(outputs) == targets, _log_softmax(outputs)
         ranking = None
         if self.outputs == 2:
             ranking = auc(logs[:, 1] - logs[:, 0], targets == 1)
@@ -113,9 +136,9 @@ class Classification(Task):
         }
 
     def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        chances = np.exp(_log_softmax(outputs))
+        chances = self.chances(outputs)
         return {
-            "prediction": np.array(self.classes, dtype=object)[outputs.argmax(axis=1)],
+            "prediction": as_labels(self.classes)[self.decisions(outputs)],
             **{f"probability_{name}": chances[:, at] for at, name in enumerate(self.classes)},
         }
 
@@ -149,9 +172,17 @@ class Multilabel(Task):
         shares = (sides & right).sum(axis=2) / np.maximum(counts, 1)
         return shares.sum(axis=0) / (counts > 0).sum(axis=0)
 
+    def chances(self, outputs: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(-outputs.astype(np.float64), 0))
+
+    def decisions(self, outputs: np.ndarray) -> np.ndarray:
+        """A flag for each record and class."""
+        threshold = self.plan.decision_threshold
+        return self.chances(outputs) >= threshold if threshold else outputs > 0
+
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         present = targets > 0.5
-        right = (outputs > 0) == present
+        right = self.decisions(outputs) == present
         balanced = [balanced_accuracy(*pair) for pair in zip(right.T, present.T, strict=True)]
         ranking = mean_auc(outputs, present)
         return {
@@ -162,10 +193,10 @@ class Multilabel(Task):
         }
 
     def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        chances = np.exp(-np.logaddexp(-outputs.astype(np.float64), 0))
+        chances, answers = self.chances(outputs), self.decisions(outputs)
         names = np.array([str(name) for name in self.classes], dtype=object)
         return {
-            "prediction": np.array(["|".join(names[row]) for row in outputs > 0], dtype=object),
+            "prediction": np.array(["|".join(names[row]) for row in answers], dtype=object),
             **{f"probability_{name}": chances[:, at] for at, name in enumerate(names)},
         }
 
@@ -215,6 +246,12 @@ class Regression(Task):
         return {"prediction": _clamped(outputs) * self.unit + self.middle}
 
 
+def as_labels(classes: Sequence[Value]) -> np.ndarray:
+    """Numbers and flags get numpy's own type. Text, and a mix of types, stay objects."""
+    types = set(map(type, classes))
+    return np.array(classes, dtype=None if len(types) == 1 and str not in types else object)
+
+
 def _clamped(outputs: np.ndarray) -> np.ndarray:
     return outputs.reshape(-1).astype(np.float64).clip(-SPAN, SPAN)
 
@@ -225,6 +262,8 @@ def _log_softmax(outputs: np.ndarray) -> np.ndarray:
 
 
 def task_for(plan: TaskPlan) -> Task:
+    if not plan.has_label:
+        return Unlabelled(plan)
     kinds = {"classification": Classification, "multilabel": Multilabel, "regression": Regression}
     return kinds[plan.kind](plan)  # type: ignore[abstract]
 

@@ -106,7 +106,7 @@ def _only_sheet(tops: dict[str, list[Row]], layout: FileLayout, path: Path) -> s
         return bool(header_rows(top, layout)) or any(fits(cells, width) for _, cells in top)
 
     found = [title for title, top in tops.items() if has_table(top)]
-    if len(layout.wanted) == 1 and layout.header is None:
+    if layout.is_lenient and layout.header is None:
         # A codebook also holds the one name that a draft looks for.
         found = [title for title in found if fit(title) == max(map(fit, found))]
     if len(found) > 1:

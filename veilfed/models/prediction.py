@@ -1,6 +1,7 @@
 """A finished run's model, and its predictions on new records."""
 
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,19 @@ def load_model(
 
 
 def predict(
-    run: Path | str, data: Any, plan: PlanSource | None = None, *, model: nn.Module | None = None
+    run: Path | str,
+    data: Any,
+    plan: PlanSource | None = None,
+    *,
+    model: nn.Module | None = None,
+    threshold: float | None = None,
 ) -> dict[str, np.ndarray]:
-    """Named columns with one row for each record of `data`, encoded as the run's plan says."""
+    """Named columns with one row for each record of `data`, encoded as the run's plan says.
+
+    `threshold` is the chance from which the answer is yes, in place of the run's own.
+    """
     trained, file = _trained_plan(Path(run), plan, model is not None)
+    trained = _with_threshold(trained, threshold)
     inputs = load_inputs(data, trained.task, trained.folder)
     outputs = _outputs(assemble(trained, 0, model, file), trained, inputs)
     failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
@@ -46,6 +56,18 @@ def predict(
             f"record {failed[0] + 1}. Check that record's values."
         )
     return task_for(trained.task).predictions(outputs)
+
+
+def _with_threshold(plan: Plan, threshold: float | None) -> Plan:
+    if threshold is None:
+        return plan
+    if not plan.task.has_yes_or_no:
+        raise VeilfedError(
+            "A threshold needs a model of two classes or a multi-label one. Leave it out."
+        )
+    if not (isinstance(threshold, Real) and 0 < threshold < 1):
+        raise VeilfedError(f"The threshold is {threshold!r:.40}. Give a chance between 0 and 1.")
+    return plan.with_values("task", decision_threshold=float(threshold), decision_weights=None)
 
 
 def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:

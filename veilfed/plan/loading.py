@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from veilfed.errors import VeilfedError
 from veilfed.plan.as_study import as_study
 from veilfed.plan.plan import Plan
+from veilfed.plan.task import NO_LABEL
 
 MAX_PLAN_BYTES = 4 * 2**20
 PATH_KEYS = ("simulation.data", "simulation.test", "model.weights", "aggregation.public_data")
@@ -52,9 +53,12 @@ def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) ->
     if "folder" in tables:
         raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
     try:
-        return as_study(Plan.model_validate({**tables, "folder": folder}))
+        plan = as_study(Plan.model_validate({**tables, "folder": folder}))
     except ValidationError as error:
         raise VeilfedError(f"{name}: {describe_error(error, Plan)}") from None
+    if not plan.task.has_label and (plan.study_table is None or plan.evaluation):
+        raise VeilfedError(f"{name}: {NO_LABEL}")
+    return plan
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:

@@ -16,6 +16,10 @@ MAX_CATEGORIES = 10_000
 MAX_COLUMNS = 50_000
 MAX_TOKENS = 16_384
 MAX_BUCKETS = 1 << 22
+NO_LABEL = (
+    'a model needs a label. Under [task], name its column and its classes, such as label = "died" '
+    'and classes = ["no", "yes"]. Only a study can do without.'
+)
 
 Value = str | int | float | bool
 Interval = tuple[float, float]
@@ -135,6 +139,9 @@ class TaskPlan(FileKeys):
     thresholds: list[float] | None = None
     range: Interval | None = None
     class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
+    # The chances are never bent towards a rare outcome. These keys turn them into an answer.
+    decision_threshold: float | None = Field(default=None, gt=0, lt=1)
+    decision_weights: list[Annotated[float, Field(gt=0)]] | None = None
     id: str | None = None
     id_matching: Literal["exact", "loose"] = "exact"
     columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
@@ -153,6 +160,8 @@ class TaskPlan(FileKeys):
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
+        if not self.has_label:
+            return self
         if self.kind == "regression":
             if self.range is None:
                 raise ValueError("regression needs the label's public range = [low, high]")
@@ -180,11 +189,27 @@ class TaskPlan(FileKeys):
         return self
 
     @model_validator(mode="after")
+    def _check_decision(self) -> Self:
+        threshold, weights = self.decision_threshold, self.decision_weights
+        if threshold and weights:
+            raise ValueError("decision_threshold and decision_weights do one job: keep one of them")
+        if threshold and not self.has_yes_or_no:
+            raise ValueError(
+                "decision_threshold needs two classes or a multi-label task. For more classes, "
+                "give decision_weights"
+            )
+        if weights is not None and self.kind != "classification":
+            raise ValueError(f"decision_weights do not apply to {self.kind}")
+        if weights is not None and len(weights) != len(self.classes or []):
+            raise ValueError("decision_weights needs one weight for each of the classes")
+        return self
+
+    @model_validator(mode="after")
     def _check_columns(self) -> Self:
         _check_interval(self.window, "window")
         if not self.columns:
             return self
-        if not self.label_columns:
+        if self.has_label and not self.label_columns:
             raise ValueError('a table needs the name of its label column: label = "..."')
         roles: dict[str, str] = {}
         named = [("label", name) for name in self.label_columns]
@@ -198,6 +223,26 @@ class TaskPlan(FileKeys):
         return self
 
     @property
+    def has_label(self) -> bool:
+        """A table that is only studied may say nothing at all of a label."""
+        stated = (self.label, self.classes, self.range, self.thresholds, self.class_weights)
+        silent = self.kind == "classification" and all(value is None for value in stated)
+        return not (silent and self.columns)
+
+    @property
+    def has_yes_or_no(self) -> bool:
+        """Whether each answer is a yes or a no. Of two classes, the second is the yes."""
+        return self.kind == "multilabel" or len(self.classes or ()) == 2
+
+    @property
+    def yes_from(self) -> float | None:
+        """The chance from which the answer is yes, under whichever rule the plan has."""
+        if not self.has_yes_or_no:
+            return None
+        no, yes = self.decision_weights or (1, 1)
+        return self.decision_threshold or no / (no + yes)
+
+    @property
     def label_columns(self) -> list[str]:
         """A multi-label task without `label` has one yes-or-no column for each class."""
         if self.label is not None:
@@ -206,7 +251,7 @@ class TaskPlan(FileKeys):
 
     @property
     def has_few_classes(self) -> bool:
-        return self.kind == "classification" and len(self.classes or ()) <= FEW_CLASSES
+        return self.kind == "classification" and 0 < len(self.classes or ()) <= FEW_CLASSES
 
     @property
     def text_column(self) -> Column | None:

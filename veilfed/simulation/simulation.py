@@ -199,6 +199,7 @@ class Simulation:
         return {
             "seed": self.job.agreement.seed,
             "test": summary["test"] or (self._test(self.final["model"]) if self._test else {}),
+            "decision_threshold": self.plan.task.yes_from,
             "site_tests": _across_sites(by_site),
             "personal_tests": _across_sites(personal),
         }

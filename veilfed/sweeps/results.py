@@ -23,7 +23,8 @@ def choose_metric(task: TaskPlan, wanted: str | None) -> str:
         f"{whose}_{of}_{own[0]}" for whose in ("site", "personal") for of in ("mean", "worst")
     ]
     if wanted is None:
-        return "balanced_accuracy" if task.class_weights else own[0]
+        unbalanced = task.class_weights or task.decision_weights or task.decision_threshold
+        return "balanced_accuracy" if unbalanced else own[0]
     if wanted not in (*own, *across):
         raise VeilfedError(
             f"This task has no metric {wanted!r}. Choose from {', '.join([*own, *across])}."

@@ -48,7 +48,9 @@ def test_a_draft_names_what_is_safe_and_useful(tmp_path, clinic):
     text, task, records = drafted(tmp_path, clinic, "sick")
     assert list(task.columns) == ["ward_id", "age", "cost", "weight", "job"]
     assert (task.id, records.units, len(records)) == ("PatientID", 100, ROWS)
-    assert (task.classes, task.class_weights) == (["no", "yes"], [0.16, 1])
+    assert (task.classes, task.class_weights) == (["no", "yes"], None)
+    odds = 1.4 * records.targets.sum() / (ROWS - records.targets.sum())
+    assert task.decision_threshold == round(odds / (1 + odds), 2)
     assert task.columns["age"].range == (20, 80)
     assert task.columns["cost"].log
     assert not task.columns["age"].log

@@ -130,6 +130,17 @@ def test_one_line_of_text(tmp_path_factory, table):
     check_each_removal(lines, lambda some: units(write(folder, some), plan), between_records(lines))
 
 
+@settings(SEEDED, max_examples=60)
+@given(tables(), st.booleans())
+@example((PAIR, ["sick,note", "note,sick", "ok,no"]), True)
+@example((PAIR, ["note,sick", "Export,", "note,sick", "ok,no"]), True)
+def test_one_line_of_text_with_no_label(tmp_path_factory, table, single):
+    labelled, lines = table
+    columns = {"note": labelled.columns["note"]} if single else labelled.columns
+    plan, folder = TaskPlan(columns=columns, header=labelled.header), tmp_path_factory.getbasetemp()
+    check_each_removal(lines, lambda some: units(write(folder, some), plan), between_records(lines))
+
+
 SHEET_ROWS = st.lists(st.sampled_from(["no", "yes", "ok", None, "note", "sick"]), max_size=3)
 
 

@@ -5,7 +5,10 @@ from pydantic import ValidationError
 from sklearn import metrics
 from torch.nn import functional
 
+from veilfed.data.loading import load_records
 from veilfed.data.tasks import task_for
+from veilfed.errors import VeilfedError
+from veilfed.plan.loading import load_plan
 from veilfed.plan.task import TaskPlan
 
 PLANS = {
@@ -118,3 +121,40 @@ def test_predictions_name_the_classes():
 def test_a_task_that_contradicts_itself_is_refused(keys, message):
     with pytest.raises(ValidationError, match=message):
         TaskPlan(**{"label": "y", "classes": 2, "columns": {"age": {"range": [0, 1]}}} | keys)
+
+
+def test_answers_follow_the_decision_rule_and_scores_do_not():
+    outputs, targets = np.log([[0.9, 0.1], [0.75, 0.25], [0.4, 0.6]]), np.array([0, 1, 1])
+    for rule in {"decision_threshold": 0.2}, {"decision_weights": [1, 4]}:
+        task = task_for(TaskPlan(classes=2, **rule))
+        assert task.plan.yes_from == 0.2
+        answers = task.predictions(outputs)["prediction"]
+        assert (answers.tolist(), answers.dtype) == ([0, 1, 1], np.int64)
+        assert task.metrics(outputs, targets)["accuracy"] == 1
+        assert task.score(outputs, targets).tolist() == [1, 0, 1]
+    several = task_for(TaskPlan(kind="multilabel", classes=["a", "b"], decision_threshold=0.2))
+    assert several.predictions(np.array([[-1.0, -2.0]]))["prediction"].tolist() == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"classes": 3, "decision_threshold": 0.2}, "needs two classes"),
+        ({"classes": 3, "decision_weights": [1, 2]}, "one weight for each"),
+        ({"classes": 2, "decision_weights": [1, 2], "decision_threshold": 0.2}, "keep one"),
+        ({"kind": "multilabel", "classes": 2, "decision_weights": [1, 2]}, "do not apply"),
+    ],
+)
+def test_a_decision_rule_must_fit_the_task(keys, reason):
+    with pytest.raises(ValidationError, match=reason):
+        TaskPlan(**keys)
+
+
+def test_only_a_study_can_do_without_a_label(tmp_path):
+    task = {"columns": {"age": {"range": [0, 100]}}}
+    (tmp_path / "data.csv").write_text("age,died\n50,\n,yes\n70,no\n")
+    plan = load_plan({"task": task, "study": {"name": "own:Study"}})
+    assert len(load_records(tmp_path / "data.csv", plan.task)) == 3
+    for rest in {}, {"evaluation": {}, "model": {"weights": "w"}}:
+        with pytest.raises(VeilfedError, match="a model needs a label"):
+            load_plan({"task": task, **rest})

@@ -43,6 +43,14 @@ def test_a_table_is_encoded_as_in_training(tmp_path, command):
     assert set(found) == {"fine", "'=cmd()"}
     assert (found.str.lstrip("'") == frame.result).mean() == summary["test"]["accuracy"]
 
+    assert summary["decision_threshold"] == 0.5
+    _, printed, _ = command("predict", tmp_path / "run", tmp_path / "new.csv", "--threshold", 0.1)
+    eager = pd.read_csv(io.StringIO(printed))
+    assert ((eager.prediction != "fine") == (eager.iloc[:, 2] >= 0.1)).all()
+    assert (eager.prediction != found).any()
+    with pytest.raises(VeilfedError, match="between 0 and 1"):
+        predict(tmp_path / "run", frame, threshold=20)
+
     arguments = tmp_path / "run", tmp_path / "new.csv", "--out", tmp_path / "out.csv"
     assert command("predict", *arguments)[0] == 0
     code, _, error = command("predict", *arguments)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from veilfed.data.records import Inputs, Records
-from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, task_for
+from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel
 from veilfed.plan.as_study import model_task
 from veilfed.plan.plan import Plan
 from veilfed.workloads.studies.columns import readable_columns
@@ -91,7 +91,8 @@ class ClassifierEvaluation(_ByGroup):
     def __init__(self, plan: Plan) -> None:
         assert plan.evaluation
         task, asked = plan.task, plan.evaluation
-        self._task, self._multilabel = task_for(task), task.kind == "multilabel"
+        self._multilabel = task.kind == "multilabel"
+        self._task = Multilabel(task) if self._multilabel else Classification(task)
         self._edges = np.array([0, *asked.edges, 1])
         classes, bins = task.classes or [], len(asked.edges) + 1
         first = 1 if len(classes) == 2 and not self._multilabel else 0
@@ -102,13 +103,13 @@ class ClassifierEvaluation(_ByGroup):
         super().__init__(plan, [NoisedCells((1,)), NoisedCells((1,)), *each * len(self._outcomes)])
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
-        if self._multilabel:
-            right = ((outputs > 0) == (targets > 0.5)).mean(axis=1)
-        else:
-            right = self._task.score(outputs, targets)
+        answers = self._task.decisions(outputs)
+        right = (
+            (answers == (targets > 0.5)).mean(axis=1) if self._multilabel else answers == targets
+        )
         yield 0, 1.0
         yield 0, 2 * right - 1
-        chances = list(self._task.predictions(outputs).values())[1:]
+        chances = self._task.chances(outputs).T
         starts, widths = self._edges[:-1], np.diff(self._edges)
         for outcome in self._outcomes:
             bins = np.searchsorted(self._edges[1:-1], chances[outcome], side="right")
