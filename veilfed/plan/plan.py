@@ -1,11 +1,14 @@
 """The plan: everything that the parties to a run agree on."""
 
+import difflib
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from veilfed.plan.descriptive import CrosstabPlan, DescribePlan, KaplanMeierPlan
 from veilfed.plan.model import ModelPlan
+from veilfed.plan.regression import CoxPlan, GlmPlan
 from veilfed.plan.section import Section
 from veilfed.plan.settings import AggregationPlan, PrivacyPlan, TrainingPlan
 from veilfed.plan.simulation import SimulationPlan
@@ -13,6 +16,11 @@ from veilfed.plan.studies import EvaluationPlan, OwnStudyPlan, StatisticsPlan, S
 from veilfed.plan.task import TaskPlan
 
 MAX_ROUNDS = 1_000_000
+
+AnyBuiltInStudy = DescribePlan | CrosstabPlan | GlmPlan | KaplanMeierPlan | CoxPlan
+BUILT_IN_STUDIES = {
+    get_args(table.model_fields["name"].annotation)[0]: table for table in get_args(AnyBuiltInStudy)
+}
 
 
 class Plan(Section):
@@ -27,9 +35,35 @@ class Plan(Section):
     simulation: SimulationPlan = Field(default_factory=SimulationPlan)
     statistics: StatisticsPlan | None = None
     evaluation: EvaluationPlan | None = None
-    study: OwnStudyPlan | None = None
+    study: AnyBuiltInStudy | OwnStudyPlan | None = None
     # Where the plan's paths start. Each party has its own, so it is no part of the agreement.
     folder: Path = Field(default=Path(), exclude=True)
+
+    @field_validator("study", mode="before")
+    @classmethod
+    def _name_chooses_the_keys(cls, table: Any) -> Any:
+        """Left to itself, pydantic would report the faults of every kind of study."""
+        if table is None or isinstance(table, StudyTable):
+            return table
+        name = table.get("name") if isinstance(table, dict) else None
+        if not isinstance(name, str) or ":" in name:
+            return OwnStudyPlan.model_validate(table)
+        if name not in BUILT_IN_STUDIES:
+            raise ValueError(
+                f"there is no study {name!r:.80}. Choose from {', '.join(BUILT_IN_STUDIES)}, or "
+                'name your own as "module:name"'
+            )
+        keys = BUILT_IN_STUDIES[name].model_fields
+        for key in (str(key) for key in table if key not in keys):
+            close = difflib.get_close_matches(key, keys, n=1)
+            hint = f"Try {close[0]!r}" if close else f"Its keys are {', '.join(keys)}"
+            raise ValueError(f"{name} has no key {key!r:.80}. {hint}")
+        return BUILT_IN_STUDIES[name].model_validate(table)
+
+    @property
+    def own_study(self) -> OwnStudyPlan | None:
+        """The [study] table, if it names the user's code."""
+        return self.study if isinstance(self.study, OwnStudyPlan) else None
 
     @property
     def unit(self) -> str:

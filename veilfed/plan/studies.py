@@ -1,5 +1,6 @@
 """The [statistics], [evaluation] and [study] tables. A plan with one of them trains nothing."""
 
+from abc import ABC, abstractmethod
 from itertools import pairwise
 from typing import Annotated, Self
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from veilfed.plan.section import Section
 from veilfed.plan.task import Value
 from veilfed.plan.user_code import check_reference
+from veilfed.plan.where import check_where
 
 MAX_BINS = 1000
 MAX_GROUPS = 100
@@ -23,7 +25,25 @@ class StudyTable(Section):
     attempts: int = Field(default=1, ge=1, le=100)
 
 
-class OwnStudyPlan(StudyTable):
+class StudyPlan(StudyTable):
+    """What every [study] table has."""
+
+    name: str
+    where: Annotated[str, AfterValidator(check_where)] | None = None
+
+
+class BuiltInStudyPlan(StudyPlan, ABC):
+    @property
+    @abstractmethod
+    def queries(self) -> int:
+        """The most that the study asks."""
+
+    @abstractmethod
+    def in_words(self) -> str:
+        """What completes "The sites together ...", for whoever approves the plan."""
+
+
+class OwnStudyPlan(StudyPlan):
     """A subclass of `veilfed.Study`, in a file beside the plan."""
 
     name: Annotated[str, AfterValidator(check_reference)]

@@ -12,6 +12,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.audit.findings import Audit
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import Quorum
+from veilfed.plan.studies import BuiltInStudyPlan
 from veilfed.reports.contribution import cuts_in
 from veilfed.reports.membership import at_most, most_found, site_guarantees
 from veilfed.text import count, listed, rounded_up
@@ -134,9 +135,13 @@ def _work(plan: Plan) -> list[str]:
     elif plan.study:
         queries = "one sum" if plan.rounds == 1 else f"up to {plan.rounds:,} sums"
         aim = f"run the study {plan.study.name!r}, which asks for {queries} over their records"
+        if isinstance(plan.study, BuiltInStudyPlan):
+            aim = f"{plan.study.in_words()}. That takes {queries} over their records"
     elif plan.evaluation:
         aim = f"measure how well a given model predicts{target}"
     sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
+    if plan.study and plan.study.where:
+        sentences.append(f"Only the rows for which {plan.study.where!r} holds are counted.")
     extra = [task.label, task.id, plan.evaluation.by if plan.evaluation else None]
     if task.columns:
         read = dict.fromkeys(name for name in (*task.columns, *extra) if name)

@@ -12,6 +12,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan, plain
 from veilfed.workloads.registry import terms_of
+from veilfed.workloads.studies.built_in import same_sites
 from veilfed.workloads.studies.state import read_sums, sums_in
 from veilfed.workloads.studies.study import Study, Sum
 from veilfed.workloads.studies.workload import study_maker, users_code
@@ -42,7 +43,7 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
             "Some counts are too low, as they did not fit the sum: a site holds many times its "
             "declared size."
         )
-    if len({each.sites for each in sums}) > 1:
+    if stored.own_study and not same_sites(sums):
         log.warning(
             "The sums are not all from the same sites, as some dropped out. A figure that joins "
             "two of them is wrong unless the study allows for that."
@@ -57,8 +58,10 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         "epsilon": terms.any_site.guarantee,
         "delta": stored.privacy.delta if terms.private else None,
     }
-    if study and not stored.study:
+    if study and stored.study is None:
         return found | dict(study.result(sums))
+    assert stored.study
+    found["name"] = stored.study.name
     found["sums"] = [
         {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": [*s.sites]}
         for s in sums
@@ -86,21 +89,22 @@ def result_file(folder: RunFolder) -> Path:
 
 def _study(agreement: Agreement, source: PlanSource | None) -> Study | None:
     stored = agreement.plan
-    if stored.study is None:
-        return study_maker(stored)()
+    if stored.own_study is None:
+        return study_maker(stored, agreement.roster.sizes)()
     if source is None:
         return None
     given = load_plan(source)
-    if given.study is None or given.study.name != stored.study.name:
+    if given.study is None or given.study.name != stored.own_study.name:
         raise VeilfedError(
-            f"This run uses {stored.study.name!r}, which the plan does not name. Give its own plan."
+            f"This run uses {stored.own_study.name!r}, which the plan does not name. "
+            "Give its own plan."
         )
     stored = stored.model_copy(update={"folder": given.folder})
     if pinned_files(stored) != agreement.files:
         log.warning(
             "The study's code has changed since the run: this is not what the sites approved."
         )
-    return study_maker(stored)()
+    return study_maker(stored, agreement.roster.sizes)()
 
 
 def _read_sums(folder: RunFolder, terms: RunTerms, study: Study | None) -> list[Sum]:

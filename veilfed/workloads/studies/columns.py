@@ -1,16 +1,19 @@
 """A task's columns and its label, read back from encoded records."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
+from veilfed.data.cells import Matcher
 from veilfed.data.features import log_scale
 from veilfed.data.records import Records
+from veilfed.data.table import listing
 from veilfed.data.tasks import SPAN, task_for
-from veilfed.plan.task import Column, TaskPlan, Value
+from veilfed.errors import VeilfedError
+from veilfed.plan.task import Column, TaskPlan, Value, written
 
 MADE_UP_ROWS = 64
 
@@ -28,6 +31,26 @@ class Categories:
         known = [*self.values, None]
         return [known[position] for position in self.read(records).tolist()]
 
+    def is_missing(self, records: Records) -> np.ndarray:
+        return self.read(records) == len(self.values)
+
+    @property
+    def is_numeric(self) -> bool:
+        return not any(isinstance(value, str) for value in self.values)
+
+    def numbers(self, records: Records) -> np.ndarray:
+        """Of categories that are numbers, with NaN where one is missing."""
+        return np.array([*self.values, np.nan], np.float64)[self.read(records)]
+
+    def position_of(self, value: Value, place: str) -> int:
+        """As if a cell held it. `place` starts the error's sentence."""
+        if (position := Matcher(self.values).position(written(value))) < 0:
+            raise VeilfedError(
+                f"{place} {value!r:.80}, which is not among its categories. "
+                f"Choose from {listing(self.values)}."
+            )
+        return position
+
 
 @dataclass(frozen=True)
 class Numbers:
@@ -39,6 +62,12 @@ class Numbers:
     read: Reader
 
     def values_in(self, records: Records) -> list[Value | None]:
+        return [None if math.isnan(value) else value for value in self.numbers(records).tolist()]
+
+    def is_missing(self, records: Records) -> np.ndarray:
+        return np.isnan(self.read(records))
+
+    def numbers(self, records: Records) -> np.ndarray:
         """Rounded to the digits that float32 keeps, so that 53 does not come back as 52.99999."""
         values = self.value_at(self.read(records).clip(0, 1))
         spans = self.high - self.low
@@ -46,8 +75,7 @@ class Numbers:
             spans = 10 * (np.abs(values) + (self.low <= 0))
         with np.errstate(invalid="ignore"):
             scales = 10.0 ** np.floor(7 - np.log10(spans))
-            rounded = (np.rint(values * scales) / scales).clip(self.low, self.high)
-        return [None if math.isnan(value) else value for value in rounded.tolist()]
+            return (np.rint(values * scales) / scales).clip(self.low, self.high)
 
     def value_at(self, places: np.ndarray) -> np.ndarray:
         if not self.log:
@@ -60,6 +88,17 @@ class Numbers:
 def readable_columns(task: TaskPlan) -> dict[str, Categories | Numbers]:
     columns = {name: _column(task.columns[name], span) for name, span in _spans(task).items()}
     return columns | _label_columns(task)
+
+
+def column_named(
+    columns: Mapping[str, Categories | Numbers], name: str, key: str
+) -> Categories | Numbers:
+    if name not in columns:
+        raise VeilfedError(
+            f"{key} names {name!r:.80}, which is not a number or a category of the task. "
+            f"Choose from {listing(list(columns))}."
+        )
+    return columns[name]
 
 
 def made_up_records(task: TaskPlan, missing: bool = False) -> Records:
@@ -111,6 +150,8 @@ def _place(scaled: np.ndarray) -> np.ndarray:
 
 
 def _label_columns(task: TaskPlan) -> dict[str, Categories | Numbers]:
+    if not task.has_label:
+        return {}
     label, classes = task.label or "label", task.classes or []
     if task.range:
         return {label: Numbers(*task.range, False, lambda rows: _place(rows.targets))}

@@ -90,7 +90,7 @@ def unpack_sums(payload: bytes, terms: RunTerms, study: Study | None) -> State |
             state = with_sum(state, 1, counts, flags) if sites else state
         sums_in(state, terms)
         asked = open_query(state)
-        if asked and isinstance(study, Tally) and not study.asks(asked):
+        if asked and study and not study.asks(asked):
             return None
         return state if all(np.isfinite(array).all() for array in state.values()) else None
     return None

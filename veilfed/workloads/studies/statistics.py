@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from veilfed.data.records import Records
-from veilfed.data.table import listing
-from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
-from veilfed.workloads.studies.columns import Categories, Numbers, readable_columns
+from veilfed.workloads.studies.columns import Categories, Numbers, column_named, readable_columns
 from veilfed.workloads.studies.intervals import (
     LEAST_COUNT,
     CellNoise,
@@ -28,13 +26,10 @@ class Statistics(Tally):
     def __init__(self, plan: Plan) -> None:
         assert plan.statistics
         self._asked, available = plan.statistics, readable_columns(plan.task)
-        for name in self._asked.columns or []:
-            if name not in available:
-                raise VeilfedError(
-                    f"statistics.columns names {name!r}, which is not a number or a category of "
-                    f"the task. Choose from {listing(list(available))}."
-                )
-        self._columns = {name: available[name] for name in self._asked.columns or available}
+        self._columns = {
+            name: column_named(available, name, "statistics.columns")
+            for name in self._asked.columns or available
+        }
         tables = [NoisedCells((1,))]
         for column in self._columns.values():
             if isinstance(column, Categories):

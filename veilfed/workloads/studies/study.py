@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from dp.queries import RowVectors
 from veilfed.data.records import Records
 from veilfed.plan.plan import Plan
 from veilfed.workloads.studies.columns import readable_columns
+from veilfed.workloads.studies.selection import selector
 
 MAX_SIZE = 2**20
 MIN_SHARE = 1e-4
@@ -61,9 +63,13 @@ class Study:
     """Override `ask`, `contribution` and `result`. Keep nothing on the object between calls."""
 
     notes: Sequence[str] = ()
+    # The declared sizes by name, in the roster's order, and the place among them of the site whose
+    # rows this object reads. A study of your own has them once it is made.
+    sizes: Mapping[str, int] = MappingProxyType({})
+    site: int = 0
 
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.options = plan, plan.study.options if plan.study else {}
+        self.plan, self.options = plan, plan.own_study.options if plan.own_study else {}
 
     def ask(self, sums: Sequence[Sum]) -> Query | None:
         """The query that follows these sums, or None at the end. The shares add up to at most 1."""
@@ -78,6 +84,15 @@ class Study:
         raise NotImplementedError("a study needs a method `result`")
 
     # The built-in studies override the rest.
+
+    def asks(self, query: Query) -> bool:
+        """Whether a site may answer this. It must not depend on the site's records."""
+        return True
+
+    def selects(self, records: Records) -> np.ndarray:
+        """A flag for each row that the study reads. A person's weight is spread over those."""
+        where = self.plan.study.where if self.plan.study else None
+        return selector(where, readable_columns(self.plan.task))(records)
 
     def features(self, deployed: bool) -> Callable[[Records], Records] | None:
         """What turns each row into the inputs of `contributions`, once."""

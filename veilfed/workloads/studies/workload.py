@@ -4,10 +4,12 @@ import json
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
@@ -26,8 +28,9 @@ from veilfed.plan.loading import plain
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import describe_failure, load_reference
 from veilfed.workloads.base import Outcome, RoundSum, Shape, SiteWork, State, Turn, Workload
-from veilfed.workloads.pacing import Unpaced
+from veilfed.workloads.pacing import MadeUp, Unpaced
 from veilfed.workloads.site_records import SiteRecords
+from veilfed.workloads.studies.built_in import built_in_study
 from veilfed.workloads.studies.columns import made_up_records
 from veilfed.workloads.studies.evaluation import ClassifierEvaluation, RegressorEvaluation
 from veilfed.workloads.studies.state import (
@@ -56,15 +59,27 @@ OFTEN = 0.1
 UNDERSTATEMENT = 32
 
 
-def study_maker(plan: Plan) -> Callable[[], Study]:
-    """For a user's own study this runs their code, and later edits to its file change nothing."""
+def study_maker(plan: Plan, sizes: Mapping[str, int] | None = None) -> Callable[..., Study]:
+    """What it gives takes a site's position, if the study is to read that site's rows.
+
+    For a user's own study this runs their code, and later edits to its file change nothing.
+    """
     if plan.study is None:
         evaluation = RegressorEvaluation if plan.task.range else ClassifierEvaluation
-        return partial(Statistics if plan.statistics else evaluation, plan)
+        return lambda site=0: (Statistics if plan.statistics else evaluation)(plan)
+    if plan.own_study is None:
+        return partial(built_in_study(plan.study.name), plan, sizes or {})
     found = load_reference(plan.folder, plan.study.name)
     if not (isinstance(found, type) and issubclass(found, Study)):
         raise VeilfedError(f"{plan.study.name} is not a subclass of veilfed.Study.")
-    return users_code(plan, "to start")(partial(found, plan))
+
+    def make(site: int = 0) -> Study:
+        with users_code(plan, "to start"):
+            study = found(plan)
+        study.sizes, study.site = MappingProxyType(sizes or {}), site
+        return study
+
+    return make
 
 
 @contextmanager
@@ -90,19 +105,33 @@ class StudyWorkload(Workload):
     def __init__(self, terms: RunTerms, deployed: bool) -> None:
         super().__init__(terms)
         self.weighting = BySize(task_for(self.plan.task), self.plan.rounds)
-        self._make = study_maker(self.plan)
+        self._make = study_maker(self.plan, terms.sizes)
         self._study = self._make()
         self._features = self._study.features(deployed)
         self.notes, self._warned = self._study.notes, set[str]()
-        if self.plan.study:
+        self._example = made_up_records(self.plan.task)
+        self._study.selects(self._example)  # a filter that does not fit the columns raises
+        if self.plan.own_study:
             self._rehearse()
 
     def at_site(
         self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced
     ) -> SiteWork:
-        example = made_up_records(self.plan.task)
+        make = partial(self._make, list(self.terms.sizes).index(site))
+        example, warn = self._example, partial(self._warn, site)
+        if self.plan.study:
+            study, made_up = make(), MadeUp(example, self.plan.most_rows)
+
+            def as_if_all(rows: Records) -> Records:
+                return rows.select_rows(study.selects(rows) | True)
+
+            with pacer.working(pacer.allowance("rows", as_if_all, self.terms.sizes[site], made_up)):
+                records = records.select_rows(study.selects(records))
+            if not len(records):
+                warn("unselected", "no row has the values that the study needs")
         held = SiteRecords(self.terms, site, records, example, self._features, coins, fresh, pacer)
-        return _SiteStudy(self._make, held, partial(self._warn, site))
+        # A built-in study has allowed for its own bounds.
+        return _SiteStudy(make, held, warn, warns_of_rows=self.plan.own_study is not None)
 
     def first_state(self) -> State:
         query = self._ask([])
@@ -194,9 +223,13 @@ class StudyWorkload(Workload):
 
 class _SiteStudy(SiteWork):
     def __init__(
-        self, make: Callable[[], Study], held: SiteRecords, warn: Callable[[str, str], None]
+        self,
+        make: Callable[[], Study],
+        held: SiteRecords,
+        warn: Callable[[str, str], None],
+        warns_of_rows: bool,
     ) -> None:
-        self._make, self._held, self._warn = make, held, warn
+        self._make, self._held, self._warn, self._warns_of_rows = make, held, warn, warns_of_rows
 
     def one_sum(self, spend: Spend, turn: Turn, weight: float) -> np.ndarray:
         held, query = self._held, _asked(turn.state)
@@ -233,6 +266,8 @@ class _SiteStudy(SiteWork):
         if errors:
             cause = errors.most_common(1)[0][0]
             self._warn("failed", f"the study failed on {errors.total():,} {rows}: {cause}")
+        if not self._warns_of_rows:
+            return
         if long > OFTEN * len(records):
             self._warn("long", f"{long:,} {rows} were longer than its bound, and were scaled down")
         if empty == len(records) > 0:
@@ -249,8 +284,11 @@ def _chunks(
     study: Study, query: Query, records: Records, failed: OnFailure
 ) -> Iterator[RowVectors]:
     rows = max(1, max(CHUNK_VALUES, query.size) // study.width(query))
-    for start in range(0, len(records), rows):
-        yield study.contributions(query, records.select_rows(slice(start, start + rows)), failed)
+    starts = np.arange(0, len(records), rows)
+    if records.owners is not None:  # a person's rows stay together
+        starts = np.unique(records.unit_starts[records.owners[starts]])
+    for start, stop in pairwise([*starts, len(records)]):
+        yield study.contributions(query, records.select_rows(slice(start, stop)), failed)
 
 
 def _exact_sum(study: Study, query: Query, records: Records, failed: OnFailure) -> np.ndarray:
