@@ -44,8 +44,8 @@ def test_a_table_is_encoded_as_in_training(tmp_path, command):
     assert (found.str.lstrip("'") == frame.result).mean() == summary["test"]["accuracy"]
 
     assert summary["decision_threshold"] == 0.5
-    _, printed, _ = command("predict", tmp_path / "run", tmp_path / "new.csv", "--threshold", 0.1)
-    eager = pd.read_csv(io.StringIO(printed))
+    _, changed, _ = command("predict", tmp_path / "run", tmp_path / "new.csv", "--threshold", 0.1)
+    eager = pd.read_csv(io.StringIO(changed))
     assert ((eager.prediction != "fine") == (eager.iloc[:, 2] >= 0.1)).all()
     assert (eager.prediction != found).any()
     with pytest.raises(VeilfedError, match="between 0 and 1"):
