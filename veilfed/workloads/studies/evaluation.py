@@ -24,6 +24,10 @@ from veilfed.workloads.studies.intervals import (
 from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 
 
+def evaluation_for(plan: Plan) -> Tally:
+    return RegressorEvaluation(plan) if plan.task.range else ClassifierEvaluation(plan)
+
+
 class _ByGroup(Tally):
     """Every table's first axis is the subgroup, so subgroups cost no extra privacy."""
 
