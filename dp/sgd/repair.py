@@ -9,7 +9,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from dp.errors import DpError
 from dp.sgd.batch import Batch
-from dp.sgd.objective import seeded_torch
+from dp.sgd.objective import root_logger_kept, seeded_torch
 
 MOST_GROUPS = 32
 # With fewer channels in a group, normalising erases most of what tells records apart.
@@ -138,7 +138,8 @@ def _stay_fixed(layer: nn.Module, inputs: Any) -> None:
 def _stepwise(layer: nn.Module) -> nn.Module:
     """Torch runs a recurrent layer as one kernel, which hides each record's share."""
     # Opacus takes seconds to import, and most models never get here.
-    from opacus.layers import DPGRU, DPLSTM, DPRNN
+    with root_logger_kept():
+        from opacus.layers import DPGRU, DPLSTM, DPRNN
 
     names = ["input_size", "hidden_size", "num_layers", "bias", "batch_first", "dropout"]
     names += ["bidirectional", *(["nonlinearity"] if isinstance(layer, nn.RNN) else [])]

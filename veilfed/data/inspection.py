@@ -56,6 +56,11 @@ def _label(task: TaskPlan, targets: np.ndarray, rows: int) -> Findings:
     unlabelled = 1 - len(targets) / rows
     doubts = ["many rows have no label, and are left out"] * (unlabelled >= MANY_OUTSIDE)
     how = f"the label, missing in {unlabelled:.0%}"
+    if task.kind == "survival" and len(targets):
+        how += (
+            f"; median time {np.median(targets[:, 0]):g}, {targets[:, 1].mean():.0%} with the event"
+        )
+        doubts += ["no row has the event"] * (not targets[:, 1].any())
     if task.classes and len(targets):
         single = task.kind == "classification"
         counts = np.bincount(targets, minlength=len(task.classes)) if single else targets.sum(0)

@@ -24,7 +24,12 @@ _CLASS_SEPARATOR = re.compile(r"[|;,]")
 
 
 def has_numeric_label(task: TaskPlan) -> bool:
-    return task.kind == "regression" or task.thresholds is not None
+    return task.kind in ("regression", "survival") or task.thresholds is not None
+
+
+def numeric_labels(task: TaskPlan) -> list[str]:
+    """The label's columns that are read as numbers."""
+    return task.label_columns[:1] if has_numeric_label(task) else []
 
 
 def table_targets(
@@ -33,6 +38,9 @@ def table_targets(
     if not task.has_label:
         return np.zeros(len(table), np.int64), np.ones(len(table), bool)
     name = task.label_columns[0]
+    if event := task.event:
+        flags = _events(table.text(event), task, lambda row: table.describe(event, row))
+        return _follow_up(numbers.read(name, task.missing, [0, *(task.times or ())]), flags)
     if has_numeric_label(task):
         return _from_numbers(
             numbers.read(name, task.missing, task.range or task.thresholds or ()), task, counts
@@ -81,6 +89,17 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
     classes = task.classes or []
     if labels.dtype == object and (has_numeric_label(task) or task.kind == "multilabel"):
         labels = np.array([float(str(y)) if isinstance(y, np.floating) else y for y in labels])
+    if task.kind == "survival":
+        if labels.dtype.kind not in "biuf" or labels.shape[1:] != (2,):
+            raise VeilfedError(
+                f"{place}: y has shape {labels.shape}, but survival takes two numbers a record: "
+                "the time, then the event."
+            )
+        cells = Cells(map(cell_text, labels[:, 1]))
+        flags = _events(cells, task, lambda at: f"{place}, y[{at}]: {quoted(labels[at, 1])}")
+        return _follow_up(
+            np.where(np.isin(labels[:, 0], _codes(task)), np.nan, labels[:, 0]), flags
+        )
     if task.kind == "multilabel":
         numeric = labels.dtype.kind in "biuf" and labels.shape[1:] == (len(classes),)
         if not numeric or not np.isin(labels, (0, 1)).all():
@@ -170,13 +189,34 @@ def _find(cells: Cells, classes: list[Value], task: TaskPlan, describe: Describe
 
 
 def _from_numbers(labels: np.ndarray, task: TaskPlan, counts: Counter[str]) -> Targets:
-    codes = [code for code in task.missing if not isinstance(code, str)]
-    labelled = np.isfinite(labels) & ~np.isin(labels, codes)
+    labelled = np.isfinite(labels) & ~np.isin(labels, _codes(task))
     if task.range is None:
         return np.searchsorted(task.thresholds or [], labels, side="left"), labelled
     outside = labelled & ((labels < task.range[0]) | (labels > task.range[1]))
     counts["with a label outside task.range (clamped in training)"] += int(outside.sum())
     return Regression(task).scaled(labels), labelled
+
+
+def _codes(task: TaskPlan) -> list[Value]:
+    return [code for code in task.missing if not isinstance(code, str)]
+
+
+def _events(cells: Cells, task: TaskPlan, describe: Describe) -> np.ndarray:
+    values = list(task.event_values or (0, 1))
+    found = positions(cells, values, task.missing)
+    if task.other_labels == "refuse" and (found == UNKNOWN).any():
+        raise VeilfedError(
+            f"{describe(int(np.argmax(found == UNKNOWN)))} is neither {quoted(values[0])} for a "
+            f"censored record nor {quoted(values[1])} for an event. Correct it, or state the two "
+            "values, such as task.event_values = [1, 2]."
+        )
+    return found
+
+
+def _follow_up(times: np.ndarray, events: np.ndarray) -> Targets:
+    """A negative time counts as missing."""
+    labelled = np.isfinite(times) & (times >= 0) & (events >= 0)
+    return np.column_stack([times.clip(0, 1e30), events]).astype(np.float32), labelled
 
 
 def _flags(table: Table, name: str) -> np.ndarray:

@@ -23,7 +23,7 @@ from veilfed.data.inspection import column_lines
 from veilfed.data.labels import (
     array_ids,
     array_targets,
-    has_numeric_label,
+    numeric_labels,
     person_codes,
     refuse_skipped_records,
     table_targets,
@@ -69,7 +69,7 @@ def load_grouped(
     data = _read(source, task, wanted, counts)
     if isinstance(data, Table):
         refuse_skipped_records(data, task)
-        numbers = _number_reader(data, task, task.label_columns if has_numeric_label(task) else [])
+        numbers = _number_reader(data, task, numeric_labels(task))
         targets, labelled = table_targets(data, task, numbers, counts)
         inputs = encode_inputs(data, task, numbers, folder, counts)
         counts += numbers.counts
@@ -119,7 +119,7 @@ def _read(
 ) -> Table | Arrays:
     wanted = list(dict.fromkeys(wanted))
     codes = [name for name, column in task.columns.items() if not column.range]
-    codes += [] if has_numeric_label(task) else task.label_columns
+    codes += [name for name in task.label_columns if name not in numeric_labels(task)]
     codes += [task.id] if task.id and task.id_matching == "exact" else []
     codes = sorted(set(codes) & set(wanted))
     layout = FileLayout(

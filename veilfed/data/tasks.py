@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from veilfed.data.metrics import (
+    at_threshold,
+    balanced_accuracy,
+    calibration_groups,
+    calibration_slope,
+    concordance,
+    ranking,
+    rate_by,
+    sigmoid,
+)
 from veilfed.data.records import InputShape
 from veilfed.errors import VeilfedError
-from veilfed.plan.task import NO_LABEL, TaskPlan, Value
+from veilfed.plan.task import NO_LABEL, TaskPlan, Value, written
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,6 +27,11 @@ if TYPE_CHECKING:
 MAX_AUC_CLASSES = 100
 # A public range is mapped to [-SPAN, SPAN], which leaves most columns a deviation near 1.
 SPAN = 2.0
+# Outputs of zero mean this hazard, summed up to a survival task's last time.
+PRIOR_HAZARD = 0.3
+# An interval's own output counts this much, so hazards stay nearly proportional unless much data
+# says otherwise, and the noise in those weights does less harm.
+OWN_SCALE = 0.5
 
 
 class Task(ABC):
@@ -70,6 +85,10 @@ class Task(ABC):
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """Test metrics, the headline one first."""
 
+    def calibration(self, outputs: np.ndarray, targets: np.ndarray) -> list[dict[str, float]]:
+        """The points of a calibration plot, if the task predicts chances."""
+        return []
+
     @abstractmethod
     def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """Named columns in the label's own terms, one row a record."""
@@ -122,18 +141,26 @@ class Classification(Task):
         return outputs.argmax(axis=1)
 
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        right, logs = self.decisions(outputs) == targets, _log_softmax(outputs)
-        ranking = None
-        if self.outputs == 2:
-            ranking = auc(logs[:, 1] - logs[:, 0], targets == 1)
-        elif self.outputs <= MAX_AUC_CLASSES:
-            ranking = mean_auc(logs, targets[:, None] == np.arange(self.outputs))
-        return {
+        answers, logs = self.decisions(outputs), _log_softmax(outputs)
+        right, present = answers == targets, targets[:, None] == np.arange(self.outputs)
+        found = {
             "accuracy": float(right.mean()),
             "balanced_accuracy": balanced_accuracy(right, targets),
-            **({} if ranking is None else {"auc": ranking}),
-            "loss": float(-logs[np.arange(len(targets)), targets].mean()),
         }
+        if self.outputs == 2:
+            found |= _yes_or_no(logs[:, 1:] - logs[:, :1], present[:, 1:], answers[:, None] == 1)
+        elif self.outputs <= MAX_AUC_CLASSES:
+            chances = np.exp(logs)
+            found |= ranking(logs, present)
+            found["brier"] = float(np.square(chances - present).sum(axis=1).mean())
+            found |= calibration_slope(logs - np.log((1 - chances).clip(min=1e-15)), present)
+        return found | {"loss": float(-logs[present].mean())}
+
+    def calibration(self, outputs: np.ndarray, targets: np.ndarray) -> list[dict[str, float]]:
+        classes = np.arange(self.outputs == 2, self.outputs)
+        if len(classes) > MAX_AUC_CLASSES:
+            return []
+        return calibration_groups(self.chances(outputs)[:, classes], targets[:, None] == classes)
 
     def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         chances = self.chances(outputs)
@@ -173,7 +200,7 @@ class Multilabel(Task):
         return shares.sum(axis=0) / (counts > 0).sum(axis=0)
 
     def chances(self, outputs: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(-outputs.astype(np.float64), 0))
+        return sigmoid(outputs.astype(np.float64))
 
     def decisions(self, outputs: np.ndarray) -> np.ndarray:
         """A flag for each record and class."""
@@ -181,16 +208,18 @@ class Multilabel(Task):
         return self.chances(outputs) >= threshold if threshold else outputs > 0
 
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        present = targets > 0.5
-        right = self.decisions(outputs) == present
+        present, answers = targets > 0.5, self.decisions(outputs)
+        right = answers == present
         balanced = [balanced_accuracy(*pair) for pair in zip(right.T, present.T, strict=True)]
-        ranking = mean_auc(outputs, present)
         return {
             "accuracy": float(right.mean()),
             "balanced_accuracy": float(np.mean(balanced)),
-            **({} if ranking is None else {"auc": ranking}),
+            **_yes_or_no(outputs.astype(np.float64), present, answers),
             "loss": float((np.logaddexp(outputs, 0) - outputs * targets).sum(axis=1).mean()),
         }
+
+    def calibration(self, outputs: np.ndarray, targets: np.ndarray) -> list[dict[str, float]]:
+        return calibration_groups(self.chances(outputs), targets > 0.5)
 
     def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         chances, answers = self.chances(outputs), self.decisions(outputs)
@@ -246,6 +275,91 @@ class Regression(Task):
         return {"prediction": _clamped(outputs) * self.unit + self.middle}
 
 
+class Survival(Task):
+    """Targets are float32 rows of a time and a flag for the event.
+
+    Each interval has a chance of the event, given none before, and a constant hazard within it
+    (Kvamme and Borgan's PC-Hazard). So a record's loss depends on no other, unlike Cox's. The first
+    output moves the log-odds of all intervals together, and each later one those of its own.
+    """
+
+    chance, group_count = 0.5, 2
+
+    def __init__(self, plan: TaskPlan) -> None:
+        super().__init__(plan)
+        assert plan.times
+        self.times = plan.times
+        self.outputs = 1 + len(self.times)
+        edges = np.array([0, *self.times])
+        self._starts, self._widths = edges[:-1], np.diff(edges)
+        self._prior = np.log(np.expm1(PRIOR_HAZARD * self._widths / edges[-1]))
+        # As targets hold it, so that an event at the very end is in time.
+        self.horizon = float(np.float32(edges[-1]))
+
+    def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        prior, starts, widths = map(outputs.new_tensor, (self._prior, self._starts, self._widths))
+        logits = outputs[:, :1] + OWN_SCALE * outputs[:, 1:] + prior
+        hazards, times = logits.logaddexp(logits.new_zeros(())), targets[:, :1]
+        lived = ((times - starts) / widths).clamp(0, 1)
+        reached = (times <= outputs.new_tensor(self.times)).float()
+        happened = (reached.cumsum(1) == 1) * targets[:, 1:]
+        return (lived * hazards - happened * (hazards + 1e-12).log()).sum(1)
+
+    def hazards(self, outputs: np.ndarray) -> np.ndarray:
+        """Each record's hazard, summed over each interval."""
+        outputs = outputs.astype(np.float64)
+        return np.logaddexp(outputs[:, :1] + OWN_SCALE * outputs[:, 1:] + self._prior, 0)
+
+    def risks(self, outputs: np.ndarray) -> np.ndarray:
+        """The chance of the event by the last of the times."""
+        return -np.expm1(-self.hazards(outputs).sum(axis=1))
+
+    def lived(self, targets: np.ndarray) -> np.ndarray:
+        """The share of each interval for which a record was followed."""
+        return ((targets[:, :1] - self._starts) / self._widths).clip(0, 1)
+
+    def score(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The chance given to what was seen. Records with and without an event count equally."""
+        risks = self.risks(outputs)
+        return np.nan_to_num(np.where(self.groups(targets), risks, 1 - risks))
+
+    def groups(self, targets: np.ndarray) -> np.ndarray:
+        return ((targets[:, 1] > 0.5) & (targets[:, 0] <= self.horizon)).astype(np.int64)
+
+    def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        hazards, times, events = self.hazards(outputs), targets[:, 0], targets[:, 1] > 0.5
+        index = concordance(hazards.sum(axis=1), times, events)
+        rows = np.flatnonzero(self.groups(targets))
+        at_event = hazards[rows, np.searchsorted(np.array(self.times, np.float32), times[rows])]
+        total = (self.lived(targets) * hazards).sum() - np.log(at_event + 1e-12).sum()
+        return {
+            **({"c_index": index} if index is not None and np.isfinite(total) else {}),
+            "mean_risk": float(self.risks(outputs).mean()),
+            "observed_rate": rate_by(self.horizon, times, events),
+            "loss": float(total / len(targets)),
+        }
+
+    def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        chances = np.exp(-self.hazards(outputs).cumsum(axis=1))
+        return {
+            "prediction": self.risks(outputs),
+            **{f"survival_{written(end)}": chances[:, at] for at, end in enumerate(self.times)},
+        }
+
+
+def _yes_or_no(logits: np.ndarray, present: np.ndarray, answers: np.ndarray) -> dict[str, float]:
+    """With one column for each outcome. Only the ranking is not pooled over them."""
+    chances = sigmoid(logits)
+    return {
+        **ranking(logits, present),
+        "brier": float(np.square(chances - present).mean()),
+        "mean_risk": float(chances.mean()),
+        "observed_rate": float(present.mean()),
+        **calibration_slope(logits, present),
+        **at_threshold(answers, present),
+    }
+
+
 def as_labels(classes: Sequence[Value]) -> np.ndarray:
     """Numbers and flags get numpy's own type. Text, and a mix of types, stay objects."""
     types = set(map(type, classes))
@@ -264,29 +378,10 @@ def _log_softmax(outputs: np.ndarray) -> np.ndarray:
 def task_for(plan: TaskPlan) -> Task:
     if not plan.has_label:
         return Unlabelled(plan)
-    kinds = {"classification": Classification, "multilabel": Multilabel, "regression": Regression}
+    kinds = {
+        "classification": Classification,
+        "multilabel": Multilabel,
+        "regression": Regression,
+        "survival": Survival,
+    }
     return kinds[plan.kind](plan)  # type: ignore[abstract]
-
-
-# In numpy, because scikit-learn takes a second to import.
-def auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
-    """The chance that a positive outranks a negative, ties counting half; None without both."""
-    positives, negatives = scores[positive], np.sort(scores[~positive])
-    if not len(positives) or not len(negatives):
-        return None
-    below = np.searchsorted(negatives, positives, side="left").sum()
-    below_or_tied = np.searchsorted(negatives, positives, side="right").sum()
-    return float((below + below_or_tied) / (2 * len(positives) * len(negatives)))
-
-
-def mean_auc(scores: np.ndarray, positive: np.ndarray) -> float | None:
-    """The mean AUC of the columns that have one."""
-    each = [auc(*pair) for pair in zip(scores.T, positive.T, strict=True)]
-    known = [value for value in each if value is not None]
-    return float(np.mean(known)) if known else None
-
-
-def balanced_accuracy(right: np.ndarray, classes: np.ndarray) -> float:
-    """The mean of the accuracies within each class that occurs."""
-    counts = np.bincount(classes)
-    return float(np.mean(np.bincount(classes, weights=right)[counts > 0] / counts[counts > 0]))

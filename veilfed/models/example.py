@@ -91,6 +91,9 @@ def _targets(task: Task) -> Tensor:
         return torch.arange(ROWS) % task.outputs
     if task.plan.kind == "multilabel":
         return ((torch.arange(ROWS)[:, None] + torch.arange(task.outputs)) % 2).float()
+    if task.plan.times:
+        times = torch.linspace(0.1, 1.1, ROWS) * task.plan.times[-1]
+        return torch.stack([times, (torch.arange(1, ROWS + 1) % 2).float()], 1)
     return torch.linspace(-1, 1, ROWS)
 
 

@@ -14,6 +14,7 @@ MAX_CLASSES = 100_000
 FEW_CLASSES = 3
 MAX_CATEGORIES = 10_000
 MAX_COLUMNS = 50_000
+MAX_TIMES = 100
 MAX_TOKENS = 16_384
 MAX_BUCKETS = 1 << 22
 NO_LABEL = (
@@ -131,7 +132,7 @@ class FileKeys(Section):
 
 
 class TaskPlan(FileKeys):
-    kind: Literal["classification", "multilabel", "regression"] = "classification"
+    kind: Literal["classification", "multilabel", "regression", "survival"] = "classification"
     label: str | None = None
     classes: Annotated[list[Value], Field(max_length=MAX_CLASSES)] | None = None
     other_labels: Literal["refuse", "skip"] = "refuse"
@@ -142,6 +143,12 @@ class TaskPlan(FileKeys):
     # The chances are never bent towards a rare outcome. These keys turn them into an answer.
     decision_threshold: float | None = Field(default=None, gt=0, lt=1)
     decision_weights: list[Annotated[float, Field(gt=0)]] | None = None
+    # Of a survival task: two columns, what the second holds without and with the event, and the
+    # ends of the intervals for which chances are predicted.
+    time: str | None = None
+    event: str | None = None
+    event_values: tuple[Value, Value] | None = None
+    times: Annotated[list[float], Field(min_length=1, max_length=MAX_TIMES)] | None = None
     id: str | None = None
     id_matching: Literal["exact", "loose"] = "exact"
     columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
@@ -159,8 +166,31 @@ class TaskPlan(FileKeys):
         return value
 
     @model_validator(mode="after")
+    def _check_survival(self) -> Self:
+        if self.kind != "survival":
+            if self.time or self.event or self.event_values or self.times:
+                raise ValueError('time, times, event and event_values need kind = "survival"')
+            return self
+        if self.label or self.classes or self.range or self.thresholds or self.class_weights:
+            raise ValueError(
+                "survival has time and event in place of label, classes, range, thresholds and "
+                "class_weights"
+            )
+        if self.columns and not (self.time and self.event):
+            raise ValueError('survival needs two columns, such as time = "days" and event = "died"')
+        if not self.times:
+            raise ValueError(
+                "survival needs the times for which to predict, such as times = [365, 730, 1825]"
+            )
+        rising = all(low * (1 + 1e-6) < high for low, high in pairwise(self.times))
+        if not (rising and self.times[0] > 1e-15 and self.times[-1] < 1e15):
+            raise ValueError("times must rise, from above 0 to below 1e15")
+        _check_distinct(self.event_values or (), "event_values")
+        return self
+
+    @model_validator(mode="after")
     def _check_target(self) -> Self:
-        if not self.has_label:
+        if not self.has_label or self.kind == "survival":
             return self
         if self.kind == "regression":
             if self.range is None:
@@ -245,6 +275,8 @@ class TaskPlan(FileKeys):
     @property
     def label_columns(self) -> list[str]:
         """A multi-label task without `label` has one yes-or-no column for each class."""
+        if self.time and self.event:
+            return [self.time, self.event]
         if self.label is not None:
             return [self.label]
         return [str(name) for name in self.classes or []] if self.kind == "multilabel" else []

@@ -33,13 +33,20 @@ def alter(records: Records, task: TaskPlan, altered: Altered, rng: np.random.Gen
 def _random_labels(targets: np.ndarray, task: TaskPlan, rng: np.random.Generator) -> np.ndarray:
     if task.kind == "regression":
         return rng.uniform(-SPAN, SPAN, targets.shape)
+    if task.kind == "survival":
+        return rng.permuted(targets, axis=0)
     return rng.integers(
         2 if task.kind == "multilabel" else len(task.classes or []), size=targets.shape
     )
 
 
 def _shifted_labels(targets: np.ndarray, task: TaskPlan, _: np.random.Generator) -> np.ndarray:
-    """Each class becomes the next; a numeric label is mirrored within its range."""
+    """Each class becomes the next; a numeric label is mirrored within its range.
+
+    Events and censored records change places.
+    """
+    if task.kind == "survival":
+        return np.column_stack([targets[:, 0], 1 - targets[:, 1]])
     if task.kind == "regression":
         return -targets
     if task.kind == "multilabel":

@@ -26,7 +26,9 @@ def strata(
     if partition.kind != "dirichlet":
         return [np.zeros(part.units, dtype=np.int64) for part in both]
     labels = [part.targets[part.unit_starts] for part in both]
-    if task.kind == "regression":
+    if task.kind == "survival":
+        labels = [np.where(rows[:, 1] > 0.5, rows[:, 0], -rows[:, 0]) for rows in labels]
+    if task.kind in ("regression", "survival"):
         edges = np.quantile(labels[0], np.arange(1, STRATA) / STRATA)
         return [np.searchsorted(edges, values) for values in labels]
     if task.kind == "multilabel":

@@ -206,7 +206,8 @@ class Simulation:
 
 
 def _across_sites(by_site: Mapping[str, Metrics]) -> dict[str, Any] | None:
-    metric = "mse" if any("mse" in metrics for metrics in by_site.values()) else "accuracy"
+    names = {name for metrics in by_site.values() for name in metrics}
+    metric = next((name for name in ("mse", "c_index") if name in names), "accuracy")
     values = [metrics[metric] for metrics in by_site.values() if metric in metrics]
     if not values:
         return None

@@ -13,12 +13,15 @@ from veilfed.sweeps.grid import ALONE, MAX_SITES_ALONE, Row, describe
 
 CONFIDENCE = 0.95
 
-_CLASS_METRICS = ("accuracy", "balanced_accuracy", "auc", "loss")
-_NUMBER_METRICS = ("mse", "relative_mse", "mae")
+# Figures such as the calibration slope are reported, but have no better direction to compare by.
+_CLASS_METRICS = ("accuracy", "balanced_accuracy", "auc", "auprc", "brier", "loss")
+_YES_OR_NO_METRICS = ("sensitivity", "specificity", "ppv", "npv")
+_OTHER_METRICS = {"regression": ("mse", "relative_mse", "mae"), "survival": ("c_index", "loss")}
+_RISK_FIGURES = ("auprc", "brier", "calibration_slope", "mean_risk", "observed_rate")
 
 
 def choose_metric(task: TaskPlan, wanted: str | None) -> str:
-    own = _NUMBER_METRICS if task.kind == "regression" else _CLASS_METRICS
+    own = _OTHER_METRICS.get(task.kind, _CLASS_METRICS + _YES_OR_NO_METRICS * task.has_yes_or_no)
     across = [
         f"{whose}_{of}_{own[0]}" for whose in ("site", "personal") for of in ("mean", "worst")
     ]
@@ -34,7 +37,7 @@ def choose_metric(task: TaskPlan, wanted: str | None) -> str:
 
 def is_error(metric: str) -> bool:
     """Whether less is better."""
-    return metric.endswith(("mse", "mae", "loss"))
+    return metric.endswith(("mse", "mae", "brier", "loss"))
 
 
 def interval(values: Sequence[float]) -> dict[str, float | None]:

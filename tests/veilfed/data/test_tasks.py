@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import torch
 from pydantic import ValidationError
+from scipy.special import expit, logit, softmax
 from sklearn import metrics
+from sklearn.calibration import calibration_curve
+from statsmodels.discrete.discrete_model import Logit
 from torch.nn import functional
 
 from veilfed.data.loading import load_records
@@ -158,3 +161,54 @@ def test_only_a_study_can_do_without_a_label(tmp_path):
     for rest in {}, {"evaluation": {}, "model": {"weights": "w"}}:
         with pytest.raises(VeilfedError, match="a model needs a label"):
             load_plan({"task": task, **rest})
+
+
+@pytest.mark.parametrize("sharpness", [0.2, 1, 8])
+def test_the_figures_of_two_classes_agree_with_scikit_learn_and_statsmodels(sharpness):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-3, 1.5, 3000).round(1)
+    targets = (logits > rng.logistic(size=3000)).astype(int)
+    logits = (logits + 3) * sharpness - 2
+    task = task_for(TaskPlan(classes=2, decision_threshold=0.15))
+    outputs, chances = np.column_stack([0 * logits, logits]), expit(logits)
+    answers = chances >= 0.15
+    expected = {
+        "auc": metrics.roc_auc_score(targets, logits),
+        "auprc": metrics.average_precision_score(targets, logits),
+        "brier": metrics.brier_score_loss(targets, chances),
+        "mean_risk": chances.mean(),
+        "observed_rate": targets.mean(),
+        "calibration_slope": slope_of(targets, logits),
+        "sensitivity": metrics.recall_score(targets, answers),
+        "specificity": metrics.recall_score(targets, answers, pos_label=0),
+        "ppv": metrics.precision_score(targets, answers),
+        "npv": metrics.precision_score(targets, answers, pos_label=0),
+    }
+    found = task.metrics(outputs, targets)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+    observed, predicted = calibration_curve(targets, chances, n_bins=10, strategy="quantile")
+    points = task.calibration(outputs, targets)
+    assert [point["observed"] for point in points] == pytest.approx(observed)
+    assert [point["predicted"] for point in points] == pytest.approx(predicted)
+
+
+def slope_of(truths, logits):
+    return Logit(truths, np.column_stack([np.ones(len(logits)), logits])).fit(disp=0).params[1]
+
+
+def test_several_classes_are_each_set_against_the_rest():
+    task, outputs, targets = example("classes")
+    found, chances = task.metrics(outputs, targets), softmax(outputs.astype(float), axis=1)
+    truths = np.eye(5)[targets]
+    assert found["auprc"] == pytest.approx(metrics.average_precision_score(truths, chances))
+    assert found["brier"] == pytest.approx(5 * metrics.mean_squared_error(truths, chances))
+    slope = slope_of(truths.ravel(), logit(chances).ravel())
+    assert found["calibration_slope"] == pytest.approx(slope, rel=1e-4)
+
+
+def test_a_figure_that_does_not_exist_is_left_out():
+    task, targets = task_for(TaskPlan(classes=2)), np.array([0, 0, 1, 1])
+    for logits in [-4, -3, -2, -1], [-1, -1, -1, -1]:
+        found = task.metrics(np.column_stack([np.zeros(4), logits]), targets)
+        assert not {"calibration_slope", "ppv"} & found.keys()
+        assert found["sensitivity"] == 0
