@@ -12,7 +12,15 @@ from typing import Annotated, Literal
 import typer
 
 from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings, overrides
-from veilfed.cli.terminal import Progress, console, errors, show_summary, text
+from veilfed.cli.terminal import (
+    check_plot_file,
+    console,
+    errors,
+    progress_of,
+    show_summary,
+    text,
+    write_plot,
+)
 from veilfed.errors import VeilfedError
 
 
@@ -23,6 +31,10 @@ def simulate(
     settings: Settings = None,
     jobs: Jobs = None,
     scheduler: Scheduler = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw the learning curve and the calibration here."),
+    ] = None,
 ) -> None:
     """Train with simulated sites."""
     from veilfed.agreement.run_folder import RunFolder
@@ -31,11 +43,12 @@ def simulate(
     # These checks are quick, and come before the seconds that importing torch takes.
     loaded = load_plan(plan, overrides(settings))
     RunFolder(out).check_unused()
+    check_plot_file(plot)
 
     from veilfed.simulation.simulation import Simulation
 
     simulation = Simulation(loaded, seed=seed)
-    progress = Progress(simulation.plan.rounds)
+    progress = progress_of(simulation.plan.rounds)
     try:
         summary = simulation.run_with_advice(RunFolder(out), progress, jobs, scheduler)
     except KeyboardInterrupt:
@@ -44,6 +57,7 @@ def simulate(
     show_summary(summary, out)
     if not summary["rounds"]:
         raise VeilfedError("No round succeeded, so the model is untrained.")
+    write_plot(summary, plot)
 
 
 def init(
@@ -154,7 +168,7 @@ def sweep(
     """Compare settings of a plan over several seeds, in simulation."""
     from veilfed.cli.tables import print_table
     from veilfed.sweeps.grid import parse_choices
-    from veilfed.sweeps.results import results_table
+    from veilfed.sweeps.results import results_tables
     from veilfed.sweeps.sweep import sweep as run
 
     try:
@@ -175,7 +189,8 @@ def sweep(
     except KeyboardInterrupt:
         errors.print(text("Stopped. Finished runs are kept, and the same command does the rest."))
         raise
-    print_table(results_table(results))
+    for table in results_tables(results):
+        print_table(table)
     console.print(text(f"Results are in {out}"))
     for row in results["rows"]:
         for failed in (each for each in row["runs"] if "error" in each):
@@ -206,18 +221,12 @@ def predict(
     if out is not None and out.exists():
         raise VeilfedError(f"{out} already exists. Choose a new name for the predictions.")
 
-    import numpy as np
-
     from veilfed.agreement.files import write_atomically
-    from veilfed.data.images import image_files
     from veilfed.models import prediction
     from veilfed.plan.loading import load_plan
 
     given = None if plan is None else load_plan(plan, overrides(settings))
     columns = prediction.predict(run, file, given, threshold=threshold)
-    if file.is_dir() and (images := image_files(file)):
-        names = [path.relative_to(file).as_posix() for path in images]
-        columns = {"file": np.array(names, dtype=object), **columns}
     if out is None:
         sys.stdout.write(as_csv(columns))
     else:

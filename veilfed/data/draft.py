@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ from veilfed.data.numbers import NumberReader, marks_in
 from veilfed.data.plan_text import BY_ID, NO_ID, Proposal, left_out, plan_text
 from veilfed.data.table import FileLayout, Table
 from veilfed.data.table_files import is_table_folder, read_table
+from veilfed.data.typed_files import read_frame
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import describe_error
 from veilfed.plan.simulation import DEFAULT_SITES
@@ -48,7 +50,7 @@ Kind = Literal["classification", "regression"]
 
 
 def draft_plan(
-    sample: Path | str,
+    sample: Any,
     label: str,
     kind: Kind | None = None,
     header: Sequence[str] | None = None,
@@ -57,16 +59,12 @@ def draft_plan(
     separator: str | None = None,
     encoding: str | None = None,
 ) -> str:
-    """The text of a plan that simulates on the sample as it is, or that a dictionary describes."""
-    if not isinstance(sample, str | os.PathLike):
-        raise VeilfedError("The sample must be a file, as the plan names it. Save it as CSV first.")
-    sample = Path(sample)
-    is_folder = os.path.isdir(sample) and not is_table_folder(sample)  # noqa: PTH112
-    if is_folder or sample.suffix.lower() == ".npz":
-        raise VeilfedError(
-            f"{sample} is not a table. Arrays and image folders need no draft: under [task], "
-            "a plan lists only their classes."
-        )
+    """The text of a plan that simulates on the sample as it is, or that a dictionary describes.
+
+    `sample` is a file or a pandas data frame. A plan cannot name a frame, so give it to `simulate`
+    again, as `data`.
+    """
+    path = None if hasattr(sample, "columns") and hasattr(sample, "iloc") else _table_path(sample)
     given = {"decimal": decimal, "sheet": sheet, "separator": separator, "encoding": encoding}
     stated = {
         key: value for key, value in {"header": header and list(header), **given}.items() if value
@@ -75,10 +73,14 @@ def draft_plan(
         FileKeys.model_validate(stated)
     except ValidationError as error:
         raise VeilfedError(describe_error(error, FileKeys)) from None
+    label = str(label)
     layout = FileLayout([label], header, sheet, True, separator, encoding)
-    if header is None and (text := draft_from_dictionary(sample, label, kind, layout)):
+    if path and header is None and (text := draft_from_dictionary(path, label, kind, layout)):
         return text
-    table = read_table(sample, layout, decimal)
+    if path:
+        table = read_table(path, layout, decimal)
+    else:
+        table = replace(read_frame(sample, layout), decimal=decimal)
     labels = ColumnSample(table, label, is_label=True)
     table.text(label)
     label_notes = gap_notes(labels, "class") if not labels.numeric else []
@@ -87,7 +89,7 @@ def draft_plan(
         table = table.select(np.flatnonzero(labels.codes >= 0))
     if len(table) < LEAST_RECORDS:
         raise VeilfedError(
-            f"{sample} has {len(table)} records with a value in {label!r}. "
+            f"{table.place} has {len(table)} records with a value in {label!r}. "
             f"A draft needs at least {LEAST_RECORDS}."
         )
     samples = {name: ColumnSample(table, name, is_label=name == label) for name in table.columns}
@@ -103,9 +105,23 @@ def draft_plan(
         keys["id"] = samples.pop(person.name).name
         notes["id"] = [BY_ID]
     units = len(person.counts) if person else len(table)
-    simulation = {"data": str(sample.absolute()), "sites": min(DEFAULT_SITES, max(2, units // 4))}
+    simulation: dict[str, Any] = {"data": str(path.absolute())} if path else {}
+    simulation["sites"] = min(DEFAULT_SITES, max(2, units // 4))
     columns = _columns(samples, target, numbers)
     return plan_text(table.place, _PREFACE, keys | stated, notes, columns, simulation)
+
+
+def _table_path(sample: Any) -> Path:
+    name = f"The sample, of type {type(sample).__name__},"
+    if isinstance(sample, str | os.PathLike):
+        path, name = Path(sample), str(sample)
+        is_folder = os.path.isdir(path) and not is_table_folder(path)  # noqa: PTH112
+        if not is_folder and path.suffix.lower() != ".npz":
+            return path
+    raise VeilfedError(
+        f"{name} is not a table's file or a pandas data frame. Arrays and image folders need no "
+        "draft: under [task], a plan lists only their classes."
+    )
 
 
 def _number_reader(table: Table, samples: list[ColumnSample]) -> NumberReader:

@@ -14,7 +14,7 @@ from veilfed.data.records import Inputs
 from veilfed.data.table import Table
 from veilfed.data.tasks import SPAN
 from veilfed.data.text import hash_words, tokenize
-from veilfed.plan.task import Column, TaskPlan
+from veilfed.plan.task import Column, TaskPlan, written
 
 # Far outside its typical interval, one value would take up a record's whole clipping bound.
 MAX_FEATURE = 6.0
@@ -58,6 +58,19 @@ def _fill(out: np.ndarray, column: Column, read: np.ndarray) -> None:
         out[rows, read[rows]] = rest + 1
     if column.flag_missing:
         out[:, -1] = gaps
+
+
+def feature_names(task: TaskPlan) -> list[str]:
+    """Of a table's numbers and categories, in the order in which they are encoded."""
+    names = []
+    for name, column in task.columns.items():
+        values = column.categories or []
+        names += [name] * bool(column.range)
+        names += [
+            f"{name}={written(value)}" for value in (values[1:] if len(values) == 2 else values)
+        ]
+        names += [f"{name} is missing"] * column.flag_missing
+    return names
 
 
 def encode_inputs(

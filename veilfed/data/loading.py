@@ -100,7 +100,7 @@ def load_grouped(
     return Records(inputs, targets, persons), cells
 
 
-def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs:
+def load_inputs(source: Source, task: TaskPlan, folder: Path = Path(), warn: bool = True) -> Inputs:
     """Encode records for prediction: all of them, in the source's order, with no need of labels."""
     counts: Counter[str] = Counter()
     data = _read(source, task, list(task.columns), counts)
@@ -110,7 +110,8 @@ def load_inputs(source: Source, task: TaskPlan, folder: Path = Path()) -> Inputs
         counts += numbers.counts
     else:
         inputs = _array_inputs(data, task, counts)
-    _report(data.place, counts)
+    if warn:
+        _report(data.place, counts)
     return inputs
 
 

@@ -1,6 +1,7 @@
 """A finished run's model, and its predictions on new records."""
 
-from functools import partial
+import os
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,17 @@ import numpy as np
 from torch import nn
 
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.data.images import image_files
 from veilfed.data.loading import load_inputs
 from veilfed.data.records import Inputs
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
-from veilfed.models.assembly import Assembled, assemble
+from veilfed.models.assembly import assemble
 from veilfed.models.evaluator import Evaluator
 from veilfed.models.forward import task_loss
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
+from veilfed.plan.task import TaskPlan
 
 
 def load_model(
@@ -29,7 +32,7 @@ def load_model(
     a LoRA model needs the `plan`, and a module that was passed to `simulate` needs it as `model`:
     nothing is loaded because a run folder names it.
     """
-    trained, file = _trained_plan(Path(run), plan, model is not None)
+    trained, file = trained_plan(Path(run), plan, model is not None)
     return assemble(trained, 0, model, file).model.eval()
 
 
@@ -43,39 +46,58 @@ def predict(
 ) -> dict[str, np.ndarray]:
     """Named columns with one row for each record of `data`, encoded as the run's plan says.
 
-    `threshold` is the chance from which the answer is yes, in place of the run's own.
+    `threshold` is the chance from which the answer is yes, in place of the run's own. For a folder
+    of images, the column `file` names each.
     """
-    trained, file = _trained_plan(Path(run), plan, model is not None)
-    trained = _with_threshold(trained, threshold)
-    inputs = load_inputs(data, trained.task, trained.folder)
-    outputs = _outputs(assemble(trained, 0, model, file), trained, inputs)
-    failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
-    if len(failed):
-        raise VeilfedError(
-            f"The model gives no finite output for {len(failed):,} of the records, first for "
-            f"record {failed[0] + 1}. Check that record's values."
-        )
-    return task_for(trained.task).predictions(outputs)
+    trained, file = trained_plan(Path(run), plan, model is not None)
+    task = with_threshold(trained.task, threshold)
+    inputs = load_inputs(data, task, trained.folder)
+    columns = task_for(task).predictions(Predictor(trained, file, model).outputs(inputs))
+    if isinstance(data, str | os.PathLike) and not task.columns and Path(data).is_dir():
+        names = [path.relative_to(data).as_posix() for path in image_files(Path(data))]
+        return {"file": np.array(names, dtype=object), **columns}
+    return columns
 
 
-def _with_threshold(plan: Plan, threshold: float | None) -> Plan:
+class Predictor:
+    """A trained model, built and checked once."""
+
+    def __init__(self, plan: Plan, weights: Path, module: nn.Module | None = None) -> None:
+        self.plan, self._built = plan, assemble(plan, 0, module, weights)
+
+    def __repr__(self) -> str:
+        return f"<a trained {self.plan.task.kind} model>"
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        task, built = task_for(self.plan.task), self._built
+        return Evaluator(built.model, partial(task_loss, task), built.example, task)
+
+    def outputs(self, inputs: Inputs) -> np.ndarray:
+        outputs = self._evaluator.outputs(inputs)
+        failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
+        if len(failed):
+            raise VeilfedError(
+                f"The model gives no finite output for {len(failed):,} of the records, first for "
+                f"record {failed[0] + 1}. Check that record's values."
+            )
+        return outputs
+
+
+def with_threshold(task: TaskPlan, threshold: float | None) -> TaskPlan:
     if threshold is None:
-        return plan
-    if not plan.task.has_yes_or_no:
+        return task
+    if not task.has_yes_or_no:
         raise VeilfedError(
             "A threshold needs a model of two classes or a multi-label one. Leave it out."
         )
     if not (isinstance(threshold, Real) and 0 < threshold < 1):
         raise VeilfedError(f"The threshold is {threshold!r:.40}. Give a chance between 0 and 1.")
-    return plan.with_values("task", decision_threshold=float(threshold), decision_weights=None)
+    rule = {"decision_threshold": float(threshold), "decision_weights": None}
+    return task.model_copy(update=rule)
 
 
-def _outputs(built: Assembled, plan: Plan, inputs: Inputs) -> np.ndarray:
-    task = task_for(plan.task)
-    return Evaluator(built.model, partial(task_loss, task), built.example, task).outputs(inputs)
-
-
-def _trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
+def trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
     """The run's own plan, with any code taken from the user's plan instead; and the weights."""
     place = path.parent if path.is_file() else path
     file = path if path.is_file() else RunFolder(path).find_result()

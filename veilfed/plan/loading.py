@@ -37,13 +37,17 @@ PlanSource = Plan | Mapping[str, Any] | Path | str
 
 
 def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Check a plan given as a TOML file, a dict or a Plan; overrides have dotted keys."""
+    """Check a plan given as a file, TOML text, a dict or a Plan; overrides have dotted keys."""
     if isinstance(source, Plan):
         tables, folder, name = source.model_dump(exclude_unset=True), source.folder, "plan"
     elif isinstance(source, Mapping):
         tables, folder, name = plain(source), Path.cwd(), "plan"
     elif isinstance(source, str) and "\n" in source:
-        raise VeilfedError("This is a plan's text. Give its file, or tomllib.loads(text).")
+        tables, folder, name = (
+            _parse(source.encode(errors="replace"), "The text"),
+            Path.cwd(),
+            "plan",
+        )
     else:
         tables, folder, name = read_toml(Path(source)), Path(source).absolute().parent, str(source)
     changes = dict(_dotted(plain(overrides or {})))
@@ -112,26 +116,30 @@ def describe_error(error: ValidationError, model: type[BaseModel], prefix: str =
 
 
 def read_toml(path: Path, what: str = "plan") -> dict[str, Any]:
-    text = ""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_PLAN_BYTES + 1)
+            return _parse(file.read(MAX_PLAN_BYTES + 1), path, what)
+    except OSError as error:
+        raise VeilfedError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+
+
+def _parse(content: bytes, place: Path | str, what: str = "plan") -> dict[str, Any]:
+    text = ""
+    try:
         if len(content) > MAX_PLAN_BYTES:
             raise VeilfedError(
-                f"{path} is over the limit of {MAX_PLAN_BYTES:,} bytes for a {what}."
+                f"{place} is over the limit of {MAX_PLAN_BYTES:,} bytes for a {what}."
             )
         text = content.decode("utf-8-sig")
         if _LONG_KEY.search(text):
-            raise VeilfedError(f"{path} nests its keys too deeply for a {what}.")
+            raise VeilfedError(f"{place} nests its keys too deeply for a {what}.")
         return tomllib.loads(text)
-    except OSError as error:
-        raise VeilfedError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise VeilfedError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise VeilfedError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
-        raise VeilfedError(f"{path} is not valid TOML: {error}.{_line_of(error, text)}") from None
+        raise VeilfedError(f"{place} is not valid TOML: {error}.{_line_of(error, text)}") from None
     except RecursionError:
-        raise VeilfedError(f"{path} nests its values too deeply for a {what}.") from None
+        raise VeilfedError(f"{place} nests its values too deeply for a {what}.") from None
 
 
 def _line_of(error: ValueError, text: str) -> str:

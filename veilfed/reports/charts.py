@@ -1,12 +1,10 @@
 """The report's charts, each as an SVG image that needs no other file."""
 
 import base64
-import io
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
@@ -15,6 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from veilfed.audit.findings import Audit
 from veilfed.reports.contribution import cuts_in
+from veilfed.reports.figures import rendered
 from veilfed.reports.tables import evenly_spaced
 from veilfed.text import rounded_up
 from veilfed.workloads.progress import pooled
@@ -24,6 +23,7 @@ INK, ACCENT, SECOND, LIMIT = "#4a5562", "#1f5f99", "#c77700", "#1c2430"
 MOST_NAMED = 10
 MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
 MOST_SCORES = 12
+_CURVES = {"regression": ("mse", "Mean squared error"), "survival": ("c_index", "C-index")}
 _DASHES = ("-", (0, (5, 2)), (0, (2, 1.5)), (0, (6, 2, 1, 2)))
 
 
@@ -58,8 +58,14 @@ def epsilon_chart(audit: Audit) -> Chart | None:
 
 
 def accuracy_chart(audit: Audit) -> Chart | None:
-    regression = audit.agreement.plan.task.kind == "regression"
-    metric = "mse" if regression else "accuracy"
+    axes = _axes(audit, "")
+    description = draw_learning_curve(axes, audit)
+    return _chart(axes, description) if description else None
+
+
+def draw_learning_curve(axes: Axes, audit: Audit) -> str | None:
+    """Returns what it drew in words, or None if the run has nothing to draw."""
+    metric, name = _CURVES.get(audit.agreement.plan.task.kind, ("accuracy", "Accuracy"))
     tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
     # Sites score at about the same shares of the run, so their first scores go together, and so on.
     cut = {} if audit.own_site else cuts_in(audit)
@@ -67,15 +73,16 @@ def accuracy_chart(audit: Audit) -> Chart | None:
     scores = [pooled([each for each in turn if each]) for turn in in_turn]
     if not tested and not scores:
         return None
-    error_scale = regression and bool(tested)
-    name = "Mean squared error" if error_scale else "Score" if regression else "Accuracy"
-    axes, series = _axes(audit, name), []
+    # The sites' scores share an axis with no metric but accuracy.
+    own_scale, series = metric != "accuracy" and bool(tested), []
+    name = name if tested or metric == "accuracy" else "Score"
+    _by_round(axes, audit, name)
     if tested:
         axes.plot(
             *zip(*evenly_spaced(tested, MOST_POINTS), strict=True), ".-", color=ACCENT, label="test"
         )
         series.append("on the test records, as the coordinator reports it")
-    if scores and not error_scale:
+    if scores and not own_scale:
         shown = evenly_spaced(scores, MOST_SCORES)
         rounds = [(score["first_round"] + score["last_round"]) / 2 for score in shown]
         values = [score["value"] for score in shown]
@@ -87,12 +94,12 @@ def accuracy_chart(audit: Audit) -> Chart | None:
             f"{'their validation records' if held_out else 'the records that they train on'}, "
             "with 95% intervals" + ", and without the sites whose weight ended cut" * bool(cut)
         )
-    if error_scale:
-        axes.set_ylim(bottom=0)
+    if own_scale:
+        axes.set_ylim(0, None if metric == "mse" else 1)
     else:
         axes.set_ylim(0, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return _chart(axes, f"{name} after each round, {' and '.join(series)}.")
+    return f"{name} after each round, {' and '.join(series)}."
 
 
 def weights_chart(audit: Audit) -> Chart | None:
@@ -129,20 +136,21 @@ def weights_chart(audit: Audit) -> Chart | None:
 
 def _axes(audit: Audit, label: str, height: float = 2.7) -> Axes:
     axes = Figure(figsize=(7.6, height), layout="constrained").subplots()
+    _by_round(axes, audit, label)
+    return axes
+
+
+def _by_round(axes: Axes, audit: Audit, label: str) -> None:
     axes.set(xlabel="Round", ylabel=label, xlim=(0, audit.agreement.plan.rounds * 1.01))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(colors=INK, labelsize=9)
     axes.grid(axis="y", color="#e3e7ec")
-    return axes
 
 
 def _chart(axes: Axes, description: str) -> Chart:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
-    image = io.BytesIO()
     assert isinstance(axes.figure, Figure)
-    with matplotlib.rc_context({"svg.hashsalt": "veilfed"}):
-        axes.figure.savefig(image, format="svg", metadata={"Date": None})
-    source = "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    source = "data:image/svg+xml;base64," + base64.b64encode(rendered(axes.figure, "svg")).decode()
     return Chart(source, description)

@@ -9,6 +9,7 @@ from dp.terms import Terms
 from secure_agg.threshold import least_threshold
 from veilfed.agreement.agreement import Agreement, plan_digest
 from veilfed.agreement.terms import RunTerms
+from veilfed.display import Block, Shown
 from veilfed.reports.description import Description, describe
 from veilfed.reports.tables import TextTable, evenly_spaced
 from veilfed.text import count, listed, rounded_up
@@ -64,7 +65,7 @@ class Threshold:
     fallback_epsilon: float | None
 
 
-class Forecast:
+class Forecast(Shown):
     """`final` says that the roster is the real one, so that the run's digest is already known."""
 
     def __init__(
@@ -101,6 +102,10 @@ class Forecast:
         if self.plan.shares_noise:
             tables.append(self._threshold_table())
         return [*tables, self._traffic_table()]
+
+    def _blocks(self) -> list[Block]:
+        """The terms in words are in `description`, and in the statement."""
+        return [*self.tables(), *self.description.warnings]
 
     def to_dict(self) -> dict[str, Any]:
         sites: dict[str, Any] = {}

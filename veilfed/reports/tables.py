@@ -1,71 +1,15 @@
 """The tables of an audit as plain text cells, for the terminal and for the page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from dp.account import Balance, Budget
 from veilfed.audit.findings import Audit, SiteAudit
+from veilfed.display import TextTable
 from veilfed.text import rounded_up
 
 Item = TypeVar("Item")
-MAX_UNBROKEN_LABEL = 26
 _TRAINING_COLUMNS: tuple[str, ...] = ("Accuracy", "Cosine", "Quality", "Weight", "Engine")
-
-
-@dataclass(frozen=True)
-class TextTable:
-    """Rows hold figures, except in the first column and the last `text_columns`."""
-
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-    text_columns: int = 0
-
-    @classmethod
-    def from_records(
-        cls, title: str, records: list[dict[str, str]], caption: str = "", text_columns: int = 0
-    ) -> "TextTable":
-        headings = list(records[0]) if records else []
-        return cls(title, headings, [list(r.values()) for r in records], caption, text_columns)
-
-    @property
-    def has_short_labels(self) -> bool:
-        """Whether the first column can stay unbroken and still leave room for the rest."""
-        return all(len(row[0]) <= MAX_UNBROKEN_LABEL for row in self.rows)
-
-    def split(self, width: int) -> list["TextTable"]:
-        """Parts that fit `width` with no figure or word broken, each with the first column."""
-        needs = [self._least_width(column) + 2 for column in range(len(self.headings))]
-        if len(needs) < 3:
-            return [self]
-        room = width - min(needs[0] - 2, MAX_UNBROKEN_LABEL)
-        groups, used = [[0]], 0
-        for column in range(1, len(needs)):
-            if used and used + needs[column] > room:
-                groups, used = [*groups, [0]], 0
-            groups[-1].append(column)
-            used += needs[column]
-        return [
-            TextTable(
-                self.title if group is groups[0] else f"{self.title}, continued",
-                [self.headings[column] for column in group],
-                [[row[column] for column in group] for row in self.rows],
-                self.caption if group is groups[-1] else "",
-                sum(not self.is_figure(column) for column in group[1:]),
-            )
-            for group in groups
-        ]
-
-    def _least_width(self, column: int) -> int:
-        cells = [row[column] for row in self.rows]
-        if column and not self.is_figure(column):
-            cells = [word[:MAX_UNBROKEN_LABEL] for cell in cells for word in cell.split()]
-        return max(map(len, [*self.headings[column].split(), *cells]), default=0)
-
-    def is_figure(self, column: int) -> bool:
-        return 0 < column < len(self.headings) - self.text_columns
 
 
 def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:

@@ -13,6 +13,7 @@ from veilfed.errors import VeilfedError
 from veilfed.federation.job import Job, job_for
 from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.model import for_module
 from veilfed.plan.plan import Plan
 from veilfed.reports.forecast import Forecast, Traffic
 from veilfed.simulation.simulation import Simulation
@@ -25,21 +26,28 @@ def budget(
     sizes: Sequence[int] = (),
     seed: int = 0,
     overrides: Mapping[str, Any] | None = None,
+    data: Any = None,
+    test: Any = None,
+    model: Any = None,
 ) -> Forecast:
     """Forecast the noise, epsilon and traffic of a plan. Nothing is trained or spent.
 
     The sites are those of the `roster` file, or have these declared `sizes`, or else are those
-    that a simulation with this `seed` would have.
+    that a simulation with this `seed` would have. `data`, `test` and `model` are as in `simulate`.
     """
     plan = load_plan(plan, overrides)
     if roster is not None and sizes:
         raise VeilfedError("A roster already declares the sizes. Give one of the two.")
+    if data is not None and (roster is not None or sizes):
+        raise VeilfedError("The data already gives the sites' sizes. Leave it out, or the sizes.")
+    if model is not None and not plan.study_table:
+        plan = plan.model_copy(update={"model": for_module(plan.model)})
     if roster is not None:
-        job = job_for(agree(plan, roster))
+        job = job_for(agree(plan, roster), model)
     elif sizes:
-        job = job_for(Agreement.create(plan, stand_in_roster(sizes), pinned_files(plan)))
-    elif _has_data(plan):
-        job = Simulation(plan, seed=seed).job
+        job = job_for(Agreement.create(plan, stand_in_roster(sizes), pinned_files(plan)), model)
+    elif data is not None or _has_data(plan):
+        job = Simulation(plan, seed=seed, model=model, data=data, test=test).job
     else:
         data = plan.simulation.data
         lack = (
@@ -49,7 +57,7 @@ def budget(
         )
         raise VeilfedError(
             f"The noise depends on the sites' declared sizes, and {lack}. "
-            "Give --roster FILE, or --size N once for each site."
+            "Give --roster FILE, or --size N once for each site; from Python, also data=..."
         )
     return Forecast(job.agreement, job.terms, _traffic(job), final=roster is not None)
 

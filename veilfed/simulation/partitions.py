@@ -77,7 +77,10 @@ class _Splitter:
         if data is None:
             data = self._paths(self.simulation.data)
         if data is None:
-            raise VeilfedError('The plan names no data. Under [simulation], add data = "FILE".')
+            raise VeilfedError(
+                'The plan names no data. Under [simulation], add data = "FILE"; from Python, give '
+                "data=... instead."
+            )
         sources = _per_site(data)
         result = self._split_one(data, test) if sources is None else self._keep_apart(sources, test)
         return self._alter(result)

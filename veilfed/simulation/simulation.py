@@ -18,6 +18,7 @@ from protocol.roster import Roster
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.display import progress_line
 from veilfed.errors import VeilfedError
 from veilfed.federation.coordinator.coordinator import Coordinator
 from veilfed.federation.job import job_for
@@ -25,8 +26,10 @@ from veilfed.federation.site.site import Site
 from veilfed.federation.steps import Handler
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.model import for_module
+from veilfed.reports.summary import Progress, Summary
 from veilfed.simulation import advice
 from veilfed.simulation.cluster import open_workers
+from veilfed.simulation.folders import check_out, folder_for
 from veilfed.simulation.local_link import LocalLink
 from veilfed.simulation.partitions import SimulatedData, counted_data, split_sites
 from veilfed.simulation.simulated_link import SimulatedLink
@@ -40,7 +43,7 @@ log = logging.getLogger(__name__)
 
 def simulate(
     plan: PlanSource,
-    out: Path | str,
+    out: Path | str | None = None,
     *,
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -51,20 +54,31 @@ def simulate(
     jobs: int | None = None,
     scheduler: str | None = None,
     on_attempt: Callable[[Entry], None] = lambda entry: None,
-) -> dict[str, Any]:
+    progress: bool | None = None,
+) -> Summary:
     """Train in simulation, write the run folder `out`, and return its summary.
+
+    `out` is by default a new folder under `runs`. An earlier simulation in it is moved aside.
+    `progress` is by default shown in a notebook only.
 
     `model` is an `nn.Module` to use in place of the plan's, and is left unchanged. `data` is a
     file, a `Dataset` or an (x, y) pair to split, or a list or dict of them with one for each site.
     Without a seed, a random one is drawn and recorded in the run folder. With `jobs`, or the
     address of a Dask `scheduler`, the sites are spread over worker processes.
     """
-    folder = RunFolder(Path(out))
-    folder.check_unused()
-    simulation = Simulation(
-        load_plan(plan, overrides), seed=seed, model=model, loss=loss, data=data, test=test
+    loaded = load_plan(plan, overrides)
+    check_out(out, loaded)
+    simulation = Simulation(loaded, seed=seed, model=model, loss=loss, data=data, test=test)
+    show = Progress(
+        simulation.plan.rounds, progress_line(False if loaded.study_table else progress)
     )
-    return simulation.run_with_advice(folder, on_attempt, jobs, scheduler)
+
+    def note(entry: Entry) -> None:
+        show(entry)
+        on_attempt(entry)
+
+    with folder_for(out, loaded) as folder:
+        return simulation.run_with_advice(folder, note, jobs, scheduler)
 
 
 def declared_size(units: int) -> int:
@@ -124,14 +138,14 @@ class Simulation:
         on_attempt: Callable[[Entry], None],
         jobs: int | None,
         scheduler: str | None,
-    ) -> dict[str, Any]:
+    ) -> Summary:
         """For a run that the user asked for, and not one of a sweep's or an attack's many."""
         for warning in (*self._idle_keys, *advice.before_training(self.job.terms)):
             log.warning("%s", warning)
         summary = self.run(folder, on_attempt, jobs, scheduler)
         for warning in advice.after_training(self.job.terms, summary):
             log.warning("%s", warning)
-        return summary
+        return Summary(summary, folder.path)
 
     def run(
         self,

@@ -12,6 +12,7 @@ from veilfed.plan.as_study import model_task
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
+from veilfed.reports.summary import RunResult
 from veilfed.simulation.simulation import simulate
 from veilfed.workloads.study_results import read_results, result_file
 
@@ -20,12 +21,12 @@ log = logging.getLogger(__name__)
 
 def run_study(
     plan: PlanSource,
-    out: Path | str,
+    out: Path | str | None = None,
     *,
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     data: Any = None,
-) -> dict[str, Any]:
+) -> RunResult:
     """Run the plan's [study] at simulated sites, and return what `read_results` gives."""
     loaded = load_plan(plan, overrides)
     if loaded.study is None:
@@ -35,12 +36,12 @@ def run_study(
 
 def statistics(
     plan: PlanSource,
-    out: Path | str,
+    out: Path | str | None = None,
     *,
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     data: Any = None,
-) -> dict[str, Any]:
+) -> RunResult:
     """Count the columns of the plan's data at simulated sites, and return the estimates.
 
     Any plan will do: without a [statistics] table, its defaults apply. `out` becomes a run folder.
@@ -53,7 +54,7 @@ def statistics(
 
 def evaluate(
     plan: PlanSource,
-    out: Path | str,
+    out: Path | str | None = None,
     *,
     model: Path | str | None = None,
     by: str | None = None,
@@ -61,7 +62,7 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     data: Any = None,
     test: Any = None,
-) -> dict[str, Any]:
+) -> RunResult:
     """Measure a model on simulated sites' held-out records, and return the estimates.
 
     `model` is a run folder or a weights file, and by default the plan's `model.weights`. With a
@@ -111,6 +112,6 @@ def _check_same_encoding(task: TaskPlan, trained: TaskPlan) -> None:
         )
 
 
-def _simulate(plan: Plan, out: Path | str, **arguments: Any) -> dict[str, Any]:
-    simulate(plan, out, **arguments)
-    return read_results(out, plan)
+def _simulate(plan: Plan, out: Path | str | None, **arguments: Any) -> RunResult:
+    folder = simulate(plan, out, **arguments).folder
+    return RunResult(read_results(folder, plan), folder)

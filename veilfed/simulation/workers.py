@@ -74,6 +74,27 @@ def guarded(software: str, task: Callable[..., Any], *arguments: Any) -> Any:
             torch.set_num_threads(threads)
 
 
+class ThisProcess:
+    """For tasks that hold a user's own objects, which another process may be unable to rebuild."""
+
+    def each(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
+        logger = logging.getLogger("veilfed")
+        for place, task in enumerate(tasks):
+            # As on a worker, every run does not repeat the warnings about the data.
+            level = logger.level
+            logger.setLevel(logging.ERROR)
+            try:
+                result = guarded(SOFTWARE, task)
+            except VeilfedError as error:
+                result = error
+            finally:
+                logger.setLevel(level)
+            yield place, result
+
+    def close(self) -> None:
+        pass
+
+
 class LocalWorkers:
     """An executor for each process, so that a loss is known to be one task's."""
 

@@ -4,7 +4,7 @@ import io
 import json
 import tempfile
 import zipfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,30 @@ from veilfed.simulation.simulation import Simulation
 from veilfed.sweeps.grid import Run
 
 
-def do_run(run: Run, folder: Path) -> tuple[dict[str, Any], bytes]:
+@dataclass(frozen=True)
+class Given:
+    """What a call from Python gives in place of the plan's own."""
+
+    data: Any = None
+    test: Any = None
+    model: Any = None
+    loss: Any = None
+
+    @property
+    def has_code(self) -> bool:
+        return self.model is not None or self.loss is not None
+
+    def __bool__(self) -> bool:
+        return self.has_code or self.data is not None or self.test is not None
+
+    def split(self, plan: Plan, seed: int) -> SimulatedData:
+        return split_sites(plan, Randomness.seeded(seed), self.data, self.test)
+
+
+def do_run(run: Run, folder: Path, given: Given) -> tuple[dict[str, Any], bytes]:
     """The figures, and the run folder as a zip file: a worker may have another disk."""
     plan = Plan.model_validate(json.loads(run.plan_json) | {"folder": folder})
-    data = split_sites(plan, Randomness.seeded(run.seed))
+    data = given.split(plan, run.seed)
     if run.baseline:
         plan, data = _one_site(plan, data, run.site)
     curve: list[dict[str, float]] = []
@@ -32,7 +52,8 @@ def do_run(run: Run, folder: Path) -> tuple[dict[str, Any], bytes]:
 
     packed = io.BytesIO()
     with tempfile.TemporaryDirectory(prefix="veilfed-") as scratch:
-        summary = Simulation(plan, seed=run.seed, data=data).run(RunFolder(Path(scratch)), note)
+        simulation = Simulation(plan, seed=run.seed, data=data, model=given.model, loss=given.loss)
+        summary = simulation.run(RunFolder(Path(scratch)), note)
         with zipfile.ZipFile(packed, "w") as archive:
             for path in Path(scratch).rglob("*"):
                 archive.write(path, path.relative_to(scratch))
@@ -63,4 +84,5 @@ def _figures(summary: dict[str, Any]) -> dict[str, Any]:
         "metrics": metrics,
         "epsilon": max(epsilons, default=None),
         "ended_early": summary["status"] != "finished",
+        "calibration": summary.get("calibration", []),
     }

@@ -6,22 +6,21 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from veilfed.display import TextTable
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan
-from veilfed.reports.tables import TextTable
+from veilfed.reports.summary import RISK_METRICS, THRESHOLD_METRICS
 from veilfed.sweeps.grid import ALONE, MAX_SITES_ALONE, Row, describe
 
 CONFIDENCE = 0.95
 
 # Figures such as the calibration slope are reported, but have no better direction to compare by.
 _CLASS_METRICS = ("accuracy", "balanced_accuracy", "auc", "auprc", "brier", "loss")
-_YES_OR_NO_METRICS = ("sensitivity", "specificity", "ppv", "npv")
 _OTHER_METRICS = {"regression": ("mse", "relative_mse", "mae"), "survival": ("c_index", "loss")}
-_RISK_FIGURES = ("auprc", "brier", "calibration_slope", "mean_risk", "observed_rate")
 
 
 def choose_metric(task: TaskPlan, wanted: str | None) -> str:
-    own = _OTHER_METRICS.get(task.kind, _CLASS_METRICS + _YES_OR_NO_METRICS * task.has_yes_or_no)
+    own = _OTHER_METRICS.get(task.kind, _CLASS_METRICS + THRESHOLD_METRICS * task.has_yes_or_no)
     across = [
         f"{whose}_{of}_{own[0]}" for whose in ("site", "personal") for of in ("mean", "worst")
     ]
@@ -61,7 +60,9 @@ def mean_figures(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     metrics = mean_of([run["metrics"] for run in each])
     for name in (name for name in metrics if "_worst_" in name):
         metrics[name] = (max if is_error(name) else min)(run["metrics"][name] for run in each)
+    points = each[0].get("calibration") if len(each) == 1 else None
     return {
+        **({"calibration": points} if points else {}),
         "metrics": metrics,
         "epsilon": each[0]["epsilon"],
         "ended_early": any(run["ended_early"] for run in each),
@@ -104,6 +105,20 @@ def summarise(rows: list[Row], runs: list[list[dict[str, Any]]], metric: str) ->
         "failed": sum("error" in run for of_row in runs for run in of_row),
         "rows": summaries,
     }
+
+
+def results_tables(results: Mapping[str, Any]) -> list[TextTable]:
+    """The comparison, then the means of the other figures."""
+    tables, rows = [results_table(results)], results["rows"]
+    for title, names in (
+        ("Risks", ("auprc", *RISK_METRICS)),
+        ("At the decision threshold", THRESHOLD_METRICS),
+    ):
+        if known := [name for name in names if any(name in row["means"] for row in rows)]:
+            headings = ["setting", *(name.replace("_", " ") for name in known)]
+            cells = [[row["name"], *(_figure(row["means"].get(n)) for n in known)] for row in rows]
+            tables.append(TextTable(title, headings, cells))
+    return tables
 
 
 def results_table(results: Mapping[str, Any]) -> TextTable:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import secrets
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable
@@ -12,10 +13,12 @@ from typing import Any
 from veilfed import SOFTWARE
 from veilfed.agreement.files import read_json, write_json
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.deployment.home import is_running
 from veilfed.errors import VeilfedError
-from veilfed.simulation.workers import Workers
+from veilfed.simulation.folders import move_aside
+from veilfed.simulation.workers import ThisProcess, Workers
 from veilfed.sweeps.grid import Run
-from veilfed.sweeps.one_run import do_run
+from veilfed.sweeps.one_run import Given, do_run
 
 log = logging.getLogger(__name__)
 
@@ -25,45 +28,55 @@ OnRun = Callable[[int, int], None]
 """Told how many of a stage's runs are settled, and how many there are."""
 
 
+def check_usable(path: Path) -> None:
+    if not (path / "sweep.json").is_file():
+        RunFolder(path).check_unused()
+
+
 class SweepStore:
     """A run is done once its figures are written, which is after its run folder is whole."""
 
-    def __init__(self, path: Path, plan_folder: Path) -> None:
-        self.path, self._plan_folder = path, plan_folder
+    def __init__(self, path: Path, plan_folder: Path, given: Given) -> None:
+        self.path, self._plan_folder, self.given = path, plan_folder, given
         self.errors: dict[str, str] = {}
         """Why runs failed. It is not stored, so the next sweep tries them again."""
 
-    def check_usable(self) -> None:
-        if not (self.path / "sweep.json").is_file():
-            RunFolder(self.path).check_unused()
-
     def open_for(self, inputs: dict[str, str]) -> None:
-        """`inputs` are digests of what the runs depend on. None may differ from an earlier one."""
+        """`inputs` are digests of what the runs depend on. None may differ from an earlier one.
+
+        A notebook's objects differ each time that their cell is run, and code cannot be compared
+        at all. So with those, an earlier sweep makes way and is not refused.
+        """
         marker = self.path / "sweep.json"
-        known = read_json(marker, FORMAT_VERSION).get("inputs", {}) if marker.is_file() else {}
+        stored = read_json(marker, FORMAT_VERSION) if marker.is_file() else {}
+        known = stored.get("inputs", {})
+        changed = [name for name, digest in inputs.items() if known.get(name, digest) != digest]
+        changed += ["model or loss"] * bool(known and (self.given.has_code or "objects" in known))
+        inputs = inputs | ({"objects": "model or loss"} if self.given.has_code else {})
+        if changed and self.given and not is_running(RunFolder(self.path)):
+            move_aside(self.path)
+            self.path.resolve().mkdir()
+            stored, known, changed = {}, {}, []
         if known.get("software", SOFTWARE) != SOFTWARE:
             log.warning("The runs in %s are from %s, and are kept.", self.path, known["software"])
-        if changed := [
-            name for name, digest in inputs.items() if known.get(name, digest) != digest
-        ]:
+        if changed:
             raise VeilfedError(
                 f"The output folder {self.path} is already in use by a sweep whose "
                 f"{changed[0].partition(':')[0]} differed. Choose a new folder."
             )
         self.path.mkdir(parents=True, exist_ok=True)
-        write_json(
-            marker, {"version": FORMAT_VERSION, "inputs": {"software": SOFTWARE} | known | inputs}
-        )
+        fields = {"version": FORMAT_VERSION, "id": stored.get("id") or secrets.token_hex(8)}
+        write_json(marker, fields | {"inputs": {"software": SOFTWARE} | known | inputs})
         (self.path / "runs").mkdir(exist_ok=True)
 
     def figures(self, run: Run) -> dict[str, Any] | None:
         path = self._figures_file(run)
         return read_json(path, FORMAT_VERSION) if path.is_file() else None
 
-    def complete(self, runs: Iterable[Run], workers: Workers, on_run: OnRun) -> None:
+    def complete(self, runs: Iterable[Run], workers: Workers | ThisProcess, on_run: OnRun) -> None:
         wanted = {run.key: run for run in runs}
         waiting = [run for run in wanted.values() if not self._figures_file(run).is_file()]
-        tasks = [partial(do_run, run, self._plan_folder.absolute()) for run in waiting]
+        tasks = [partial(do_run, run, self._plan_folder.absolute(), self.given) for run in waiting]
         for done, (place, result) in enumerate(workers.each(tasks), 1):
             if isinstance(result, VeilfedError):
                 self.errors[waiting[place].key] = str(result)

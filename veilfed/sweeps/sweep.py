@@ -9,18 +9,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from dp.randomness import Randomness
+from loky.backend.reduction import dumps
+
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.home import running_in
+from veilfed.display import progress_line
 from veilfed.errors import VeilfedError
-from veilfed.plan.loading import PlanSource, load_plan, plain
+from veilfed.plan.loading import MODEL_SOURCES, PlanSource, load_plan, plain
+from veilfed.plan.model import for_module
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
 from veilfed.simulation import advice
 from veilfed.simulation.cluster import open_workers
-from veilfed.simulation.partitions import split_sites
-from veilfed.simulation.workers import Workers
+from veilfed.simulation.folders import new_folder
+from veilfed.simulation.workers import ThisProcess, Workers
 from veilfed.sweeps import files
 from veilfed.sweeps.grid import (
     Choices,
@@ -33,8 +36,10 @@ from veilfed.sweeps.grid import (
     runs_of,
     table_rows,
 )
+from veilfed.sweeps.one_run import Given
+from veilfed.sweeps.plots import SweepResults
 from veilfed.sweeps.results import choose_metric, is_error, mean_figures, summarise
-from veilfed.sweeps.store import OnRun, SweepStore
+from veilfed.sweeps.store import OnRun, SweepStore, check_usable
 from veilfed.workloads.training.terms import strategy_class
 
 log = logging.getLogger(__name__)
@@ -47,7 +52,7 @@ Trial = dict[str, Any]
 
 def sweep(
     plan: PlanSource,
-    out: Path | str,
+    out: Path | str | None = None,
     *,
     vary: Choices | None = None,
     tune: Choices | None = None,
@@ -59,29 +64,70 @@ def sweep(
     scheduler: str | None = None,
     tensorboard: bool = False,
     on_run: OnRun = lambda settled, total: None,
-) -> dict[str, Any]:
+    data: Any = None,
+    test: Any = None,
+    model: Any = None,
+    loss: Any = None,
+    progress: bool | None = None,
+) -> SweepResults:
     """Return the results, which `out` also holds with a table, plots and every run's folder.
 
     Each combination of `vary` is a row, run with seeds 0 to `seeds` - 1. Each row takes the
     combination of `tune` that does best on validation records. Runs that `out` already holds are
-    not done again.
+    not done again. `data`, `test`, `model`, `loss` and `progress` are as in `simulate`. With any of
+    the first four, the runs stay in this process unless `jobs` or a `scheduler` is given.
     """
     base, vary, tune = load_plan(plan, overrides), plain(vary or {}), plain(tune or {})
-    store = SweepStore(Path(out), base.folder)
-    store.check_usable()
+    given = Given(data, test, model, loss)
+    if out is not None:
+        check_usable(Path(out))
+    if model is not None:
+        _check_keeps_model([*vary, *tune])
+        base = base.model_copy(update={"model": for_module(base.model)})
     rows, candidates = table_rows(base, vary, baselines), combinations(tune)
     _check_request(base, vary, tune, seeds, len(rows) * len(candidates))
     metric = choose_metric(base.task, metric)
     if tensorboard:
         files.require_tensorboard()
-    inputs, sites = _inspect(base, rows, candidates)
-    with closing(open_workers(jobs, scheduler)) as workers:
+    inputs, sites = _inspect(base, rows, candidates, given)
+    with closing(_workers_for(given, jobs, scheduler)) as workers:
+        store = SweepStore(new_folder("sweep") if out is None else Path(out), base.folder, given)
+        show = progress_line(progress)
+
+        def note(settled: int, total: int) -> None:
+            show(f"Run {settled}/{total}")
+            on_run(settled, total)
+
         store.open_for(inputs)
         with running_in(RunFolder(store.path)):
-            trials = _Trials(store, workers, rows, sites, range(seeds), on_run)
+            trials = _Trials(store, workers, rows, sites, range(seeds), note)
             results = summarise(rows, trials.test(trials.choose(candidates, metric)), metric)
             files.write_results(store.path, results, tensorboard)
-    return results
+    return SweepResults(results, store.path)
+
+
+def _check_keeps_model(keys: list[str]) -> None:
+    choosing = {f"model.{key}" for keys in MODEL_SOURCES.values() for key in keys}
+    for key in keys:
+        if key == "model" or ".".join(key.split(".")[:2]) in choosing:
+            raise VeilfedError(f"{key} would have no effect, as a model is given. Remove one.")
+
+
+def _workers_for(given: Given, jobs: int | None, scheduler: str | None) -> Workers | ThisProcess:
+    if given and jobs in (None, 1) and scheduler is None:
+        return ThisProcess()
+    if given.has_code:
+        raise VeilfedError(
+            "Workers build their own model and loss. Name them in the plan, with model.factory "
+            "and model.loss, or leave out jobs and scheduler."
+        )
+    try:
+        dumps(given)
+    except Exception as error:  # a user's Dataset can hold anything
+        raise VeilfedError(
+            f"The data cannot be sent to workers: {error}. Leave out jobs and scheduler."
+        ) from None
+    return open_workers(jobs, scheduler)
 
 
 def _check_request(plan: Plan, vary: Choices, tune: Choices, seeds: int, settings: int) -> None:
@@ -100,7 +146,7 @@ def _check_request(plan: Plan, vary: Choices, tune: Choices, seeds: int, setting
 
 
 def _inspect(
-    base: Plan, rows: list[Row], candidates: list[Settings]
+    base: Plan, rows: list[Row], candidates: list[Settings], given: Given
 ) -> tuple[dict[str, str], list[int]]:
     """Find bad input before any run. Returns digests of the inputs, and each row's site count."""
     inputs = {"plan": _digest(plan_json(base))}
@@ -109,7 +155,7 @@ def _inspect(
     for row in rows:
         split = _digest(row.plan.model_dump_json(include={"task", "simulation"}))
         if split not in names:
-            data = split_sites(row.plan, Randomness.seeded(0))
+            data = given.split(row.plan, 0)
             names[split] = list(data.sites)
             parts = [*data.sites.values(), data.test]
             inputs[f"data:{split}"] = _digest("".join(part.digest() for part in parts))
@@ -135,7 +181,7 @@ class _Trials:
     def __init__(
         self,
         store: SweepStore,
-        workers: Workers,
+        workers: Workers | ThisProcess,
         rows: list[Row],
         sites: list[int],
         seeds: range,
@@ -166,7 +212,7 @@ class _Trials:
             ]
             # Without a test file, one seed's test records are among another's validation records,
             # so each seed chooses by itself.
-            together = row.plan.simulation.test is not None
+            together = row.plan.simulation.test is not None or self._store.given.test is not None
             chosen.append(
                 [
                     {

@@ -36,7 +36,7 @@ def test_from_a_sample_to_predictions_that_find_the_rare_outcome(drafted, comman
 def test_a_sweep_prints_its_table_and_fails_if_a_run_did(drafted, command, monkeypatch):
     module = importlib.import_module("veilfed.sweeps.sweep")
     monkeypatch.setattr(module, "open_workers", lambda *_: InlineWorkers())
-    monkeypatch.setattr(files, "_plot", lambda *_: None)
+    monkeypatch.setattr(files, "write_plots", lambda *_: None)
     start = ["sweep", "plans/plan.toml", "--out", "out", "--set", "rounds=1", "--no-baselines"]
     code, out, _ = command(*start, "--seeds", "2", "--vary", "privacy.epsilon=3")
     assert code == 0

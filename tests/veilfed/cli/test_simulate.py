@@ -7,7 +7,7 @@ import torch
 
 import veilfed
 from tests.support.federation import blobs
-from veilfed.cli.terminal import Progress
+from veilfed.reports.summary import Progress
 
 PLAN = """rounds = 3
 [task]

@@ -131,11 +131,14 @@ def test_labels_that_list_classes_become_multilabel_and_keep_the_records_without
     assert drafted(tmp_path, frame, "signs", kind="classification")[1].kind == "classification"
 
 
-def test_a_frame_as_the_sample_and_a_draft_as_a_path_are_explained(clinic):
-    with pytest.raises(VeilfedError, match="must be a file"):
-        draft_plan(clinic, "sick")
-    with pytest.raises(VeilfedError, match="a plan's text"):
-        load_plan("[task]\nclasses = 2")
+def test_a_frame_is_drafted_as_its_file_is_and_the_text_is_a_plan(tmp_path, clinic):
+    plan = load_plan(draft_plan(clinic, "sick"))
+    assert plan.task == drafted(tmp_path, clinic, "sick")[1]
+    assert plan.simulation.data is None
+    with pytest.raises(VeilfedError, match="of type ndarray, is not a table"):
+        draft_plan(clinic.to_numpy(), "sick")
+    with pytest.raises(VeilfedError, match="The text is not valid TOML"):
+        load_plan("[task]\nclasses 2")
 
 
 def line_on(text, name):

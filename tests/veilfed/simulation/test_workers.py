@@ -59,7 +59,7 @@ def test_sites_spread_over_a_cluster_give_the_same_run(tmp_path, scheduler):
 def test_a_sweep_is_the_same_on_processes_and_a_cluster_though_each_loses_a_worker(
     tmp_path, scheduler, monkeypatch
 ):
-    monkeypatch.setattr(files, "_plot", lambda *_: None)
+    monkeypatch.setattr(files, "write_plots", lambda *_: None)
     plan, found = write_plan(tmp_path), []
     for name, where in (("local", {"jobs": 2}), ("cluster", {"scheduler": scheduler})):
         (tmp_path / "crash").touch()

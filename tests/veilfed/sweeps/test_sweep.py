@@ -34,7 +34,7 @@ def workers(monkeypatch):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr(files, "_plot", lambda *_: None)
+    monkeypatch.setattr(files, "write_plots", lambda *_: None)
 
 
 def asked_plans(workers):

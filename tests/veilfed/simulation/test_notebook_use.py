@@ -1,0 +1,119 @@
+"""Calls from Python can be repeated, take a notebook's objects, and show their results."""
+
+import json
+
+import pytest
+from torch import nn
+
+import veilfed
+from tests.support.federation import FEATURES, blobs, small_plan
+from veilfed.display import Shown, TextTable
+from veilfed.errors import VeilfedError
+from veilfed.reports.summary import Summary
+from veilfed.sweeps import files
+
+DATA = blobs(600)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def test_without_out_each_call_gets_a_new_folder(tmp_path, capsys):
+    first = veilfed.simulate(small_plan(), data=DATA)
+    assert not capsys.readouterr().err
+    second = veilfed.simulate(small_plan(), data=DATA, progress=True)
+    assert "Round 3/3  accuracy" in capsys.readouterr().err
+    assert [first.folder, second.folder] == [tmp_path / f"runs/simulation-{n}" for n in (1, 2)]
+    assert json.loads(json.dumps(first)) == Summary.read(first.folder)
+    assert repr(first).startswith("Finished 3 rounds.\nTest: accuracy")
+    assert "<img" in first._repr_html_()
+    (line,) = first.plot().axes[0].get_legend_handles_labels()[0][:1]
+    assert line.get_ydata()[-1] == first["test"]["accuracy"]
+
+
+def test_the_name_goes_to_the_latest_run_and_the_earlier_one_is_kept(tmp_path):
+    first = veilfed.simulate(small_plan(), "mine", data=DATA)
+    before = contents(tmp_path / "mine")
+    with pytest.raises(VeilfedError, match="has no labels"):
+        veilfed.simulate(small_plan(), "mine", data=DATA[0])
+    for other in (
+        lambda: veilfed.statistics(small_plan(), "mine", data=DATA),
+        lambda: veilfed.simulate(small_plan(model__weights="mine/model.safetensors"), "mine"),
+    ):
+        with pytest.raises(VeilfedError, match="already in use"):
+            other()
+    assert first.folder == tmp_path / "mine"
+
+    second = veilfed.simulate(small_plan(rounds=2), "mine", data=DATA)
+    assert (second.folder, Summary.read("mine")["rounds"]) == (tmp_path / "mine", 2)
+    assert first.folder == tmp_path / "mine.earlier-1"
+    assert contents(first.folder) == before
+    assert veilfed.audit_folder(first).ok
+
+
+def test_an_interrupted_cell_can_be_run_again_but_a_run_at_work_stays():
+    def interrupt(entry):
+        with pytest.raises(VeilfedError, match="already in use"):
+            veilfed.simulate(small_plan(), "mine", data=DATA)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        veilfed.simulate(small_plan(), "mine", data=DATA, on_attempt=interrupt)
+    assert veilfed.simulate(small_plan(), "mine", data=DATA)["status"] == "finished"
+
+
+def test_a_forecast_takes_data_and_a_model():
+    model = nn.Sequential(nn.Linear(FEATURES, 7), nn.Linear(7, 2))
+    forecast = veilfed.budget(small_plan(), data={"a": blobs(250), "b": blobs(500)}, model=model)
+    assert forecast.traffic.parameters == sum(each.numel() for each in model.parameters())
+    assert [site.declared_size for site in forecast.sites] == [200, 400]
+    assert "Epsilon per round" in repr(forecast) and "<table>" in forecast._repr_html_()
+    with pytest.raises(VeilfedError, match="already gives the sites' sizes"):
+        veilfed.budget(small_plan(), data=DATA, sizes=[100, 100])
+
+
+def test_a_sweep_takes_objects_and_plots_against_epsilon(tmp_path, monkeypatch):
+    model, seen = nn.Linear(FEATURES, 2), []
+
+    def loss(outputs, targets):
+        seen.append(len(targets))
+        return nn.functional.cross_entropy(outputs, targets, reduction="none")
+
+    given = {"data": DATA, "test": blobs(200, 1), "model": model, "loss": loss}
+    options = {"seeds": 1, "baselines": False, **given}
+    results = veilfed.sweep(small_plan(), "grid", vary={"privacy.epsilon": [3, 0.5]}, **options)
+    del given["model"]
+    assert seen and results["failed"] == 0
+    alone = veilfed.simulate(small_plan(), seed=0, model=model, **given)
+    assert results["rows"][0]["means"]["loss"] == pytest.approx(alone["test"]["loss"])
+    points = results.plot().axes[0].lines[0].get_xydata().tolist()
+    assert points == [[0.5, results["rows"][1]["result"]["mean"]], [3, alone["test"]["accuracy"]]]
+    assert b"<svg" in (results.folder / "epsilon.svg").read_bytes()
+    assert (results.folder / "epsilon.pdf").read_bytes().startswith(b"%PDF")
+    assert "brier" in repr(results)
+
+    # Code cannot be compared, so no earlier run may pass for one of this model.
+    monkeypatch.setattr(files, "write_plots", lambda *_: None)
+    before, seen[:] = contents(results.folder), []
+    veilfed.sweep(small_plan(), "grid", vary={"privacy.epsilon": [3]}, **options)
+    assert seen and contents(tmp_path / "grid.earlier-1") == before
+    assert results.folder == tmp_path / "grid.earlier-1"
+    with pytest.raises(VeilfedError, match="no effect, as a model is given"):
+        veilfed.sweep(small_plan(), vary={"model.hidden": [[4], [8]]}, **options)
+
+
+def test_users_text_stays_text():
+    odd = "<script>\x1b[2J$x$"
+
+    class Odd(Shown):
+        def _blocks(self):
+            return [odd, TextTable(odd, [odd, odd], [[odd, odd]], odd)]
+
+    assert Odd()._repr_html_().count("&lt;script&gt;") == repr(Odd()).count("<script>") == 7
+    assert "\x1b" not in repr(Odd()) + Odd()._repr_html_()
