@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -66,6 +66,7 @@ class EvaluationPlan(StudyTable):
     # Only for a `by` column that the model does not read, and [task.columns] therefore lacks.
     categories: list[Value] | None = Field(default=None, min_length=1, max_length=MAX_GROUPS)
     edges: tuple[Share, ...] = Field(PROBABILITY_EDGES, min_length=1, max_length=MAX_BINS)
+    layout: Literal[1, 2] = 2  # of the noised tables. Plans that 0.1.0 stored have the first.
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -142,7 +142,7 @@ def _work(plan: Plan) -> list[str]:
     sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
     if plan.study and plan.study.where:
         sentences.append(f"Only the rows for which {plan.study.where!r} holds are counted.")
-    extra = [task.label, task.id, plan.evaluation.by if plan.evaluation else None]
+    extra = [*task.label_columns, task.id, plan.evaluation.by if plan.evaluation else None]
     if task.columns:
         read = dict.fromkeys(name for name in (*task.columns, *extra) if name)
         sentences.append(f"The run uses these columns: {listed(list(read), MOST_COLUMNS)}.")

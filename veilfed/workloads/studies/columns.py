@@ -109,6 +109,9 @@ def made_up_records(task: TaskPlan, missing: bool = False) -> Records:
     targets: np.ndarray = random.integers(len(task.classes or [0]), size=MADE_UP_ROWS)
     if task.kind != "classification":
         targets = random.random((MADE_UP_ROWS, len(task.classes)) if task.classes else MADE_UP_ROWS)
+    if task.kind == "survival":
+        times = random.uniform(0, (task.times or [1])[-1], MADE_UP_ROWS)
+        targets = np.stack([times, random.integers(2, size=MADE_UP_ROWS)], 1).astype(np.float32)
     records = Records(inputs.get("", inputs), targets)
     for name, span in _spans(task).items():
         part = _features(records)[:, span]
@@ -150,7 +153,7 @@ def _place(scaled: np.ndarray) -> np.ndarray:
 
 
 def _label_columns(task: TaskPlan) -> dict[str, Categories | Numbers]:
-    if not task.has_label:
+    if not task.has_label or task.kind == "survival":
         return {}
     label, classes = task.label or "label", task.classes or []
     if task.range:

@@ -32,7 +32,7 @@ from veilfed.workloads.pacing import MadeUp, Unpaced
 from veilfed.workloads.site_records import SiteRecords
 from veilfed.workloads.studies.built_in import built_in_study
 from veilfed.workloads.studies.columns import made_up_records
-from veilfed.workloads.studies.evaluation import ClassifierEvaluation, RegressorEvaluation
+from veilfed.workloads.studies.evaluation import evaluation_for
 from veilfed.workloads.studies.state import (
     MAX_BYTES,
     MAX_VALUES,
@@ -65,8 +65,7 @@ def study_maker(plan: Plan, sizes: Mapping[str, int] | None = None) -> Callable[
     For a user's own study this runs their code, and later edits to its file change nothing.
     """
     if plan.study is None:
-        evaluation = RegressorEvaluation if plan.task.range else ClassifierEvaluation
-        return lambda site=0: (Statistics if plan.statistics else evaluation)(plan)
+        return lambda site=0: Statistics(plan) if plan.statistics else evaluation_for(plan)
     if plan.own_study is None:
         return partial(built_in_study(plan.study.name), plan, sizes or {})
     found = load_reference(plan.folder, plan.study.name)
