@@ -7,7 +7,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -60,6 +60,15 @@ class Run:
     def key(self) -> str:
         parts = [self.plan_json, self.seed, self.baseline, self.site]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+    @property
+    def first_release_key(self) -> str:
+        """0.1.0 spelt out its one default clip in the private baseline's plan."""
+        tables = json.loads(self.plan_json)
+        if self.baseline != POOLED_PRIVATE or "clip" in tables["privacy"]:
+            return self.key
+        tables["privacy"]["clip"] = 1.0
+        return replace(self, plan_json=plan_json(Plan.model_validate(tables))).key
 
 
 def describe(settings: Settings) -> str:
@@ -128,7 +137,8 @@ def baseline_plan(plan: Plan, baseline: str) -> Plan:
     tables["aggregation"] = {"strategy": "fedavg", "protection": "none"}
     tables["privacy"] = {"enabled": False, "validation_share": 0.0}
     if baseline == POOLED_PRIVATE:
-        budget = plan.privacy.model_dump(include={"epsilon", "delta", "clip"})
+        budget = plan.privacy.model_dump(include={"epsilon", "delta"})
+        budget |= plan.privacy.model_dump(include={"clip"}, exclude_unset=True)
         tables["privacy"] = budget | {"validation_share": 0.0}
     if plan.one_step_rounds and "learning_rate" in plan.training.model_fields_set:
         # That rate was chosen for one step a round.

@@ -38,6 +38,7 @@ class SweepStore:
 
     def __init__(self, path: Path, plan_folder: Path, given: Given) -> None:
         self.path, self._plan_folder, self.given = path, plan_folder, given
+        self._begun_by = SOFTWARE
         self.errors: dict[str, str] = {}
         """Why runs failed. It is not stored, so the next sweep tries them again."""
 
@@ -57,8 +58,9 @@ class SweepStore:
             move_aside(self.path)
             self.path.resolve().mkdir()
             stored, known, changed = {}, {}, []
-        if known.get("software", SOFTWARE) != SOFTWARE:
-            log.warning("The runs in %s are from %s, and are kept.", self.path, known["software"])
+        self._begun_by = known.get("software", SOFTWARE)
+        if self._begun_by != SOFTWARE:
+            log.warning("The runs in %s are from %s, and are kept.", self.path, self._begun_by)
         if changed:
             raise VeilfedError(
                 f"The output folder {self.path} is already in use by a sweep whose "
@@ -68,6 +70,13 @@ class SweepStore:
         fields = {"version": FORMAT_VERSION, "id": stored.get("id") or secrets.token_hex(8)}
         write_json(marker, fields | {"inputs": {"software": SOFTWARE} | known | inputs})
         (self.path / "runs").mkdir(exist_ok=True)
+
+    def name_of(self, run: Run) -> str:
+        """Of the run's folder and its figures."""
+        if self._begun_by == "veilfed 0.1.0":
+            earlier = run.first_release_key
+            return earlier if (self.path / "runs" / f"{earlier}.json").is_file() else run.key
+        return run.key
 
     def figures(self, run: Run) -> dict[str, Any] | None:
         path = self._figures_file(run)
@@ -93,4 +102,4 @@ class SweepStore:
         write_json(self._figures_file(run), {"version": FORMAT_VERSION, **figures})
 
     def _figures_file(self, run: Run) -> Path:
-        return self.path / "runs" / f"{run.key}.json"
+        return self.path / "runs" / f"{self.name_of(run)}.json"
