@@ -8,6 +8,7 @@ from veilfed.plan.studies import MAX_BINS, BuiltInStudyPlan, Share
 from veilfed.text import listed
 
 MAX_DESCRIBED = 200
+MOST_ZOOMS = 4
 
 
 class DescribePlan(BuiltInStudyPlan):
@@ -15,10 +16,11 @@ class DescribePlan(BuiltInStudyPlan):
     columns: list[str] | None = Field(default=None, min_length=1, max_length=MAX_DESCRIBED)
     by: str | None = None
     quantiles: tuple[Share, ...] = Field((0.25, 0.5, 0.75), max_length=99)
+    narrow: bool = True
 
     @property
     def queries(self) -> int:
-        return 3
+        return MOST_ZOOMS + 2
 
     def in_words(self) -> str:
         columns = listed(map(repr, self.columns)) if self.columns else "their columns"
@@ -32,7 +34,7 @@ class CrosstabPlan(BuiltInStudyPlan):
 
     @property
     def queries(self) -> int:
-        return 1
+        return 2
 
     def in_words(self) -> str:
         return f"count each pair of {self.row!r} and {self.column!r}, and test for a link"

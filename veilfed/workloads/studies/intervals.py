@@ -1,9 +1,10 @@
 """Intervals for the privacy noise, whose distribution is known exactly.
 
-They say where the sites' true figure lies. They do not cover the chance of which records the
-sites happen to hold.
+`CellNoise` says where the sites' true figure lies. `proportion` also covers the chance of which
+records the sites happen to hold.
 """
 
+import math
 from statistics import NormalDist
 from typing import TypedDict
 
@@ -17,6 +18,8 @@ LEAST_DEVIATIONS = 3
 LEAST_COUNT = 0.05
 
 _TAIL = (1 - CONFIDENCE) / 2
+# Standard errors from an estimate to each end of its interval.
+ERRORS_TO_AN_END = NormalDist().inv_cdf(1 - _TAIL)
 
 
 class Interval(TypedDict):
@@ -38,8 +41,7 @@ class CellNoise:
         return CellNoise(self.deviation * cells**0.5)
 
     def count(self, noised: float) -> Interval:
-        margin = NormalDist().inv_cdf(1 - _TAIL) * self.deviation
-        return _within(noised, noised - margin, noised + margin, 0, np.inf)
+        return around(noised, self.deviation, least=0)
 
     def redraw(self, noised: np.ndarray) -> np.ndarray:
         """The table as it was released, then many true tables that could lie behind it."""
@@ -67,6 +69,50 @@ def ratio(
     return estimate(amount / np.maximum(count, LEAST_COUNT), least, most)
 
 
+def around(
+    value: float, error: float, least: float = -math.inf, most: float = math.inf
+) -> Interval:
+    """For an estimate that is normal, with this standard error."""
+    margin = ERRORS_TO_AN_END * error
+    return _within(value, value - margin, value + margin, least, most)
+
+
+def stands_clear(count: float, deviation: float) -> bool:
+    """Whether a noised count is large enough to divide by."""
+    return count > max((LEAST_DEVIATIONS + 1) * deviation, LEAST_COUNT)
+
+
+def proportion(
+    part: float, rest: float, noises: tuple[float, float], design_effect: float = 1.0
+) -> Interval | None:
+    """Of `part` in `part + rest`, whose noises have these variances: Wilson's interval, widened.
+
+    It holds each p for which (1 - p) part - p rest is near enough to 0, which is a quadratic in p.
+    """
+    total, squared = part + rest, ERRORS_TO_AN_END**2
+    if not stands_clear(total, math.sqrt(sum(noises))):
+        return None
+    sampling = design_effect * total
+    a = total**2 + squared * (sampling - sum(noises))
+    b = part * total + squared * (sampling / 2 - noises[0])
+    c = part**2 - squared * noises[0]
+    root = math.sqrt(max(b * b - a * c, 0))
+    low, high = (b - root) / a, (b + root) / a
+    # Noise can take the whole interval out of the possible range. The nearest part of it stays.
+    least_width = min(math.sqrt(sum(noises)) / total, 1)
+    return _within(part / total, min(low, 1 - least_width), max(high, least_width), 0, 1)
+
+
+def chi_square_tail(statistic: float, degrees: int) -> float:
+    """The p-value, from the finite series for whole degrees, since scipy is slow to import."""
+    if statistic <= 0 or degrees < 1:
+        return 1.0
+    half = statistic / 2
+    powers = (degrees / 2 - step for step in range(1, degrees // 2 + 1))
+    terms = (math.exp(power * math.log(half) - half - math.lgamma(power + 1)) for power in powers)
+    return min(math.fsum(terms) + degrees % 2 * math.erfc(math.sqrt(half)), 1.0)
+
+
 def _within(value: float, low: float, high: float, least: float, most: float) -> Interval:
-    value, low, high = np.clip([value, low, high], least, most).tolist()
+    value, low, high = (float(min(max(each, least), most)) for each in (value, low, high))
     return {"value": value, "low": low, "high": high}

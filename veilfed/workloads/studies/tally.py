@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,20 +33,40 @@ class NoisedCells:
         return math.prod(self.shape)
 
 
-class Tally(Study, ABC):
-    """The tables lie end to end in one vector."""
+class CellLayout:
+    """Tables that lie end to end in one vector."""
 
-    def __init__(self, plan: Plan, tables: list[NoisedCells]) -> None:
-        super().__init__(plan)
+    def __init__(self, tables: Sequence[NoisedCells]) -> None:
         self.tables, self._starts = tables, np.cumsum([0, *(table.size for table in tables)])
-        size = int(self._starts[-1])
-        if size > MAX_CELLS:
+        self.size = int(self._starts[-1])
+        self.bound = math.hypot(*(table.bound for table in tables))
+        if self.size > MAX_CELLS:
             raise VeilfedError(
-                f"These statistics have {size:,} cells, and the limit is {MAX_CELLS:,}. "
+                f"These statistics have {self.size:,} cells, and the limit is {MAX_CELLS:,}. "
                 "Ask for fewer columns, bins or subgroups."
             )
+
+    def rows(self, entries: Iterable[Entries], count: int) -> RowVectors:
+        """From what `count` rows add to each table, in the tables' order."""
+        amounts = np.empty((len(self.tables), count))
+        cells = np.empty(amounts.shape, np.int64)
+        for at, (cell, amount) in enumerate(entries):
+            bound = self.tables[at].bound
+            cells[at], amounts[at] = self._starts[at] + cell, np.clip(amount, -bound, bound)
+        amounts[np.isnan(amounts)] = 0
+        return RowVectors(amounts.T, cells.T)
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        parts = zip(np.split(values, self._starts[1:]), self.tables, strict=False)
+        return [part.reshape(table.shape) for part, table in parts]
+
+
+class Tally(Study, ABC):
+    def __init__(self, plan: Plan, tables: list[NoisedCells]) -> None:
+        super().__init__(plan)
+        self.tables, self._layout = tables, CellLayout(tables)
         # One cell stays empty: the noise that a seed gives depends on the vector's length.
-        self.query = Query(size + 1, math.hypot(*(table.bound for table in tables)))
+        self.query = Query(self._layout.size + 1, self._layout.bound)
 
     @abstractmethod
     def entries(self, records: Records) -> Iterator[Entries]:
@@ -68,15 +88,9 @@ class Tally(Study, ABC):
         return len(self.tables)
 
     def contributions(self, query: Query, records: Records, on_failure: OnFailure) -> RowVectors:
-        amounts = np.empty((len(self.tables), len(records)))
-        cells = np.empty(amounts.shape, np.int64)
-        for at, (cell, amount) in enumerate(self.entries(records)):
-            bound = self.tables[at].bound
-            cells[at], amounts[at] = self._starts[at] + cell, np.clip(amount, -bound, bound)
-        return RowVectors(np.nan_to_num(amounts, copy=False).T, cells.T)
+        return self._layout.rows(self.entries(records), len(records))
 
     def result(self, sums: Sequence[Sum]) -> Mapping[str, Any]:
-        parts = zip(np.split(sums[0].values, self._starts[1:]), self.tables, strict=False)
-        tables = [part.reshape(table.shape) for part, table in parts]
+        tables = self._layout.split(sums[0].values)
         noise = {"noise_deviation": sums[0].noise, "confidence": CONFIDENCE}
         return {**noise, **self.summarise(tables, CellNoise(sums[0].noise))}

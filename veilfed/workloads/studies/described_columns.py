@@ -1,0 +1,181 @@
+"""How one column of a first table is counted, and the rows of the table that its sums give."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from veilfed.data.records import Records
+from veilfed.workloads.studies.columns import Categories, Numbers
+from veilfed.workloads.studies.counting import figures
+from veilfed.workloads.studies.intervals import LEAST_COUNT, Interval, around, proportion
+from veilfed.workloads.studies.summaries import (
+    MOMENT_WEIGHTS,
+    Spread,
+    moment_terms,
+    quantile,
+    standardised_difference,
+)
+from veilfed.workloads.studies.tally import Entries, NoisedCells
+
+# So many deviations of the noise beyond a limit show that the limit cuts values off.
+CUT_OFF = 3.5
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GroupSums:
+    """One group's part of a column's tables. The first holds counts, with the missing last."""
+
+    tables: list[np.ndarray]
+    rows: tuple[float, float]  # the group's size, and the variance of its noise
+    noise: float  # the variance in each cell
+    design_effect: float
+    missing_effect: float
+
+
+class DescribedColumn(ABC):
+    @abstractmethod
+    def tables(self, groups: int) -> list[NoisedCells]: ...
+
+    @abstractmethod
+    def entries(self, records: Records, groups: np.ndarray) -> Iterator[Entries]: ...
+
+    @abstractmethod
+    def centres(self, sums: GroupSums) -> np.ndarray:
+        """What `residuals` needs to know of a group."""
+
+    @abstractmethod
+    def residuals(self, records: Records, centres: np.ndarray) -> np.ndarray:
+        """From a line of `centres` for each row. They are about 1 at most, and 0 if missing."""
+
+    @abstractmethod
+    def rows(self, own: GroupSums, first: GroupSums | None) -> Iterator[Row]:
+        """`first` is the group to compare with."""
+
+    def missing_rows(self, own: GroupSums) -> Iterator[Row]:
+        present, missing = own.tables[0][:-1], own.tables[0][-1]
+        noises = own.noise, len(present) * own.noise
+        share = proportion(missing, present.sum(), noises, own.missing_effect)
+        yield _row("missing", around(missing, math.sqrt(own.noise), least=0))
+        yield _row("percent missing", share, scale=100)
+
+
+class DescribedCategory(DescribedColumn):
+    def __init__(self, column: Categories) -> None:
+        self.column, self._levels = column, len(column.values)
+
+    def tables(self, groups: int) -> list[NoisedCells]:
+        return [NoisedCells((groups, self._levels + 1))]
+
+    def entries(self, records: Records, groups: np.ndarray) -> Iterator[Entries]:
+        yield groups * (self._levels + 1) + self.column.read(records), 1.0
+
+    def centres(self, sums: GroupSums) -> np.ndarray:
+        counts = sums.tables[0][:-1].clip(LEAST_COUNT)
+        return counts / counts.sum()
+
+    def residuals(self, records: Records, centres: np.ndarray) -> np.ndarray:
+        own = self.column.read(records)[:, None] == np.arange(self._levels)
+        return (own - centres) * own.any(axis=1, keepdims=True) / math.sqrt(2)
+
+    def rows(self, own: GroupSums, first: GroupSums | None) -> Iterator[Row]:
+        for at, level in enumerate(self.column.values):
+            split = self._split(own, at)
+            yield _row("count", around(split[0], math.sqrt(own.noise), least=0), level)
+            yield _row("percent", proportion(*split), level, scale=100)
+            if first:
+                spreads = Spread.of_share(*split), Spread.of_share(*self._split(first, at))
+                yield _row("smd", standardised_difference(*spreads, of_shares=True), level)
+
+    def _split(self, sums: GroupSums, at: int) -> tuple[float, float, tuple[float, float], float]:
+        counts, noises = sums.tables[0][:-1], (sums.noise, (self._levels - 1) * sums.noise)
+        return counts[at], counts.sum() - counts[at], noises, sums.design_effect
+
+
+class DescribedNumber(DescribedColumn):
+    """Means take values within `limits`. `cuts` part the bins, and a bin holds its upper edge."""
+
+    def __init__(
+        self,
+        column: Numbers,
+        limits: tuple[float, float],
+        cuts: np.ndarray,
+        is_whole: bool,
+        quantiles: Sequence[float],
+    ) -> None:
+        self.column, self.limits, self._cuts = column, limits, cuts
+        self._is_whole, self._quantiles = is_whole, quantiles
+        self._middle, self._half = limits[0] / 2 + limits[1] / 2, (limits[1] - limits[0]) / 2
+
+    def tables(self, groups: int) -> list[NoisedCells]:
+        moments = [NoisedCells((groups,), weight) for weight in MOMENT_WEIGHTS]
+        return [NoisedCells((groups, len(self._cuts) + 2)), *moments]
+
+    def entries(self, records: Records, groups: np.ndarray) -> Iterator[Entries]:
+        values, cells = self.column.numbers(records), len(self._cuts) + 2
+        bins = np.where(np.isnan(values), cells - 1, np.searchsorted(self._cuts, values))
+        yield groups * cells + bins, 1.0
+        for terms in moment_terms(self._scaled(values, missing=0.0)):
+            yield groups, terms
+
+    def centres(self, sums: GroupSums) -> np.ndarray:
+        if (spread := self._spread(sums)) is None:
+            return np.array([0.0, 1.0])
+        return np.array([spread.mean, np.clip(3 * spread.deviation(1)["high"], 1e-6, 1)])
+
+    def residuals(self, records: Records, centres: np.ndarray) -> np.ndarray:
+        scaled = self._scaled(self.column.numbers(records), missing=np.nan)
+        return (scaled - centres[:, 0]) / centres[:, 1]
+
+    def cuts_off(self, sums: GroupSums) -> bool:
+        """Whether the counts show values beyond the limits, which would bias a mean."""
+        low, high, counts = *self.limits, sums.tables[0]
+        beyond = max(counts[0] * (low > self.column.low), counts[-2] * (high < self.column.high))
+        return beyond > max(CUT_OFF * math.sqrt(sums.noise), LEAST_COUNT)
+
+    def rows(self, own: GroupSums, first: GroupSums | None) -> Iterator[Row]:
+        spread, mean, deviation = self._spread(own), None, None
+        if spread:
+            error = self._half * math.sqrt(spread.mean_error)
+            mean = around(self._middle + self._half * spread.mean, error, *self.limits)
+            # A sample's deviation can pass half of the range, by up to this factor.
+            deviation = spread.deviation(most=math.sqrt(2))
+        yield _row("mean", mean)
+        yield _row("sd", deviation, scale=self._half)
+        for share in self._quantiles:
+            yield _row(
+                "median" if share == 0.5 else f"{100 * share:g}%", self._quantile(own, share)
+            )
+        if first:
+            yield _row("smd", standardised_difference(spread, self._spread(first)))
+
+    def _quantile(self, sums: GroupSums, share: float) -> Interval | None:
+        low, high, outward = self.column.low, self.column.high, 0.5 * self._is_whole
+        edges = np.concatenate([[low - outward], self._cuts, [high + outward]])
+        found = quantile(sums.tables[0][:-1], edges, share, sums.noise, sums.design_effect)
+        if found is None or not self._is_whole:
+            return found
+        # Edges lie halfway between whole numbers, and an end on an edge belongs to the bin inside.
+        value, first, last = np.clip(
+            np.rint([found["value"], found["low"] + 1e-7, found["high"] - 1e-7]), low, high
+        ).tolist()
+        return {"value": value, "low": min(first, value), "high": max(last, value)}
+
+    def _spread(self, sums: GroupSums) -> Spread | None:
+        if self.cuts_off(sums):
+            return None
+        terms, missing = np.array(sums.tables[1:]), sums.tables[0][-1]
+        return Spread.of_numbers(terms, sums.rows, missing, sums.noise, sums.design_effect)
+
+    def _scaled(self, values: np.ndarray, missing: float) -> np.ndarray:
+        scaled = ((values - self._middle) / self._half).clip(-1, 1)
+        return np.where(np.isnan(values), missing, scaled)
+
+
+def _row(statistic: str, found: Interval | None, category: Any = None, scale: float = 1.0) -> Row:
+    return {"category": category, "statistic": statistic, **figures(found, scale)}
