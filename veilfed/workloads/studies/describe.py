@@ -32,7 +32,7 @@ ZOOM_SIGNAL, LEAST_ZOOM_SHARE, MOST_ZOOM_SHARE = 150, 0.01, 0.06
 # What a row adds to the count of whole values, or takes from it.
 WHOLE_AMOUNT = 0.5
 # Limits that keep more than this share of a range are not worth the risk of cutting values off.
-WORTH_NARROWING = 0.6
+WORTH_NARROWING = 0.5
 LEAST_BINS, MOST_NOISED_BINS, MOST_EXACT_BINS, MOST_EXACT_CELLS = 6, 200, 2000, 300_000
 
 

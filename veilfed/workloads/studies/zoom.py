@@ -23,6 +23,8 @@ SEEN, FILLED_BIN, FILLED_TOTAL = 5.0, 3.5, 2.5
 PLAUSIBLE = 4.0
 # Tails are taken to be this much heavier than a curve's own.
 HEAVIER = 0.1
+# With more than this share beyond a curve's body, its tails are no guide, and limits stretch.
+BODY_SCORE, BEYOND_BODY, STRETCH = 2.3, 0.02, 2.5
 # A view that shrinks by this factor is worth another look.
 WORTH_ZOOMING = 2.5
 LEAST_VIEW_BINS, LEAST_WIDTH = 3, 1e-6
@@ -67,15 +69,18 @@ class Whereabouts:
         plausible = curves[:, matches.clip(0) ** 2 >= matches[best] ** 2 - PLAUSIBLE * noise**2]
         far = -NormalDist().inv_cdf(min(max(negligible, 0.3) / max(present, 1), 0.0015))
         low, high = _widened(*_reach(plausible, far), cells, noise, curves[0, best])
+        median, scale, skew = curves[:, best].tolist()
+        body = _reach(curves[:, [best]], BODY_SCORE)
+        if _count_outside(cells, present, noise, *body, margin=-1.5) > BEYOND_BODY * present:
+            low, high = (median + STRETCH * (end - median) for end in (low, high))
         limits = self._places(low, high, self.limits)
         if _count_outside(cells, present, noise, low, high, margin=-FILLED_TOTAL) > LEAST_COUNT:
             limits = self.limits
 
-        (low, high), (first, last) = _reach(curves[:, [best]], far), _reach(plausible, 2.3)
+        (low, high), (first, last) = _reach(curves[:, [best]], far), _reach(plausible, BODY_SCORE)
         spare = max(LEAST_VIEW_BINS - (high - low), 0) / 2
         low, high = min(low - spare, first), max(high + spare, last)
         view = self._places(low, high, limits)
-        median, scale, skew = curves[:, best].tolist()
         start, width = self.view[0], (self.view[1] - self.view[0]) / BINS
         curve: tuple[float, float, float] | None = start + median * width, scale * width, skew
         if _count_outside(cells, present, noise, low, high, margin=-2) > (1 - BULK) * present:
