@@ -84,7 +84,8 @@ def population(setting, site, random):
             "person": person,
             "age": (58 + 11 * (normal() + shift) + 3 * male).round().clip(18, 105),
             "marker": (4 * np.exp(setting.skew * (normal() + shift + 0.3 * male))).round(3),
-            "stage": 1 + np.searchsorted([0, 1.9 if setting.rare else 0.8], normal() + shift + 0.2 * male),
+            "stage": 1
+            + np.searchsorted([0, 1.9 if setting.rare else 0.8], normal() + shift + 0.2 * male),
             "sex": np.where(male, "m", "f"),
         }
     )
@@ -126,10 +127,14 @@ def described_truth(table):
                 figures = values if level is None else values == level
                 mean = weights @ figures
                 spreads[name, level, group] = mean, weights @ (figures - mean) ** 2
-                truth[name, level, "percent" if level else "mean", group] = mean * (100 if level else 1)
+                truth[name, level, "percent" if level else "mean", group] = mean * (
+                    100 if level else 1
+                )
             truth[name, None, "sd", group] = spreads[name, level, group][1] ** 0.5
             for statistic, share in {"25%": 0.25, "median": 0.5, "75%": 0.75}.items():
-                truth[name, None, statistic, group] = values[np.searchsorted(weights.cumsum(), share)]
+                truth[name, None, statistic, group] = values[
+                    np.searchsorted(weights.cumsum(), share)
+                ]
     for name, level, _ in spreads:
         (first, spread), (second, other) = spreads[name, level, "f"], spreads[name, level, "m"]
         truth[name, level, "smd", "m"] = (second - first) / ((spread + other) / 2) ** 0.5
@@ -192,7 +197,11 @@ def measure(setting, studies, runs, seed, noise):
                     errors[kind].append((estimate - truth) / max(row["high"] - row["low"], 1e-9))
         shown = {kind: f"{np.mean(flags):.1%}" for kind, flags in covered.items()}
         if not noise:
-            shown = {kind: f"{np.mean(each):+.3f}" for kind, each in errors.items() if "whole" not in kind}
+            shown = {
+                kind: f"{np.mean(each):+.3f}"
+                for kind, each in errors.items()
+                if "whole" not in kind
+            }
         shown |= {"false alarms": f"{np.mean(alarms):.1%}"} if alarms and noise else {}
         shown["declined"] = f"{declined / runs:.1%}"
         print(f"  {name}: " + ", ".join(f"{k} {v}" for k, v in shown.items()), flush=True)
@@ -207,11 +216,17 @@ def main():
     parser.add_argument("--no-noise", action="store_true")
     asked = parser.parse_args()
     logging.getLogger("veilfed").setLevel(logging.ERROR)
-    print("Mean error, in widths of the interval" if asked.no_noise else "Coverage of 95% intervals")
+    print(
+        "Mean error, in widths of the interval" if asked.no_noise else "Coverage of 95% intervals"
+    )
     for at, (name, setting) in enumerate(SETTINGS.items()):
         if name in (asked.only or SETTINGS):
-            print(f"{name}: {setting.units:,} at epsilon {setting.epsilon:g}, {setting.noise} noise")
-            measure(setting, asked.study or STUDIES, asked.runs, [asked.seed, at], not asked.no_noise)
+            print(
+                f"{name}: {setting.units:,} at epsilon {setting.epsilon:g}, {setting.noise} noise"
+            )
+            measure(
+                setting, asked.study or STUDIES, asked.runs, [asked.seed, at], not asked.no_noise
+            )
     print(f"{time.process_time():.0f} CPU seconds")
 
 

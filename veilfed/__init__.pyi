@@ -1,5 +1,6 @@
 from .attacks.suite import attack as attack
 from .audit.verification import audit_folder as audit_folder
+from .client.local import local as local
 from .data.draft import draft_plan as draft_plan
 from .deployment.account import change_account as change_account
 from .deployment.account import withdraw as withdraw
@@ -14,12 +15,15 @@ from .deployment.site_process import check_site as check_site
 from .deployment.site_process import run_site as run_site
 from .deployment.status import status as status
 from .errors import VeilfedError as VeilfedError
+from .models.estimator import load_encoder as load_encoder
+from .models.estimator import load_estimator as load_estimator
 from .models.prediction import load_model as load_model
 from .models.prediction import predict as predict
 from .plan.loading import load_plan as load_plan
 from .plan.plan import Plan as Plan
 from .reports.pages import write_report as write_report
 from .reports.pages import write_statement as write_statement
+from .reports.study_result import read_study as read_study
 from .simulation.budget import budget as budget
 from .simulation.simulation import simulate as simulate
 from .simulation.studies import evaluate as evaluate

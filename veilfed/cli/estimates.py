@@ -1,7 +1,6 @@
 """What the commands for studies share: reading or running one, and printing estimates."""
 
 import json
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +12,10 @@ import veilfed
 from veilfed.cli.options import Settings, overrides
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
+from veilfed.reports.estimates import closing_lines
+from veilfed.reports.estimates import count as count
+from veilfed.reports.estimates import figure as figure
+from veilfed.reports.estimates import span as span
 
 Source = Annotated[
     Path,
@@ -23,7 +26,6 @@ NewFolder = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print every estimate as JSON.")]
 
-WITHHELD = "too few"
 
 Display = Callable[[Mapping[str, Any]], None]
 _DISPLAYS: dict[str, Display] = {}
@@ -51,27 +53,18 @@ def read_or_run(
         raise VeilfedError(
             "A plan is run into a new folder. Add --out DIR. --plan is for reading one."
         )
+    from veilfed.agreement.run_folder import RunFolder
+
+    RunFolder(out).check_unused()
     return getattr(veilfed, function)(source, out, overrides=overrides(settings), **options)
 
 
 def show(results: Mapping[str, Any], as_json: bool) -> None:
-    from veilfed.reports.description import privacy_line
-
     if as_json:
         print(json.dumps(results, indent=2))
         return
     _DISPLAYS[results["kind"]](results)
-    where = "simulated sites" if results["simulated"] else "sites"
-    lines = [
-        f"Counted {results['unit']}s at {results['sites_counted']} of {results['sites']} {where}."
-    ]
-    if results["epsilon"] is None:
-        lines.append("Privacy: none. This run added no noise.")
-    else:
-        lines.append(privacy_line(results["simulated"], results["epsilon"], results["delta"]))
-    if results["epsilon"] is not None and "confidence" in results:
-        lines.append(f"Brackets hold {results['confidence']:.0%} intervals for the noise.")
-    console.print(text("\n".join(lines)))
+    console.print(text("\n".join(closing_lines(results))))
 
 
 def print_rows(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -81,24 +74,3 @@ def print_rows(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*map(text, row))
     console.print(table, "", sep="")
-
-
-def span(row: Mapping[str, Any]) -> str:
-    return f"{row['from']:.6g} to {row['to']:.6g}"
-
-
-def count(estimate: Mapping[str, float]) -> str:
-    return _with_interval(estimate, decimals=0)
-
-
-def figure(estimate: Mapping[str, float] | None) -> str:
-    """As many decimals as the interval's width warrants."""
-    if estimate is None:
-        return WITHHELD
-    precision = (estimate["high"] - estimate["low"]) or abs(estimate["value"]) / 100 or 1
-    return _with_interval(estimate, max(0, 1 - math.floor(math.log10(precision))))
-
-
-def _with_interval(estimate: Mapping[str, float], decimals: int) -> str:
-    value, low, high = (f"{estimate[key]:.{decimals}f}" for key in ("value", "low", "high"))
-    return value if low == high else f"{value} [{low}, {high}]"

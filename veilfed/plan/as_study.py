@@ -38,7 +38,7 @@ def as_study(plan: Plan) -> Plan:
         changes["task"] = _with_subgroup(plan.task, plan.evaluation)
         changes["model"] = plan.model.model_copy(update={"fresh": ()})
     else:
-        changes |= {"task": _invertible(plan.task), "model": ModelPlan.model_validate({})}
+        changes |= {"task": invertible(plan.task), "model": ModelPlan.model_validate({})}
     return plan.model_copy(update=changes).with_values("simulation", validation=0.0)
 
 
@@ -59,7 +59,7 @@ def model_task(plan: Plan) -> TaskPlan:
     return plan.task.model_copy(update={"columns": columns})
 
 
-def _invertible(task: TaskPlan) -> TaskPlan:
+def invertible(task: TaskPlan) -> TaskPlan:
     """Encode numbers so that a value, and whether it is missing, can be read back."""
     plain = {"typical": None, "flag_missing": True}
     columns = {

@@ -26,6 +26,9 @@ class DescribePlan(BuiltInStudyPlan):
         columns = listed(map(repr, self.columns)) if self.columns else "their columns"
         return f"describe {columns} with counts, means and quantiles{_for_each(self.by)}"
 
+    def named_columns(self) -> list[str] | None:
+        return self.columns and [*self.columns, *filter(None, [self.by])]
+
 
 class CrosstabPlan(BuiltInStudyPlan):
     name: Literal["crosstab"]
@@ -38,6 +41,9 @@ class CrosstabPlan(BuiltInStudyPlan):
 
     def in_words(self) -> str:
         return f"count each pair of {self.row!r} and {self.column!r}, and test for a link"
+
+    def named_columns(self) -> list[str]:
+        return [self.row, self.column]
 
 
 class KaplanMeierPlan(BuiltInStudyPlan):
@@ -56,6 +62,9 @@ class KaplanMeierPlan(BuiltInStudyPlan):
             f"estimate the share that is free of {self.event!r} as {self.time!r} goes on (a "
             f"Kaplan-Meier curve){_for_each(self.by)}"
         )
+
+    def named_columns(self) -> list[str]:
+        return [self.time, self.event, *filter(None, [self.by])]
 
 
 def _for_each(by: str | None) -> str:

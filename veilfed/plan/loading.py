@@ -19,7 +19,11 @@ MAX_PLAN_BYTES = 4 * 2**20
 PATH_KEYS = ("simulation.data", "simulation.test", "model.weights", "aggregation.public_data")
 SETTINGS_TABLES = ("training", "privacy", "aggregation", "simulation")
 # The ways to choose a model, each with the keys that belong to it alone.
-MODEL_SOURCES = {"name": ("name", "hidden", "norm", "pieces", "pairs"), "factory": ("factory",), "lora": ("lora",)}
+MODEL_SOURCES = {
+    "name": ("name", "hidden", "norm", "pieces", "pairs"),
+    "factory": ("factory",),
+    "lora": ("lora",),
+}
 # tomllib takes quadratic time over the parts of one dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _BARE_LIST = re.compile(r"\[([^\[\]{}]+)\]")

@@ -42,6 +42,10 @@ class BuiltInStudyPlan(StudyPlan, ABC):
     def in_words(self) -> str:
         """What completes "The sites together ...", for whoever approves the plan."""
 
+    def named_columns(self) -> list[str] | None:
+        """Those that the study reads, apart from its filter's. None stands for all."""
+        return None
+
 
 class OwnStudyPlan(StudyPlan):
     """A subclass of `veilfed.Study`, in a file beside the plan."""

@@ -246,7 +246,9 @@ class _Trials:
         ]:
             return {"error": errors[0]}
         each = [self._store.figures(run) or {} for run in group]
-        return mean_figures(each) | {"folders": [f"runs/{self._store.name_of(run)}" for run in group]}
+        return mean_figures(each) | {
+            "folders": [f"runs/{self._store.name_of(run)}" for run in group]
+        }
 
 
 def _best(scores: list[list[float | None]], metric: str) -> int:

@@ -62,6 +62,8 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         return found | dict(study.result(sums))
     assert stored.study
     found["name"] = stored.study.name
+    if not stored.own_study:
+        found["study"] = stored.study.model_dump(mode="json")
     found["sums"] = [
         {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": [*s.sites]}
         for s in sums

@@ -29,8 +29,8 @@ from veilfed.workloads.studies.tally import CellLayout, Entries, NoisedCells
 MAX_CATEGORIES = 200
 # A zoom takes the share at which the count is this many deviations of its noise, within limits.
 ZOOM_SIGNAL, LEAST_ZOOM_SHARE, MOST_ZOOM_SHARE = 150, 0.01, 0.06
-# What a row adds to the count of whole values, or takes from it.
-WHOLE_AMOUNT = 0.5
+# The first zoom counts the values that have 0, 1, 2 and more decimals, with this amount.
+MOST_DECIMALS, DECIMALS_AMOUNT = 2, 0.7
 # Limits that keep more than this share of a range are not worth the risk of cutting values off.
 WORTH_NARROWING = 0.5
 LEAST_BINS, MOST_NOISED_BINS, MOST_EXACT_BINS, MOST_EXACT_CELLS = 6, 200, 2000, 300_000
@@ -92,7 +92,7 @@ class Describe(CountingStudy):
             )
         share = self.share_for_counts(sums)
         bins = self._bins(total / len(self._groups.values), unit_noise * bound / math.sqrt(share))
-        parts = zip(self._numbers, found, self._wholeness(sums[0]), strict=True)
+        parts = zip(self._numbers, found, self._steps(sums[0]), strict=True)
         return self.query("counts", np.concatenate([self._binning(*p, bins) for p in parts]), share)
 
     def width(self, query: Query) -> int:
@@ -161,8 +161,10 @@ class Describe(CountingStudy):
             tables = [t for column in self._described(parameters)[0] for t in column.tables(groups)]
             return CellLayout([NoisedCells((groups,)), *tables])
         moving = sum(not each.settled for each in _unpacked(parameters, len(self._numbers)))
-        whole = [NoisedCells((1,), WHOLE_AMOUNT)] * len(self._numbers) * (name == "first zoom")
-        return CellLayout([NoisedCells((1,)), *[NoisedCells((zoom.CELLS,))] * moving, *whole])
+        tables = [NoisedCells((1,)), *[NoisedCells((zoom.CELLS,))] * moving]
+        if name == "first zoom":
+            tables += [NoisedCells((MOST_DECIMALS + 2,), DECIMALS_AMOUNT)] * len(self._numbers)
+        return CellLayout(tables)
 
     # Finding where each number lies.
 
@@ -174,7 +176,10 @@ class Describe(CountingStudy):
             if not found.settled:
                 yield found.cells(column.read(records).clip(0, 1)), 1.0
         for column in self._numbers if query.name == "first zoom" else ():
-            yield 0, WHOLE_AMOUNT * np.where(column.numbers(records) % 1 > 0, -1, 1)
+            values = column.numbers(records)
+            shifted = values * 10 ** np.arange(MOST_DECIMALS + 1)[:, None]
+            decimals = (np.abs(shifted - np.rint(shifted)) > 1e-6).sum(axis=0)
+            yield decimals, DECIMALS_AMOUNT * ~np.isnan(values)
 
     def _zoomed(self, last: Sum, negligible: float) -> list[zoom.Whereabouts]:
         total, *tables = self._layout(last.query.name, last.query.parameters).split(last.values)
@@ -184,15 +189,20 @@ class Describe(CountingStudy):
             for each in _unpacked(last.query.parameters, len(self._numbers))
         ]
 
-    def _wholeness(self, first: Sum) -> list[bool]:
-        """For each number: whether fractions are absent, where the sums could have shown them."""
-        total, *tables = self._layout(first.query.name, first.query.parameters).split(first.values)
-        histograms, signed = tables[: len(self._numbers)], tables[len(self._numbers) :]
-        noise, found = first.noise * math.hypot(0.5, 0.5 / WHOLE_AMOUNT), []
-        for histogram, balance in zip(histograms, signed, strict=True):
-            fractions, present = (total - balance / WHOLE_AMOUNT)[0] / 2, total[0] - histogram[-1]
-            found.append(present > 6 * noise and fractions < max(2.5 * noise, LEAST_COUNT))
-        return found
+    def _steps(self, first: Sum) -> list[float]:
+        """For each number: 1, 0.1 or 0.01 if its values are clearly multiples of that, or else 0."""
+        tables = self._layout(first.query.name, first.query.parameters).split(first.values)
+
+        def step(counts: np.ndarray) -> float:
+            for decimals in range(MOST_DECIMALS + 1):
+                coarse, finer = np.split(counts, [decimals + 1])
+                if stands_clear(
+                    coarse.sum(), first.noise * len(coarse) ** 0.5
+                ) and finer.sum() < max(2.5 * first.noise * len(finer) ** 0.5, LEAST_COUNT):
+                    return 10.0**-decimals
+            return 0.0
+
+        return [step(counts) for counts in tables[-len(self._numbers) :]]
 
     def _bins(self, rows: float, noise: float) -> int:
         """So many that the interval of a group's median is about as wide as a bin."""
@@ -205,9 +215,9 @@ class Describe(CountingStudy):
         return min(LEAST_BINS + int((3 * errors * bins < 1).sum()), MOST_NOISED_BINS)
 
     def _binning(
-        self, column: Numbers, found: zoom.Whereabouts, is_whole: bool, bins: int
+        self, column: Numbers, found: zoom.Whereabouts, step: float, bins: int
     ) -> np.ndarray:
-        """A number's parameters: its limits, whether it is whole, how many cuts, and the cuts."""
+        """A number's parameters: its limits, the step of its values, how many cuts, and the cuts."""
         low, high = column.value_at(np.array(found.limits)).clip(column.low, column.high).tolist()
         low, high = (
             low if found.limits[0] else column.low,
@@ -227,16 +237,17 @@ class Describe(CountingStudy):
         if bins > MOST_NOISED_BINS:  # cells are free, so they also serve where the curve is wrong
             places = np.append(places, found.view[0] + shares * np.ptp(found.view))
         cuts = np.append(column.value_at(places).clip(low, high), [low, high])
-        if is_whole:
-            cuts = np.floor(cuts) + 0.5
-            low, high = (
-                max(math.ceil(low) - 0.5, column.low),
-                min(math.floor(high) + 0.5, column.high),
+        if step:  # cuts and limits lie halfway between the values that there can be
+            low = max((math.ceil(low / step) - 0.5) * step, column.low) if low > column.low else low
+            cuts = np.append((np.floor(cuts / step) + 0.5) * step, low)
+            high = (
+                min((math.floor(high / step) + 0.5) * step, column.high)
+                if high < column.high
+                else high
             )
-            cuts = np.append(cuts, low)
         cuts = np.unique(cuts[(cuts > column.low) & (cuts < column.high)])
         high = high if high > low else column.high
-        return np.concatenate([[low, high, is_whole, len(cuts)], cuts])
+        return np.concatenate([[low, high, step, len(cuts)], cuts])
 
     # Counting.
 
@@ -247,11 +258,9 @@ class Describe(CountingStudy):
             if isinstance(column, Categories):
                 columns.append(DescribedCategory(column))
                 continue
-            low, high, is_whole, count = parameters[:4].tolist()
+            low, high, step, count = parameters[:4].tolist()
             cuts, parameters = np.split(parameters[4:], [int(count)])
-            columns.append(
-                DescribedNumber(column, (low, high), cuts, bool(is_whole), self._asked.quantiles)
-            )
+            columns.append(DescribedNumber(column, (low, high), cuts, step, self._asked.quantiles))
         return columns, parameters
 
     def _counted(self, query: Query, records: Records) -> Iterator[Entries]:

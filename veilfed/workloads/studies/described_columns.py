@@ -98,18 +98,21 @@ class DescribedCategory(DescribedColumn):
 
 
 class DescribedNumber(DescribedColumn):
-    """Means take values within `limits`. `cuts` part the bins, and a bin holds its upper edge."""
+    """Means take values within `limits`. `cuts` part the bins, and a bin holds its upper edge.
+
+    Values are multiples of `step`, unless that is 0.
+    """
 
     def __init__(
         self,
         column: Numbers,
         limits: tuple[float, float],
         cuts: np.ndarray,
-        is_whole: bool,
+        step: float,
         quantiles: Sequence[float],
     ) -> None:
         self.column, self.limits, self._cuts = column, limits, cuts
-        self._is_whole, self._quantiles = is_whole, quantiles
+        self._step, self._quantiles = step, quantiles
         self._middle, self._half = limits[0] / 2 + limits[1] / 2, (limits[1] - limits[0]) / 2
 
     def tables(self, groups: int) -> list[NoisedCells]:
@@ -155,15 +158,15 @@ class DescribedNumber(DescribedColumn):
             yield _row("smd", standardised_difference(spread, self._spread(first)))
 
     def _quantile(self, sums: GroupSums, share: float) -> Interval | None:
-        low, high, outward = self.column.low, self.column.high, 0.5 * self._is_whole
+        low, high, outward = self.column.low, self.column.high, self._step / 2
         edges = np.concatenate([[low - outward], self._cuts, [high + outward]])
         found = quantile(sums.tables[0][:-1], edges, share, sums.noise, sums.design_effect)
-        if found is None or not self._is_whole:
+        if found is None or not self._step:
             return found
-        # Edges lie halfway between whole numbers, and an end on an edge belongs to the bin inside.
-        value, first, last = np.clip(
-            np.rint([found["value"], found["low"] + 1e-7, found["high"] - 1e-7]), low, high
-        ).tolist()
+        # Edges lie halfway between the steps, and an end on an edge belongs to the bin inside.
+        steps = np.array([found["value"], found["low"], found["high"]]) / self._step
+        nearest = np.rint(steps + np.array([0, 1e-7, -1e-7])) * self._step
+        value, first, last = nearest.round(6).clip(low, high).tolist()
         return {"value": value, "low": min(first, value), "high": max(last, value)}
 
     def _spread(self, sums: GroupSums) -> Spread | None:

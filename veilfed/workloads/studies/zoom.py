@@ -21,8 +21,9 @@ CELLS = BINS + 3
 SEEN, FILLED_BIN, FILLED_TOTAL = 5.0, 3.5, 2.5
 # Curves whose squared misfit is within this of the best one's could also be the truth.
 PLAUSIBLE = 4.0
-# Tails are taken to be this much heavier than a curve's own.
-HEAVIER = 0.1
+# Real columns have outliers that their body does not foretell. Limits take a curve's skew to be
+# this much greater on each side, and a view a little greater.
+HEAVIER_FOR_LIMITS, HEAVIER = 0.35, 0.1
 # With more than this share beyond a curve's body, its tails are no guide, and limits stretch.
 BODY_SCORE, BEYOND_BODY, STRETCH = 2.3, 0.02, 2.5
 # A view that shrinks by this factor is worth another look.
@@ -68,7 +69,9 @@ class Whereabouts:
             return replace(self, settled=True)
         plausible = curves[:, matches.clip(0) ** 2 >= matches[best] ** 2 - PLAUSIBLE * noise**2]
         far = -NormalDist().inv_cdf(min(max(negligible, 0.3) / max(present, 1), 0.0015))
-        low, high = _widened(*_reach(plausible, far), cells, noise, curves[0, best])
+        low, high = _widened(
+            *_reach(plausible, far, HEAVIER_FOR_LIMITS), cells, noise, curves[0, best]
+        )
         median, scale, skew = curves[:, best].tolist()
         body = _reach(curves[:, [best]], BODY_SCORE)
         if _count_outside(cells, present, noise, *body, margin=-1.5) > BEYOND_BODY * present:
@@ -101,11 +104,11 @@ def _position(score: np.ndarray | float, median: Any, scale: Any, skew: Any) -> 
     return median + scale * np.expm1(skew * score) / skew
 
 
-def _reach(curves: np.ndarray, score: float) -> tuple[float, float]:
+def _reach(curves: np.ndarray, score: float, heavier: float = HEAVIER) -> tuple[float, float]:
     """How far any of the curves goes, at this normal score. No tail is taken to be a short one."""
     medians, scales, skews = curves
-    low = _position(-score, medians, scales, np.minimum(skews, 0.25) - HEAVIER)
-    high = _position(score, medians, scales, np.maximum(skews, -0.25) + HEAVIER)
+    low = _position(-score, medians, scales, np.minimum(skews, 0.25) - heavier)
+    high = _position(score, medians, scales, np.maximum(skews, -0.25) + heavier)
     return float(low.min()), float(high.max())
 
 
