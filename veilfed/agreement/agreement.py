@@ -40,6 +40,8 @@ class Agreement:
         tables = json.loads(self.plan_json)
         # 0.1.0 had no such key, and matched ids loosely.
         tables["task"] = {"id_matching": "loose", **tables["task"]}
+        if tables.get("evaluation"):
+            tables["evaluation"].setdefault("layout", 1)
         return Plan.model_validate({**tables, "folder": self.folder})
 
     @cached_property

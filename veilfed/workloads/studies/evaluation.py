@@ -3,29 +3,39 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 
 from veilfed.data.records import Inputs, Records
 from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel
+from veilfed.errors import VeilfedError
 from veilfed.plan.as_study import model_task
 from veilfed.plan.plan import Plan
+from veilfed.workloads.studies.binned_chances import BinnedChances
 from veilfed.workloads.studies.columns import readable_columns
 from veilfed.workloads.studies.intervals import (
-    LEAST_COUNT,
     CellNoise,
-    Interval,
     estimate,
-    is_clear,
     ratio,
 )
 from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 
 
 def evaluation_for(plan: Plan) -> Tally:
-    return RegressorEvaluation(plan) if plan.task.range else ClassifierEvaluation(plan)
+    assert plan.evaluation
+    if plan.task.kind == "survival":
+        raise VeilfedError(
+            "A survival model cannot be evaluated at the sites: its C-index compares pairs of "
+            "records, and no site may release a sum over pairs. `veilfed simulate` gives it on "
+            "test records, and `kaplan_meier` gives the sites' observed survival."
+        )
+    if plan.task.kind == "regression":
+        return RegressorEvaluation(plan)
+    if plan.evaluation.layout == 1:
+        return FirstLayoutEvaluation(plan)
+    two = plan.task.kind == "classification" and plan.task.has_yes_or_no
+    return TwoClassEvaluation(plan) if two else ManyClassEvaluation(plan)
 
 
 class _ByGroup(Tally):
@@ -89,10 +99,15 @@ class _ByGroup(Tally):
         return {"overall": overall, "by": self._by, "groups": groups}
 
 
-class ClassifierEvaluation(_ByGroup):
-    """Each class is a yes-or-no outcome with a predicted chance. Two classes are one outcome."""
+class _OfChances(_ByGroup):
+    """Each class is a yes-or-no outcome with a predicted chance. Two classes are one outcome.
 
-    def __init__(self, plan: Plan) -> None:
+    After a layout's own tables, each outcome has two: rows by truth and bin, and their offsets.
+    """
+
+    offset_truths = 2
+
+    def __init__(self, plan: Plan, own: list[NoisedCells]) -> None:
         assert plan.evaluation
         task, asked = plan.task, plan.evaluation
         self._multilabel = task.kind == "multilabel"
@@ -101,25 +116,123 @@ class ClassifierEvaluation(_ByGroup):
         classes, bins = task.classes or [], len(asked.edges) + 1
         first = 1 if len(classes) == 2 and not self._multilabel else 0
         self._outcomes = range(first, len(classes) if len(classes) <= MAX_AUC_CLASSES else 0)
-        # Rows, and rows right less rows wrong. Then for each outcome: rows by truth and bin, and
-        # by bin, how far the chances lie from its middle, in widths of the bin.
-        each = [NoisedCells((2, bins)), NoisedCells((bins,), 0.5)]
-        super().__init__(plan, [NoisedCells((1,)), NoisedCells((1,)), *each * len(self._outcomes)])
+        self._own = len(own)
+        each = [NoisedCells((2, bins)), NoisedCells((self.offset_truths, bins), 0.5)]
+        super().__init__(plan, own + each * len(self._outcomes))
 
-    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+    def _truths(self, targets: np.ndarray, outcome: int) -> np.ndarray:
+        return targets[:, outcome] > 0.5 if self._multilabel else targets == outcome
+
+    def _margins(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """1 for a right answer, and -1 for a wrong one."""
         answers = self._task.decisions(outputs)
-        right = (
-            (answers == (targets > 0.5)).mean(axis=1) if self._multilabel else answers == targets
-        )
-        yield 0, 1.0
-        yield 0, 2 * right - 1
-        chances = self._task.chances(outputs).T
+        right = (answers == (targets > 0.5)).mean(1) if self._multilabel else answers == targets
+        return 2 * right - 1
+
+    def _binned_entries(self, chances: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
         starts, widths = self._edges[:-1], np.diff(self._edges)
         for outcome in self._outcomes:
-            bins = np.searchsorted(self._edges[1:-1], chances[outcome], side="right")
-            truth = targets[:, outcome] > 0.5 if self._multilabel else targets == outcome
-            yield truth * len(widths) + bins, 1.0
-            yield bins, (chances[outcome] - starts[bins]) / widths[bins] - 0.5
+            bins = np.searchsorted(self._edges[1:-1], chances[:, outcome], side="right")
+            cells = self._truths(targets, outcome) * len(widths) + bins
+            yield cells, 1.0
+            offsets = (chances[:, outcome] - starts[bins]) / widths[bins] - 0.5
+            yield cells if self.offset_truths == 2 else bins, offsets
+
+    def _binned(self, tables: list[np.ndarray], noise: CellNoise) -> BinnedChances:
+        counts, offsets = (noise.redraw(np.stack(tables[self._own + at :: 2])) for at in (0, 1))
+        return BinnedChances(self._edges, counts, offsets)
+
+
+class TwoClassEvaluation(_OfChances):
+    """Four counts by truth and answer hold the number of events far better than many bins do."""
+
+    def __init__(self, plan: Plan) -> None:
+        # Then the chances and their squared errors, each less a half, which halves its bound.
+        super().__init__(plan, [NoisedCells((2, 2)), *[NoisedCells((1,), 0.5)] * 2])
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        chances = self._task.chances(outputs)
+        yield 2 * targets + self._task.decisions(outputs), 1.0
+        yield 0, chances[:, 1] - 0.5
+        yield 0, (chances[:, 1] - targets) ** 2 - 0.5
+        yield from self._binned_entries(chances, targets)
+
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+        answers, binned = noise.redraw(tables[0]), self._binned(tables, noise)
+        risks, errors = (noise.redraw(table)[:, 0] for table in tables[1:3])
+        # Both tables count each truth. Least squares spreads their disagreement over all cells.
+        bins = binned.counts[:, 0]
+        excess = (answers.sum(axis=2) - bins.sum(axis=2))[..., None] / (2 + bins.shape[2])
+        answers, binned = answers - excess, replace(binned, counts=(bins + excess)[:, None])
+        (right_no, wrong_yes), (wrong_no, right_yes) = answers.transpose(1, 2, 0)
+        count, events = answers.sum(axis=(1, 2)), wrong_no + right_yes
+        return {
+            "count": estimate(count, 0, np.inf),
+            "accuracy": ratio(right_no + right_yes, count),
+            "auc": binned.auc(),
+            "auprc": binned.average_precision(),
+            "mean_risk": ratio(risks + count / 2, count),
+            "observed_rate": ratio(events, count),
+            "brier": ratio(errors + count / 2, count),
+            "calibration_slope": binned.calibration_slope(),
+            "sensitivity": ratio(right_yes, events),
+            "specificity": ratio(right_no, count - events),
+            "ppv": ratio(right_yes, right_yes + wrong_yes),
+            "npv": ratio(right_no, right_no + wrong_no),
+            "calibration": binned.calibration(),
+        }
+
+    def summarise(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+        return super().summarise(tables, noise) | {"decision_threshold": self.plan.task.yes_from}
+
+
+class ManyClassEvaluation(_OfChances):
+    def __init__(self, plan: Plan) -> None:
+        # Rows, rows right less rows wrong, and squared errors as a share of the most, less a half.
+        super().__init__(plan, [NoisedCells((1,)), NoisedCells((1,)), NoisedCells((1,), 0.5)])
+        self._most_error = 1 if self._multilabel else 2
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        chances = self._task.chances(outputs)
+        if self._multilabel:
+            errors = np.square(chances - targets).mean(axis=1)
+        else:
+            errors = np.square(chances).sum(1) + 1 - 2 * chances[np.arange(len(targets)), targets]
+        yield 0, 1.0
+        yield 0, self._margins(outputs, targets)
+        yield 0, errors / self._most_error - 0.5
+        yield from self._binned_entries(chances, targets)
+
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+        count, margin, errors = (noise.redraw(table)[:, 0] for table in tables[:3])
+        metrics: dict[str, Any] = {
+            "count": noise.count(count[0]),
+            "accuracy": ratio((count + margin) / 2, count),
+            "brier": ratio(self._most_error * (errors + count / 2), count, 0, self._most_error),
+        }
+        if not self._outcomes:
+            return metrics
+        binned = self._binned(tables, noise)
+        return metrics | {
+            "auc": binned.auc(),
+            "auprc": binned.average_precision(),
+            "calibration_slope": binned.calibration_slope(),
+            "calibration": binned.calibration(),
+        }
+
+
+class FirstLayoutEvaluation(_OfChances):
+    """The tables of a plan that 0.1.0 stored, for any number of classes."""
+
+    offset_truths = 1
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan, [NoisedCells((1,))] * 2)
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        yield 0, 1.0
+        yield 0, self._margins(outputs, targets)
+        yield from self._binned_entries(self._task.chances(outputs), targets)
 
     def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         count, margin = (noise.redraw(table)[:, 0] for table in tables[:2])
@@ -128,40 +241,9 @@ class ClassifierEvaluation(_ByGroup):
             "accuracy": ratio((count + margin) / 2, count),
         }
         if self._outcomes:
-            histograms = noise.redraw(np.stack(tables[2::2]))
-            offsets = noise.redraw(np.stack(tables[3::2]))
-            metrics["auc"] = _auc(histograms)
-            metrics["calibration"] = self._calibration(histograms.sum(axis=1), offsets.sum(axis=1))
+            binned = self._binned(tables, noise)
+            metrics |= {"auc": binned.auc(ties=True), "calibration": binned.calibration()}
         return metrics
-
-    def _calibration(self, histogram: np.ndarray, offsets: np.ndarray) -> list[dict[str, Any]]:
-        """For each bin: the mean predicted chance, and how often the outcome came."""
-        rows, edges = [], self._edges.tolist()
-        for at, (start, end) in enumerate(pairwise(edges)):
-            count = histogram[:, :, at].sum(axis=1)
-            predicted = start * count + (end - start) * (offsets[:, at] + count / 2)
-            rows.append(
-                {
-                    "from": start,
-                    "to": end,
-                    "count": estimate(count, 0, np.inf),
-                    "predicted": ratio(predicted, count, start, end),
-                    "observed": ratio(histogram[:, 1, at], count),
-                }
-            )
-        return rows
-
-
-def _auc(histograms: np.ndarray) -> Interval | None:
-    """The mean over the outcomes with enough of both truths. Within a bin, all are tied."""
-    totals = histograms.sum(axis=3)
-    usable = is_clear(totals).all(axis=1)
-    if not usable.any():
-        return None
-    negatives, positives = histograms[:, usable, 0], histograms[:, usable, 1]
-    wins = (positives * (negatives.cumsum(axis=2) - negatives / 2)).sum(axis=2)
-    pairs = np.maximum(totals[:, usable], LEAST_COUNT).prod(axis=2)
-    return estimate((wins / pairs).mean(axis=1), 0, 1)
 
 
 class RegressorEvaluation(_ByGroup):

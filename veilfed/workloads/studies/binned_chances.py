@@ -1,0 +1,103 @@
+"""AUC, average precision and calibration, from noised counts of chances in bins."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from veilfed.data.metrics import fitted_slopes
+from veilfed.workloads.studies.intervals import LEAST_COUNT, Interval, estimate, is_clear, ratio
+
+# A slope is withheld if more than this share of the redrawn tables have none.
+MOST_UNSETTLED = 0.01
+# A bin's mean chance is taken to lie at least this share of its width from 0 and from 1.
+_MARGIN = 0.01
+
+
+@dataclass(frozen=True)
+class BinnedChances:
+    """Both arrays go by redraw, outcome, truth and bin.
+
+    `offsets` sums how far the chances lie from the middle of their bin, in widths of the bin.
+    """
+
+    edges: np.ndarray
+    counts: np.ndarray
+    offsets: np.ndarray
+
+    def auc(self, ties: bool = False) -> Interval | None:
+        """The mean over the outcomes with enough of both truths.
+
+        Unless a bin's records count as tied, the offsets say which truth lies higher in it.
+        """
+        if not (usable := self._usable()).any():
+            return None
+        counts, offsets = self.counts[:, usable], self.offsets[:, usable]
+        negatives, positives = counts[:, :, 0], counts[:, :, 1]
+        wins = positives * (negatives.cumsum(axis=2) - negatives / 2)
+        if not ties:
+            wins += offsets[:, :, 1] * negatives - offsets[:, :, 0] * positives
+        pairs = np.maximum(counts.sum(axis=3), LEAST_COUNT).prod(axis=2)
+        return estimate((wins.sum(axis=2) / pairs).mean(axis=1), 0, 1)
+
+    def average_precision(self) -> Interval | None:
+        each = [self._average_precision(at) for at in np.flatnonzero(self._usable()).tolist()]
+        return estimate(np.mean(each, axis=0), 0, 1) if each else None
+
+    def _average_precision(self, outcome: int) -> np.ndarray:
+        """The area under precision against recall, at the edges and the middles of the bins."""
+        counts, offsets = self.counts[:, outcome, :, ::-1], self.offsets[:, outcome, :, ::-1]
+        above = counts.cumsum(axis=2)
+        # A density that is linear within the bin has this much in its lower half.
+        middles = above - (counts / 2 - 1.5 * offsets)
+        above = np.stack([middles, above], axis=3).reshape(len(counts), 2, -1)
+        found, flagged = above[:, 1], above.sum(axis=1)
+        # Among a few records, the precision is noise, and would rise with the noise in the recall.
+        first = int(np.argmax(is_clear(flagged)))
+        found, flagged = found[:, first:], np.maximum(flagged[:, first:], LEAST_COUNT)
+        found_before, flagged_before = (
+            np.pad(x, ((0, 0), (1, 0)))[:, :-1] for x in (found, flagged)
+        )
+        precisions = (found + found_before) / (flagged + flagged_before)
+        area = ((found - found_before) * precisions).sum(axis=1)
+        return area / np.maximum(found[:, -1], LEAST_COUNT)
+
+    def calibration_slope(self) -> Interval | None:
+        """Of a logistic regression on the bins that clearly hold records, over all outcomes."""
+        counts, predicted = self._pooled()
+        used = is_clear(counts.sum(axis=1))
+        if used.sum() < 2 or not is_clear(counts[:, :, used].sum(axis=2)).all():
+            return None
+        sizes, margins = np.maximum(counts.sum(axis=1), LEAST_COUNT), _MARGIN * np.diff(self.edges)
+        chances = (predicted / sizes).clip(self.edges[:-1] + margins, self.edges[1:] - margins)
+        logits = np.log(chances / (1 - chances))
+        slopes = fitted_slopes(logits[:, used], counts[:, 1, used], sizes[:, used])
+        settled = np.isfinite(slopes)
+        if not settled[0] or settled.mean() < 1 - MOST_UNSETTLED:
+            return None
+        return estimate(slopes[settled], -np.inf, np.inf)
+
+    def calibration(self) -> list[dict[str, Any]]:
+        """For each bin: the mean predicted chance, and how often the outcome came."""
+        counts, predicted = self._pooled()
+        sizes = counts.sum(axis=1)
+        return [
+            {
+                "from": start,
+                "to": end,
+                "count": estimate(sizes[:, at], 0, np.inf),
+                "predicted": ratio(predicted[:, at], sizes[:, at], start, end),
+                "observed": ratio(counts[:, 1, at], sizes[:, at]),
+            }
+            for at, (start, end) in enumerate(pairwise(self.edges.tolist()))
+        ]
+
+    def _pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        """Over the outcomes: the counts by truth and bin, and the sum of each bin's chances."""
+        counts = self.counts.sum(axis=1)
+        sizes, offsets = counts.sum(axis=1), self.offsets.sum(axis=1).sum(axis=1)
+        return counts, self.edges[:-1] * sizes + np.diff(self.edges) * (offsets + sizes / 2)
+
+    def _usable(self) -> np.ndarray:
+        return np.asarray(is_clear(self.counts.sum(axis=3)).all(axis=1))
