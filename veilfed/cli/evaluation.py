@@ -6,39 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
-from veilfed.cli.estimates import (
-    AsJson,
-    NewFolder,
-    Source,
-    count,
-    displays,
-    figure,
-    print_rows,
-    read_or_run,
-    show,
-    span,
-)
+from veilfed.cli.estimates import AsJson, NewFolder, Source, displays, read_or_run, show
 from veilfed.cli.options import Seed, Settings
+from veilfed.cli.terminal import check_plot_file, write_plot
+from veilfed.errors import VeilfedError
 
 
 @displays("evaluation")
 def _show_evaluation(results: Mapping[str, Any]) -> None:
-    overall = results["overall"]
-    metrics = [name for name in overall if name not in ("count", "calibration")]
-    groups = [("(all)", overall)]
-    groups += [("(missing)" if g["group"] is None else g["group"], g) for g in results["groups"]]
-    print_rows(
-        [results["by"] or "", "count", *metrics],
-        [(name, count(g["count"]), *(figure(g[m]) for m in metrics)) for name, g in groups],
-    )
-    calibration = [
-        (name, span(row), count(row["count"]), *map(figure, (row["predicted"], row["observed"])))
-        for name, group in groups
-        for row in group.get("calibration", [])
-        if row["observed"]
-    ]
-    if calibration:
-        print_rows([results["by"] or "", "chance", "count", "predicted", "observed"], calibration)
+    from veilfed.cli.tables import print_table
+    from veilfed.reports.evaluation import evaluation_tables
+
+    for table in evaluation_tables(results):
+        print_table(table)
 
 
 def evaluate(
@@ -51,9 +31,19 @@ def evaluate(
     by: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Also report each category of this column.")
     ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the calibration plot here.")
+    ] = None,
     seed: Seed = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Read a run's private accuracy, AUC and calibration, or simulate one from a plan."""
-    show(read_or_run("evaluate", source, out, settings, model=model, by=by, seed=seed), as_json)
+    from veilfed.reports.evaluation import Evaluation
+
+    check_plot_file(plot)
+    results = read_or_run("evaluate", source, out, settings, model=model, by=by, seed=seed)
+    show(results, as_json)
+    if plot and results["kind"] != "evaluation":
+        raise VeilfedError(f"{source} holds no evaluation, so there is no calibration to plot.")
+    write_plot(Evaluation(results, out or source), plot)

@@ -9,9 +9,10 @@ from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
 from veilfed.plan.as_study import model_task
-from veilfed.plan.loading import PlanSource, load_plan
+from veilfed.plan.loading import MODEL_SOURCES, PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
+from veilfed.reports.evaluation import Evaluation
 from veilfed.reports.summary import RunResult
 from veilfed.simulation.simulation import simulate
 from veilfed.workloads.study_results import read_results, result_file
@@ -62,7 +63,7 @@ def evaluate(
     overrides: Mapping[str, Any] | None = None,
     data: Any = None,
     test: Any = None,
-) -> RunResult:
+) -> Evaluation:
     """Measure a model on simulated sites' held-out records, and return the estimates.
 
     `model` is a run folder or a weights file, and by default the plan's `model.weights`. With a
@@ -81,12 +82,27 @@ def evaluate(
         loaded = load_plan(loaded, {"evaluation": {}})
     if trained:
         _check_same_encoding(model_task(loaded), trained.plan.task)
+        loaded = load_plan(loaded, _filled_in(loaded, trained.plan))
     if test is None and not loaded.simulation.test and (not trained or seed != trained.seed):
         log.warning(
             "With no simulation.test, a fifth of the data is drawn to evaluate on. If the model "
             "was trained on this data under another seed, the figures flatter it."
         )
-    return _simulate(loaded, out, seed=seed, data=data, test=test)
+    results = _simulate(loaded, out, seed=seed, data=data, test=test)
+    return Evaluation(results, results.folder)
+
+
+def _filled_in(plan: Plan, trained: Plan) -> dict[str, Any]:
+    """The built-in model and the decision rule that the run had, where the plan leaves them out."""
+    found, model, task = dict[str, Any](), plan.model, plan.task
+    if trained.model.name not in (None, "module") and not (model.factory or model.lora):
+        chosen = trained.model.model_dump(include=set(MODEL_SOURCES["name"]), exclude_none=True)
+        stated = model.model_dump(exclude_unset=True)
+        found["model"] = chosen | stated if model.name in (None, trained.model.name) else stated
+    if not (task.decision_threshold or task.decision_weights):
+        found["task.decision_threshold"] = trained.task.decision_threshold
+        found["task.decision_weights"] = trained.task.decision_weights
+    return found
 
 
 def _trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
@@ -101,7 +117,7 @@ def _trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
 def _check_same_encoding(task: TaskPlan, trained: TaskPlan) -> None:
     """The weights would load all the same, and give meaningless figures."""
     differences = [
-        k for k in ("kind", "classes", "range") if getattr(task, k) != getattr(trained, k)
+        k for k in ("kind", "classes", "range", "times") if getattr(task, k) != getattr(trained, k)
     ]
     if list(task.columns.items()) != list(trained.columns.items()):
         differences.append("columns")

@@ -43,10 +43,17 @@ class BinnedChances:
 
     def average_precision(self) -> Interval | None:
         each = [self._average_precision(at) for at in np.flatnonzero(self._usable()).tolist()]
-        return estimate(np.mean(each, axis=0), 0, 1) if each else None
+        if not each:
+            return None
+        usual, best = (estimate(areas, 0, 1) for areas in np.mean(each, axis=0))
+        return usual | {"high": best["high"]}
 
     def _average_precision(self, outcome: int) -> np.ndarray:
-        """The area under precision against recall, at the edges and the middles of the bins."""
+        """The area under precision against recall, at the edges and the middles of the bins.
+
+        The highest chances are merged until they are clearly some records. The first area takes
+        those as tied, and the second as well ordered.
+        """
         counts, offsets = self.counts[:, outcome, :, ::-1], self.offsets[:, outcome, :, ::-1]
         above = counts.cumsum(axis=2)
         # A density that is linear within the bin has this much in its lower half.
@@ -61,7 +68,8 @@ class BinnedChances:
         )
         precisions = (found + found_before) / (flagged + flagged_before)
         area = ((found - found_before) * precisions).sum(axis=1)
-        return area / np.maximum(found[:, -1], LEAST_COUNT)
+        unseen = found[:, 0] * (1 - precisions[:, 0]).clip(0, 1) / 2
+        return np.stack([area, area + unseen]) / np.maximum(found[:, -1], LEAST_COUNT)
 
     def calibration_slope(self) -> Interval | None:
         """Of a logistic regression on the bins that clearly hold records, over all outcomes."""

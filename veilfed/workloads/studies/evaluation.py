@@ -8,8 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from veilfed.data.records import Inputs, Records
-from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel
-from veilfed.errors import VeilfedError
+from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel, Survival
 from veilfed.plan.as_study import model_task
 from veilfed.plan.plan import Plan
 from veilfed.workloads.studies.binned_chances import BinnedChances
@@ -25,11 +24,7 @@ from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 def evaluation_for(plan: Plan) -> Tally:
     assert plan.evaluation
     if plan.task.kind == "survival":
-        raise VeilfedError(
-            "A survival model cannot be evaluated at the sites: its C-index compares pairs of "
-            "records, and no site may release a sum over pairs. `veilfed simulate` gives it on "
-            "test records, and `kaplan_meier` gives the sites' observed survival."
-        )
+        return SurvivalEvaluation(plan)
     if plan.task.kind == "regression":
         return RegressorEvaluation(plan)
     if plan.evaluation.layout == 1:
@@ -267,6 +262,32 @@ class RegressorEvaluation(_ByGroup):
             "mse": ratio(squared * span * span, count, 0, span * span),
             "mae": ratio(absolute * span, count, 0, span),
             "bias": ratio(signed * span, count, -span, span),
+        }
+
+
+class SurvivalEvaluation(_ByGroup):
+    """Events against those that the model expects during each record's own follow-up.
+
+    A record is followed only until its summed hazard reaches 1. That bounds what it adds, and a
+    right model's ratio stays 1, which clipping the hazard alone would raise.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._task = Survival(plan.task)
+        # Rows without an event, with one after the hazard reached 1, and with one before.
+        super().__init__(plan, [NoisedCells((3,)), NoisedCells((1,))])
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        expected = (self._task.lived(targets) * self._task.hazards(outputs)).sum(axis=1)
+        yield self._task.groups(targets) * (1 + (expected <= 1)), 1.0
+        yield 0, np.minimum(expected, 1)
+
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+        counts, expected = map(noise.redraw, tables)
+        return {
+            "count": estimate(counts.sum(axis=1), 0, np.inf),
+            "events": estimate(counts[:, 1:].sum(axis=1), 0, np.inf),
+            "observed_to_expected": ratio(counts[:, 2], expected[:, 0], 0, np.inf),
         }
 
 

@@ -134,8 +134,7 @@ def test_classifier_figures_match_scikit_learn(kind):
             chances, right = softmax(outputs, axis=1)[:, first:], outputs.argmax(1) == targets
         bins = np.digitize(chances, PROBABILITY_EDGES)
         assert figures["accuracy"]["value"] == pytest.approx(right.mean())
-        assert figures["auc"]["value"] == pytest.approx(roc_auc_score(truths, bins))
-        assert figures["auc"]["value"] == pytest.approx(roc_auc_score(truths, chances), abs=0.015)
+        assert figures["auc"]["value"] == pytest.approx(roc_auc_score(truths, chances), abs=0.003)
         for at, row in enumerate(figures["calibration"]):
             assert row["count"]["value"] == (bins == at).sum()
             if (bins == at).any():
