@@ -1,5 +1,6 @@
 """An evaluation's estimates as tables and as a calibration plot."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from veilfed.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 MOST_PLOTTED_GROUPS = 10
 _COUNTS = ("count", "events")
@@ -20,6 +22,20 @@ Results = Mapping[str, Any]
 
 class Evaluation(Shown, RunResult):
     """What `read_results` gives for an evaluation."""
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each group and metric. A figure that is withheld is NaN."""
+        import pandas as pd
+
+        ends = ("value", "low", "high")
+        rows = [
+            [name, metric, *(found[end] if found else math.nan for end in ends)]
+            for name, group in _groups(self)
+            for metric, found in group.items()
+            if metric not in ("group", "calibration")
+        ]
+        return pd.DataFrame(rows, columns=["group", "metric", "estimate", "low", "high"])
 
     def plot(self) -> "Figure":
         """The observed rate against the predicted risk, in the bins that hold enough records."""

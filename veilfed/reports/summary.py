@@ -18,6 +18,7 @@ from veilfed.reports.description import privacy_line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
 
 SECONDS_BETWEEN_LINES = 1.0
 MOST_NOTICES = 3
@@ -93,6 +94,14 @@ class Summary(Shown, RunResult):
     def read(cls, folder: Path | str) -> Self:
         stored = RunFolder(Path(folder)).read_summary()
         return cls({key: value for key, value in stored.items() if key != "version"}, folder)
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each test metric, with a column for all test records and for each site's."""
+        import pandas as pd
+
+        sites = (self.get("site_tests") or {}).get("sites", {})
+        return pd.DataFrame({"(all)": self["test"] or {}, **sites}).rename_axis("metric")
 
     def plot(self) -> "Figure":
         """The learning curve and, for a model that predicts chances, its calibration."""

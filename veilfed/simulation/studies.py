@@ -13,6 +13,7 @@ from veilfed.plan.loading import MODEL_SOURCES, PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
 from veilfed.reports.evaluation import Evaluation
+from veilfed.reports.study_result import StudyResult
 from veilfed.reports.summary import RunResult
 from veilfed.simulation.simulation import simulate
 from veilfed.workloads.study_results import read_results, result_file
@@ -32,7 +33,8 @@ def run_study(
     loaded = load_plan(plan, overrides)
     if loaded.study is None:
         raise VeilfedError('The plan has no [study] table. Add one, with name = "module:Class".')
-    return _simulate(loaded, out, seed=seed, data=data)
+    results = _simulate(loaded, out, seed=seed, data=data)
+    return results if loaded.own_study else StudyResult(results, results.folder)
 
 
 def statistics(

@@ -52,7 +52,7 @@ class BinnedChances:
         """The area under precision against recall, at the edges and the middles of the bins.
 
         The highest chances are merged until they are clearly some records. The first area takes
-        those as tied, and the second as well ordered.
+        the records of a step as tied, and the second as well ordered.
         """
         counts, offsets = self.counts[:, outcome, :, ::-1], self.offsets[:, outcome, :, ::-1]
         above = counts.cumsum(axis=2)
@@ -69,6 +69,8 @@ class BinnedChances:
         precisions = (found + found_before) / (flagged + flagged_before)
         area = ((found - found_before) * precisions).sum(axis=1)
         unseen = found[:, 0] * (1 - precisions[:, 0]).clip(0, 1) / 2
+        # In later steps too, the precision starts higher than a tie makes it.
+        unseen += (np.diff(found) * -np.diff(found / flagged)).sum(axis=1).clip(0) / 8
         return np.stack([area, area + unseen]) / np.maximum(found[:, -1], LEAST_COUNT)
 
     def calibration_slope(self) -> Interval | None:

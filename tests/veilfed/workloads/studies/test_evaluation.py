@@ -93,6 +93,8 @@ def test_an_evaluation_takes_its_runs_threshold_and_shows_itself(tmp_path, comma
     found = veilfed.evaluate(plain, tmp_path / "out", model=run, data=data)
     for name in "sensitivity", "specificity", "brier":
         assert found["overall"][name]["value"] == pytest.approx(run["test"][name], abs=1e-3)
+    estimates = found.table.set_index("metric").estimate
+    assert estimates["brier"] == pytest.approx(run.table.loc["brier", "(all)"], abs=1e-3)
     assert "yes from a chance of 0.1" in repr(found) and "<table>" in found._repr_html_()
 
     arguments = "evaluate", found.folder, "--plot", tmp_path / "plot.svg"
