@@ -43,8 +43,8 @@ class CountingStudy(BuiltInStudy, ABC):
         return alike and super().asks(query)
 
     def result(self, sums: Sequence[Sum]) -> Mapping[str, Any]:
-        """The choice of bins may come from other sites than the counts, and so may the design
-        effects. Bins chosen without a site could cut its values off, though."""
+        """A site may drop out between queries. It may not join, as the bins were not chosen for
+        its values and could cut them off."""
         counts = next(each for each in sums if each.query.name == "counts")
         earlier = sums[: sums.index(counts)]
         if any(set(counts.sites) - set(each.sites) for each in earlier):

@@ -23,6 +23,8 @@ from veilfed.workloads.studies.tally import Entries, NoisedCells
 
 # So many deviations of the noise beyond a limit show that the limit cuts values off.
 CUT_OFF = 3.5
+# Fewer are taken to lie this many times as far from the mean as the limit does.
+OUTLYING = 2.5
 
 Row = dict[str, Any]
 
@@ -129,7 +131,7 @@ class DescribedNumber(DescribedColumn):
     def centres(self, sums: GroupSums) -> np.ndarray:
         if (spread := self._spread(sums)) is None:
             return np.array([0.0, 1.0])
-        return np.array([spread.mean, np.clip(3 * spread.deviation(1)["high"], 1e-6, 1)])
+        return np.array([spread.mean, np.clip(3 * spread.deviation()["high"], 1e-6, 1)])
 
     def residuals(self, records: Records, centres: np.ndarray) -> np.ndarray:
         scaled = self._scaled(self.column.numbers(records), missing=np.nan)
@@ -137,25 +139,50 @@ class DescribedNumber(DescribedColumn):
 
     def cuts_off(self, sums: GroupSums) -> bool:
         """Whether the counts show values beyond the limits, which would bias a mean."""
-        low, high, counts = *self.limits, sums.tables[0]
-        beyond = max(counts[0] * (low > self.column.low), counts[-2] * (high < self.column.high))
-        return beyond > max(CUT_OFF * math.sqrt(sums.noise), LEAST_COUNT)
+        return max(self._beyond(sums)) > max(CUT_OFF * math.sqrt(sums.noise), LEAST_COUNT)
 
     def rows(self, own: GroupSums, first: GroupSums | None) -> Iterator[Row]:
-        spread, mean, deviation = self._spread(own), None, None
-        if spread:
-            error = self._half * math.sqrt(spread.mean_error)
-            mean = around(self._middle + self._half * spread.mean, error, *self.limits)
-            # A sample's deviation can pass half of the range, by up to this factor.
-            deviation = spread.deviation(most=math.sqrt(2))
+        spread = self._spread(own)
+        mean, deviation = self._mean_and_deviation(spread, own) if spread else (None, None)
         yield _row("mean", mean)
-        yield _row("sd", deviation, scale=self._half)
+        yield _row("sd", deviation)
         for share in self._quantiles:
             yield _row(
                 "median" if share == 0.5 else f"{100 * share:g}%", self._quantile(own, share)
             )
         if first:
             yield _row("smd", standardised_difference(spread, self._spread(first)))
+
+    def _beyond(self, sums: GroupSums) -> tuple[float, float]:
+        """The noised counts below and above the limits."""
+        (low, high), counts = self.limits, sums.tables[0]
+        return counts[0] * (low > self.column.low), counts[-2] * (high < self.column.high)
+
+    def _mean_and_deviation(self, spread: Spread, sums: GroupSums) -> tuple[Interval, Interval]:
+        """The intervals leave room for the values that the counts suggest beyond the limits."""
+        limits, ends = np.array(self.limits), (self.column.low, self.column.high)
+        centre = float(np.clip(self._middle + self._half * spread.mean, *limits))
+        suggested = np.maximum(np.array(self._beyond(sums)) - math.sqrt(sums.noise) / 2, 0)
+        shares = suggested / (sums.rows[0] - sums.tables[0][-1])
+        outliers = (centre + OUTLYING * (limits - centre)).clip(*ends)
+        lower, higher = shares * (outliers - limits)
+        mean = around(
+            self._middle + self._half * spread.mean,
+            self._half * math.sqrt(spread.mean_error),
+            *ends,
+        )
+        mean["low"], mean["high"] = (
+            max(mean["low"] + lower, ends[0]),
+            min(mean["high"] + higher, ends[1]),
+        )
+        scaled = spread.deviation()
+        unseen = shares @ ((outliers - centre) ** 2 - (limits - centre) ** 2)
+        high = math.sqrt((self._half * scaled["high"]) ** 2 + unseen)
+        return mean, {
+            "value": self._half * scaled["value"],
+            "low": self._half * scaled["low"],
+            "high": high,
+        }
 
     def _quantile(self, sums: GroupSums, share: float) -> Interval | None:
         low, high, outward = self.column.low, self.column.high, self._step / 2

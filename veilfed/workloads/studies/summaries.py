@@ -18,6 +18,8 @@ from veilfed.workloads.studies.intervals import (
 MOMENT_WEIGHTS = np.array([1.0, 0.8, 0.15, 0.15])
 # A bin with this many times its even share may hold a spike, which interpolation would miss.
 CROWDED = 2.5
+# That of a sample of two, at -1 and 1.
+MOST_VARIANCE = 2.0
 
 
 def moment_terms(scaled: np.ndarray) -> np.ndarray:
@@ -81,10 +83,9 @@ class Spread:
         error = design_effect * variance / total + from_noise / total**2
         return cls(part / total, error, variance, (1 - 2 * share) ** 2 * error)
 
-    def deviation(self, most: float) -> Interval:
-        """Its variance is at most `most` squared."""
-        squared = around(self.variance, math.sqrt(self.variance_error), 0, most**2)
-        least_high = min(math.sqrt(self.variance_error), most**2)
+    def deviation(self) -> Interval:
+        squared = around(self.variance, math.sqrt(self.variance_error), 0, MOST_VARIANCE)
+        least_high = min(math.sqrt(self.variance_error), MOST_VARIANCE)
         return {
             "value": math.sqrt(squared["value"]),
             "low": math.sqrt(squared["low"]),
