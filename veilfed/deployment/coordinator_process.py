@@ -5,8 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol.addresses import Address
@@ -25,7 +23,7 @@ from veilfed.federation.coordinator.record import Checkpoint
 from veilfed.federation.job import Job, job_for
 from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource
-from veilfed.workloads.base import Metrics
+from veilfed.workloads.base import Metrics, State
 
 LOGGED_FIELDS = ("round", "attempt", "reason", "test")
 
@@ -112,7 +110,7 @@ def run_coordinator(
     return summary
 
 
-def _evaluator(job: Job, test: Any) -> Callable[[np.ndarray], Metrics]:
+def _evaluator(job: Job, test: Any) -> Callable[[State], Metrics]:
     from veilfed.data.loading import load_records
 
     if not job.terms.coordinator_sees_sums:

@@ -43,7 +43,11 @@ class Attempt:
     ) -> None:
         self.round, self.number = self.when = when
         self.state = state
-        self.cohort, self.share, self.ring = tuple(cohort), shape.share, workload.ring
+        self.cohort, self.share, self.ring = (
+            tuple(cohort),
+            shape.share,
+            workload.ring_for(shape.size),
+        )
         parts = [run, *when, self.cohort, state.hex(), *shape]
         self.binding = hashlib.sha256(json.dumps(parts).encode()).digest()
         self._sites, self._values = len(cohort), shape.size

@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from dp.sgd.batch import Batch
@@ -13,9 +13,10 @@ from dp.sgd.repair import make_trainable
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models import weights
-from veilfed.models.builtin import build_builtin
+from veilfed.models.builtin import as_in_weights, build_builtin
 from veilfed.models.example import made_up_example, output_notes
 from veilfed.models.lora import build_lora, load_adapter
+from veilfed.models.output_line import apply_stored_line
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import describe_failure, load_reference
 from veilfed.text import listed
@@ -36,6 +37,9 @@ def assemble(
     `trained` is a finished run's file, which takes the place of the plan's starting weights.
     """
     task = task_for(plan.task)
+    path = trained or (plan.folder / plan.model.weights if plan.model.weights else None)
+    tensors = weights.read_tensors(path) if path else {}
+    plan = as_in_weights(plan, tensors)
     with seeded_torch(seed % 2**63):
         model = _build(plan, module).cpu().float()
         for layer in model.modules():
@@ -44,21 +48,27 @@ def assemble(
         example = made_up_example(model, task)  # also gives lazy layers their shape
         notes = output_notes(model, example, task)
     _freeze(model, plan.model.freeze)
-    path = trained or (plan.folder / plan.model.weights if plan.model.weights else None)
     if path is not None and plan.model.lora is None:
-        model, changes = _from_weights(model, example, path, None if trained else plan.model.fresh)
+        fresh = None if trained else plan.model.fresh
+        model, changes = _from_weights(model, example, tensors, path, fresh)
     else:
         if path is not None:
-            load_adapter(model, weights.read_tensors(path), path)
+            load_adapter(model, tensors, path)
         model, changes = make_trainable(model, example)
+    if path is not None and (trained or plan.evaluation):
+        apply_stored_line(model, path, task.outputs)
     return Assembled(model, example, notes + changes)
 
 
 def _from_weights(
-    model: nn.Module, example: Batch, path: Path, fresh_layers: tuple[str, ...] | None
+    model: nn.Module,
+    example: Batch,
+    tensors: dict[str, Tensor],
+    path: Path,
+    fresh_layers: tuple[str, ...] | None,
 ) -> tuple[nn.Module, list[str]]:
     """`fresh_layers` is None for a finished run's file, which must fill the whole model."""
-    tensors, names = weights.read_tensors(path), model.state_dict().keys()
+    names = model.state_dict().keys()
     fresh = weights.matching(fresh_layers or (), names, "model.fresh")
     # Loading comes first, since a BatchNorm with statistics keeps them. Checking comes last,
     # since a run's own file lacks the statistics of the layers that were replaced.

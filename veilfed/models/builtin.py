@@ -1,6 +1,7 @@
 """The built-in models. They are small and use tanh, whose bounded outputs suit clipping."""
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 
 import torch
@@ -8,15 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dp.sgd.batch import Inputs
-from veilfed.data.tasks import task_for
+from veilfed.data.tasks import SPAN, task_for
 from veilfed.errors import VeilfedError
+from veilfed.models.additive import AdditiveLayout, axes_of
 from veilfed.models.forward import call
 from veilfed.models.scattering import Scattering
-from veilfed.plan.model import builtin_for
+from veilfed.plan.model import MAX_PIECES, builtin_for
 from veilfed.plan.plan import Plan
+from veilfed.plan.task import TaskPlan
 
 MAX_PARAMETERS = 500_000_000
-MLP_HIDDEN = (32,)
+MLP_HIDDEN, CURVED_REGRESSION_HIDDEN = (32,), (16,)
+CURVE_SCALE = 1.5
+KNOTS_KEY = "features.knots"
 CNN_HIDDEN = (32,)
 CNN_CHANNELS = (16, 32)
 CNN_LAST_SIDE = 4
@@ -35,6 +40,53 @@ class WithFeatures(nn.Module):
 
     def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
         return call(self.head, self.features(*inputs, **named))
+
+
+class Curves(nn.Module):
+    """A table's features, and each number's nearness to evenly spaced knots across its range."""
+
+    knots: Tensor
+    usual: Tensor
+
+    def __init__(self, task: TaskPlan, pieces: int) -> None:
+        super().__init__()
+        numbers = [axis for axis in axes_of(task) if axis.column.range]
+        if not numbers:
+            raise VeilfedError("model.pieces needs a table with a column of numbers. Remove it.")
+        self._columns = [axis.start for axis in numbers]
+        # In the model's file, where it tells a reader how many pieces there are.
+        self.register_buffer(
+            "knots", torch.stack([torch.linspace(*a.ends, pieces + 1) for a in numbers])
+        )
+        typical = torch.linspace(-1, 1, 5)[:, None].clamp(self.knots[:, 0], self.knots[:, -1])
+        self.register_buffer("usual", self._nearness(typical).mean(0), persistent=False)
+        self.added = self.knots.numel()
+        # One value far out would take up a record's whole clip, and the knots show it anyway.
+        self._squashes = task.kind != "regression"
+
+    def forward(self, features: Tensor) -> Tensor:
+        curves = CURVE_SCALE * (self._nearness(features[:, self._columns]) - self.usual)
+        plain = SPAN * torch.tanh(features / SPAN) if self._squashes else features
+        return torch.cat([plain, curves], 1)
+
+    def _nearness(self, numbers: Tensor) -> Tensor:
+        gaps = (self.knots[:, 1:2] - self.knots[:, :1]).clamp(min=1e-6)
+        return (1 - (numbers[:, :, None] - self.knots).abs() / gaps).clamp(min=0).flatten(1)
+
+
+class AdditiveModel(nn.Module):
+    """The trained curves as a module. `AdditiveLayout` does the work."""
+
+    def __init__(self, layout: AdditiveLayout) -> None:
+        super().__init__()
+        self._layout = layout
+        self.intercept = nn.Parameter(torch.zeros(layout.logits))
+        self.values = nn.Parameter(torch.zeros(layout.nodes, layout.logits))
+        self.register_buffer("counts", torch.zeros(layout.nodes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        places = self._layout.places(features, torch)
+        return self._layout.outputs_at(self.values, self.intercept, places, torch)
 
 
 class DistinctWords(nn.Module):
@@ -75,6 +127,8 @@ class BagOfWords(nn.Module):
 def build_builtin(plan: Plan) -> nn.Module:
     task, model = task_for(plan.task), plan.model
     name, shape = model.name or builtin_for(plan.task), task.input_shape
+    if name == "additive":
+        return AdditiveModel(AdditiveLayout(plan))
     text = plan.task.text_column
     if text is not None and text.tokenizer:
         raise VeilfedError(
@@ -98,7 +152,13 @@ def build_builtin(plan: Plan) -> nn.Module:
             "one. Give your own model, in model.factory or as a module."
         )
     if name in ("linear", "mlp"):
-        hidden = () if name == "linear" else _or(model.hidden, MLP_HIDDEN)
+        narrow = model.pieces and plan.task.kind == "regression"
+        usual = CURVED_REGRESSION_HIDDEN if narrow else MLP_HIDDEN
+        hidden = () if name == "linear" else _or(model.hidden, usual)
+        if model.pieces:
+            curves = Curves(plan.task, model.pieces)
+            head = _dense(shape[0] + curves.added, hidden, task.outputs, model.norm)
+            return WithFeatures(curves, nn.Sequential(*head))
         return nn.Sequential(
             nn.Flatten(), *_dense(math.prod(shape), hidden, task.outputs, model.norm)
         )
@@ -109,6 +169,14 @@ def build_builtin(plan: Plan) -> nn.Module:
     features = Scattering(*image)
     head = _dense(features.width, model.hidden or (), task.outputs, model.norm)
     return WithFeatures(features, nn.Sequential(*head))
+
+
+def as_in_weights(plan: Plan, tensors: Mapping[str, Tensor]) -> Plan:
+    """By default the pieces follow from the sites' sizes, which a later run need not share."""
+    knots = tensors.get(KNOTS_KEY)
+    if knots is None or knots.dim() != 2 or plan.model.name not in ("linear", "mlp"):
+        return plan
+    return plan.with_values("model", pieces=min(max(knots.shape[1] - 1, 1), MAX_PIECES))
 
 
 def _or(hidden: tuple[int, ...] | None, default: tuple[int, ...]) -> tuple[int, ...]:

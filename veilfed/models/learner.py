@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +25,7 @@ from veilfed.models.assembly import assemble
 from veilfed.models.builtin import WithFeatures
 from veilfed.models.evaluator import Evaluator
 from veilfed.models.layout import Layout, TensorSlot
+from veilfed.models.output_line import LastLayer, OutputLine, find_last_layer
 from veilfed.models.weights import write_tensors
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import load_reference
@@ -88,17 +89,8 @@ class TorchLearner:
 
     def sketch(self) -> list[float]:
         """Of a gradient on made-up records and weights, which owe nothing to torch's generator."""
-        stream, example = Randomness.seeded(0), self.example()
-
-        def values(like: np.ndarray) -> np.ndarray:
-            shares = stream.uniform(like.size).reshape(like.shape)
-            return shares if like.dtype.kind == "f" else np.ceil(shares * like.max()).astype(int)
-
-        at = stream.normal(len(self._start)).astype(np.float32)
-        for slot in self.layout:
-            part, inputs = at[slot.start : slot.stop], math.prod(slot.shape[1:])
-            part[:] = part / math.sqrt(inputs) if inputs > 1 else 0.5 + 0.1 * part
-        records = self.prepare(Records(map_inputs(values, example.inputs), example.targets))
+        stream = Randomness.seeded(0)
+        at, records = self._made_up(stream)
         pulls = stream.normal(len(records) * self._task.outputs).reshape(len(records), -1)
         gradient = np.nan_to_num(self.backpropagate(at, records, pulls), posinf=0, neginf=0)
         signed = gradient * np.where(np.frombuffer(stream.bytes(at.size), np.int8) < 0, -1, 1)
@@ -160,18 +152,51 @@ class TorchLearner:
                 total.add_gradient(weighted.sum(), self._parameters)
         return total.vector.cpu().numpy()
 
-    def save(self, at: np.ndarray, path: Path, metadata: Mapping[str, str] | None = None) -> None:
+    def save(
+        self,
+        at: np.ndarray,
+        path: Path,
+        metadata: Mapping[str, str] | None = None,
+        line: OutputLine | None = None,
+    ) -> None:
         """The whole model under its own key names. With LoRA: adapters and head, also for peft."""
-        self._move_to(at)
+        self._move_to(self._with_line(at, line))
         if self._is_lora:
             lora.save_adapter(self._model, path.with_name(f"{path.stem}-adapter"))
-        write_tensors(path, self._saved_tensors(), metadata)
+        header = line.header() if line and not self.last_layer else {}
+        write_tensors(path, self._saved_tensors(), {**(metadata or {}), **header})
 
-    def trained_tensors(self, at: np.ndarray) -> dict[str, np.ndarray]:
-        """The vector's parts, under the names that `save` gives them."""
+    def trained_tensors(
+        self, at: np.ndarray, line: OutputLine | None = None
+    ) -> dict[str, np.ndarray]:
+        """The vector's parts, as `save` writes and names them."""
+        at = self._with_line(at, line)
         slots = {p.data_ptr(): slot for p, slot in zip(self._parameters, self.layout, strict=True)}
         saved = {name: slots.get(t.data_ptr()) for name, t in self._saved_tensors().items()}
         return {name: at[s.start : s.stop].reshape(s.shape) for name, s in saved.items() if s}
+
+    @cached_property
+    def last_layer(self) -> LastLayer | None:
+        at, records = self._made_up(Randomness.seeded(0))
+        exclusive = self._plan.task.kind == "classification"
+        with np.errstate(all="ignore"):
+            return find_last_layer(self.layout, at, lambda x: self.outputs(x, records), exclusive)
+
+    def _with_line(self, at: np.ndarray, line: OutputLine | None) -> np.ndarray:
+        return self.last_layer.with_line(at, line) if line and self.last_layer else at
+
+    def _made_up(self, stream: Randomness) -> tuple[np.ndarray, Records]:
+        example = self.example()
+
+        def values(like: np.ndarray) -> np.ndarray:
+            shares = stream.uniform(like.size).reshape(like.shape)
+            return shares if like.dtype.kind == "f" else np.ceil(shares * like.max()).astype(int)
+
+        at = stream.normal(len(self._start)).astype(np.float32)
+        for slot in self.layout:
+            part, inputs = at[slot.start : slot.stop], math.prod(slot.shape[1:])
+            part[:] = part / math.sqrt(inputs) if inputs > 1 else 0.5 + 0.1 * part
+        return at, self.prepare(Records(map_inputs(values, example.inputs), example.targets))
 
     def _saved_tensors(self) -> dict[str, torch.Tensor]:
         return lora.adapter_tensors(self._model) if self._is_lora else self._model.state_dict()

@@ -18,8 +18,10 @@ from typing import Any
 from veilfed.plan.model import builtin_for
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
+from veilfed.plan.task import TaskPlan
 
-EVALUATIONS = 50
+CLASSIFIERS = ("classification", "multilabel")
+EVALUATIONS, ADDITIVE_EVALUATIONS = 50, 10
 ONE_STEP_ROUNDS = 150
 ONE_STEP_MOMENTUM = 0.9
 LEAST_STEPS, MOST_PRIVATE_STEPS, MOST_PLAIN_STEPS = 5, 25, 50
@@ -33,6 +35,15 @@ AVERAGED_SHARE = 0.1
 COUNT_NOISE, COUNT_NOISE_FEW_CLASSES = 0.09, 0.04
 LEAST_SCORE_SHARE, MOST_SCORE_SHARE = 0.04, 0.15
 USUAL_SCORES = 6
+# A classifier calibrates in a tenth of its rounds. Past this many, a twentieth is enough.
+USUAL_CALIBRATION_ROUNDS, LEAST_ROUNDS_TO_CALIBRATE = 4, 5
+# An additive model takes more rounds with more signal, as each must stand out from its own noise.
+LEAST_ADDITIVE_ROUNDS, MOST_ADDITIVE_ROUNDS = 10, 40
+# The default model for a table cuts each number's range into as many pieces as the signal can fit.
+LEAST_PIECES, MOST_PIECES, MOST_CURVE_INPUTS = 10, 24, 512
+# A classifier's gradient on a table is about this long where the label is a complete surprise.
+# Half of it ranks best, but a rare outcome always comes as a surprise.
+WHOLE_GRADIENT, SURVIVAL_CLIP = 8.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,9 @@ class Profile:
 PROFILES = {
     "linear": Profile(0.5, 1.0, 0.2, 0.02, 0.01),
     "mlp": Profile(0.18, 0.8, 0.2, 0.05, 0.01),
+    "table classifier": Profile(0.22, 0.8, 0.2, 0.05, 0.01),
+    "curved regression": Profile(0.3, 0.8, 0.2, 0.05, 0.01),
+    "linear survival": Profile(0.2, 1.0, 0.2, 0.02, 0.01),
     "cnn": Profile(0.05, 1.0, 0.1, 0.02, 0.003),
     "scattering": Profile(0.2, 12.0, 1.0, 0.015, 0.01),
     "text": Profile(0.3, 6.0, 1.0, 0.1, 0.02),
@@ -57,12 +71,16 @@ PROFILES = {
 def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     """Fill in what the plan leaves unsaid, from public values alone."""
     model = plan.model
-    if not (model.name or model.factory or model.lora):
+    unchosen = not (model.name or model.factory or model.lora)
+    if unchosen:
         plan = plan.with_values("model", name=builtin_for(plan.task))
     if plan.study_table:
         return plan
+    if plan.model.name == "additive":
+        return _for_additive(plan, sizes)
     if plan.one_step_rounds and "rounds" not in plan.model_fields_set:
         plan = plan.model_copy(update={"rounds": ONE_STEP_ROUNDS})
+    plan = _with_calibration(plan)
     plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / EVALUATIONS))
     if plan.one_step_rounds:
         plan = _unless_stated(plan, local_steps=1)
@@ -73,6 +91,9 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     profile = PROFILES[plan.model.name or "module"]
     if plan.model.hidden and plan.model.name in ("scattering", "text"):
         profile = PROFILES["mlp"]
+    if plan.model.name in ("linear", "mlp") and plan.task.columns:
+        plan = _with_pieces(plan, sizes) if unchosen else plan
+        plan, profile = _for_table(plan, profile)
     plan = _unless_stated(plan, averaging=round(1 - 1 / max(1, AVERAGED_SHARE * plan.rounds), 4))
     if _suits_adam(plan):
         plan = _unless_stated(plan, optimizer="adam")
@@ -86,6 +107,70 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.training.optimizer == "adam":
         return plan.with_values("training", learning_rate=profile.adam_rate)
     return plan
+
+
+def _for_additive(plan: Plan, sizes: Mapping[str, int]) -> Plan:
+    if "strategy" not in plan.aggregation.model_fields_set:
+        plan = plan.with_values("aggregation", strategy="fedavg")
+    if "rounds" not in plan.model_fields_set:
+        rounds = MOST_ADDITIVE_ROUNDS
+        if plan.privacy.enabled:
+            rounds = min(max(round(math.sqrt(_signal(plan, sizes))), LEAST_ADDITIVE_ROUNDS), rounds)
+        plan = plan.model_copy(update={"rounds": rounds})
+    plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / ADDITIVE_EVALUATIONS))
+    return _with_draw(_with_calibration(plan))
+
+
+def _with_calibration(plan: Plan) -> Plan:
+    if plan.task.kind not in CLASSIFIERS:
+        return plan
+    count = 0
+    if plan.clips_units and plan.rounds >= LEAST_ROUNDS_TO_CALIBRATE:
+        count = max(1, min(plan.rounds // 10, USUAL_CALIBRATION_ROUNDS), plan.rounds // 20)
+    if plan.training.calibration_rounds is None:
+        plan = plan.with_values("training", calibration_rounds=count)
+    return _with_decision(plan)
+
+
+def _with_decision(plan: Plan) -> Plan:
+    """Class weights no longer bend the chances, so the decision has to take them in."""
+    task = plan.task
+    if task.decision_threshold or task.decision_weights:
+        return plan
+    return plan.with_values("task", decision_weights=task.class_weights)
+
+
+def _with_pieces(plan: Plan, sizes: Mapping[str, int]) -> Plan:
+    numbers = sum(column.range is not None for column in plan.task.columns.values())
+    if not numbers or "pieces" in plan.model.model_fields_set or plan.model.weights:
+        return plan
+    # Without privacy, the records' own chance limits the detail about as a shift of 1 does.
+    signal = _signal(plan, sizes) if plan.privacy.enabled else sum(sizes.values()) / 2
+    pieces = min(round(math.sqrt(signal / numbers)), MOST_PIECES, MOST_CURVE_INPUTS // numbers)
+    usable = pieces >= LEAST_PIECES and plan.unit != "site" and plan.task.kind != "survival"
+    return plan.with_values("model", pieces=pieces if usable else 0)
+
+
+def _for_table(plan: Plan, profile: Profile) -> tuple[Plan, Profile]:
+    task, is_mlp = plan.task, plan.model.name == "mlp"
+    if task.kind == "regression" and plan.model.pieces and is_mlp:
+        return plan, PROFILES["curved regression"]
+    if task.kind == "regression" or not plan.clips_units:
+        return plan, profile
+    if "clip" not in plan.privacy.model_fields_set:
+        plan = plan.with_values("privacy", clip=_table_clip(task))
+    if task.kind == "survival":
+        return plan, profile if is_mlp else PROFILES["linear survival"]
+    return plan, PROFILES["table classifier"] if is_mlp else profile
+
+
+def _table_clip(task: TaskPlan) -> float:
+    """The plan's threshold is all that is public about how rare the outcome is."""
+    if task.kind == "survival":
+        return SURVIVAL_CLIP
+    usual = task.yes_from or 0.5
+    rarity = abs(math.log(usual / (1 - usual)))
+    return float(round(min(max(1.5 + 2 * rarity, WHOLE_GRADIENT / 2), WHOLE_GRADIENT)))
 
 
 def _with_score_share(plan: Plan, median_size: float) -> Plan:
@@ -124,13 +209,20 @@ def _suits_adam(plan: Plan) -> bool:
     return unclipped and plain_mean and "momentum" not in plan.training.model_fields_set
 
 
+def _signal(plan: Plan, sizes: Mapping[str, int]) -> float:
+    cohort = min(plan.aggregation.cohort or len(sizes), len(sizes))
+    copies = _noise_copies(plan, sizes, cohort) * len(sizes) / cohort
+    return _shift(plan) * sum(sizes.values()) / math.sqrt(copies)
+
+
 def _private_training(
-    plan: Plan, profile: Profile, mean_size: float, names: Collection[str]
+    plan: Plan, profile: Profile, mean_size: float, sizes: Mapping[str, int]
 ) -> Plan:
-    privacy, sites, mu = plan.privacy, len(names), _shift(plan)
+    privacy, sites, mu = plan.privacy, len(sizes), _shift(plan)
     cohort = min(plan.aggregation.cohort or sites, sites)
-    signal = mu * mean_size * sites / math.sqrt(_noise_copies(plan, names, cohort) * sites / cohort)
-    distance = profile.weight_noise * signal / privacy.clip  # learning rate times steps
+    distance = (
+        profile.weight_noise * _signal(plan, sizes) / privacy.clip
+    )  # learning rate times steps
     stable = max(profile.clipped_rate / privacy.clip, _plain_rate(plan, profile))
 
     needed = math.ceil(distance / stable / plan.rounds)

@@ -11,6 +11,8 @@ from veilfed.plan.user_code import check_reference
 MAX_WIDTH = 16_384
 MAX_HIDDEN_LAYERS = 16
 MAX_LORA_RANK = 1_024
+MAX_PIECES = 256
+MAX_PAIRS = 50
 LEAST_IMAGE_SIDE = 12
 MOST_IMAGE_CHANNELS = 4
 
@@ -33,9 +35,12 @@ class ModelPlan(Section):
     """With none of name, factory and lora, the kind of input picks a built-in model."""
 
     # "module" stands for an nn.Module that is given in Python.
-    name: Literal["linear", "mlp", "cnn", "scattering", "text", "module"] | None = None
+    name: Literal["linear", "mlp", "cnn", "scattering", "text", "additive", "module"] | None = None
     hidden: tuple[Width, ...] | None = Field(default=None, max_length=MAX_HIDDEN_LAYERS)
     norm: bool = False  # per-record norm layers in a built-in model, for sites to keep (FedBN)
+    # For "linear" and "mlp" on a table: each number also comes as a curve of so many pieces.
+    pieces: int = Field(default=0, ge=0, le=MAX_PIECES)
+    pairs: tuple[tuple[str, str], ...] = Field(default=(), max_length=MAX_PAIRS)  # for "additive"
     factory: Reference | None = None
     lora: LoraPlan | None = None
     loss: Reference | None = None
@@ -52,6 +57,12 @@ class ModelPlan(Section):
             raise ValueError(f"hidden and norm shape a built-in model: remove them, or {given[0]}")
         if self.name == "linear" and (self.hidden or self.norm):
             raise ValueError('a linear model has no hidden or norm layers: use name = "mlp"')
+        if self.pieces and (self.factory or self.lora or self.name not in (None, "linear", "mlp")):
+            raise ValueError('pieces are for the built-in "linear" and "mlp": remove them')
+        if self.pairs and self.name != "additive":
+            raise ValueError('pairs need name = "additive"')
+        if self.name == "additive" and (self.hidden or self.norm or self.loss or self.freeze):
+            raise ValueError("an additive model takes no hidden, norm, loss or freeze")
         if self.fresh and self.weights is None:
             raise ValueError("fresh names layers to leave out of weights, but weights is not set")
         return self
@@ -61,6 +72,8 @@ def builtin_for(task: TaskPlan) -> str:
     """The built-in model that suits the kind of input."""
     if task.text_column is not None:
         return "text"
+    if task.kind == "survival" and task.columns:
+        return "linear"
     if isinstance(task.shape, tuple) and not task.columns and len(task.shape) in (2, 3):
         channels, *sides = (1, *task.shape)[-3:]
         if channels <= MOST_IMAGE_CHANNELS and min(sides) >= LEAST_IMAGE_SIDE:
@@ -70,5 +83,5 @@ def builtin_for(task: TaskPlan) -> str:
 
 def for_module(model: ModelPlan) -> ModelPlan:
     """The table for a run whose model is given in Python, in place of the one that it names."""
-    replaced = {"name": "module", "hidden": None, "norm": False, "factory": None, "lora": None}
-    return model.model_copy(update=replaced)
+    kept = model.model_dump(include={"loss", "weights", "fresh", "freeze"}, exclude_unset=True)
+    return ModelPlan(name="module", **kept)

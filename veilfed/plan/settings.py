@@ -20,6 +20,7 @@ class TrainingPlan(Section):
     weight_decay: float = Field(default=0.0, ge=0)
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     averaging: float = Field(default=0.0, ge=0, lt=1)
+    calibration_rounds: int | None = Field(default=None, ge=0)
     evaluate_every: int = Field(default=1, ge=1)
     engine: Literal["auto", "opacus", "tuned"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -39,7 +40,7 @@ class TrainingPlan(Section):
         return max(1, round(self.local_epochs / self.sampling_rate(declared_size)))
 
     def learning_rate_at(self, round_number: int, rounds: int) -> float:
-        done = (round_number - 1) / rounds
+        done = min((round_number - 1) / (rounds - (self.calibration_rounds or 0)), 1)
         factor = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.learning_rate * factor[self.schedule]
 

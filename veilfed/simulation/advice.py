@@ -11,6 +11,8 @@ from veilfed.reports.description import plan_warnings
 
 # A model that beats guessing by less than this share has learnt next to nothing.
 GUESSING_MARGIN = 0.04
+SELDOM_FOUND = 0.2
+_SGD_KEYS = ("clip", "score_share", "validation_share", "validate_every")
 _COMPRESSOR_KEYS = {"keep": ("random-k", "top-k"), "rank": ("low-rank",), "sign_step": ("sign",)}
 
 
@@ -30,6 +32,11 @@ def idle_keys(plan: Plan) -> list[str]:
         found.append("aggregation.draw has no effect without a cohort, or in asynchronous rounds.")
     if plan.privacy.score_share and not plan.clips_units:
         found.append('privacy.score_share has no effect without privacy, or with unit = "site".')
+    if plan.model.name == "additive" and not plan.study_table:
+        unread = plan.training.model_fields_set - {"calibration_rounds", "evaluate_every"}
+        keys = [f"training.{key}" for key in sorted(unread)]
+        keys += [f"privacy.{key}" for key in _SGD_KEYS if key in plan.privacy.model_fields_set]
+        found += [f"{key} has no effect on an additive model." for key in keys]
     return found
 
 
@@ -67,6 +74,11 @@ def after_training(terms: RunTerms, summary: Mapping[str, Any]) -> Iterator[str]
     # With personal models, the global one may lack the layers that stay at the sites.
     if summary["rounds"] and not summary["personal_tests"] and _only_guesses(plan, summary["test"]):
         yield f"On the test records the model does no better than guessing. {_remedy(plan)}"
+    elif plan.task.yes_from == 0.5 and summary["test"].get("sensitivity", 1) < SELDOM_FOUND:
+        yield (
+            "The model seldom gives the outcome a chance of over a half, so it seldom answers "
+            "yes. To find more cases, lower task.decision_threshold or use predict --threshold."
+        )
 
 
 def _looks_channels_last(shape: object) -> bool:
@@ -78,13 +90,14 @@ def _looks_channels_last(shape: object) -> bool:
 def _only_guesses(plan: Plan, test: Mapping[str, float]) -> bool:
     if plan.task.kind == "regression":
         return test.get("relative_mse", 0) > 1 - GUESSING_MARGIN
+    # A sound model of a rare outcome can give everyone the same answer, and still rank well.
+    if (ranking := test.get("c_index", test.get("auc"))) is not None:
+        return ranking < 0.5 + 2 * GUESSING_MARGIN
     return test.get("balanced_accuracy", 1) < task_for(plan.task).chance * (1 + GUESSING_MARGIN)
 
 
 def _remedy(plan: Plan) -> str:
     remedies = ["Check the learning rate, the number of rounds and each site's labels."]
-    if plan.task.kind != "regression" and plan.task.class_weights is None:
-        remedies.append("A rare class needs task.class_weights.")
     if plan.privacy.enabled:
         remedies.append("`veilfed budget` says whether the noise is too much for these sites.")
     return " ".join(remedies)

@@ -15,6 +15,7 @@ from feddaaw.standing import Standing
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
+from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.workloads.memory import Memory
 from veilfed.workloads.pacing import Unpaced
@@ -22,6 +23,8 @@ from veilfed.workloads.weighting import BySize, Signals
 
 # All that one round passes to the next, as named arrays.
 State = dict[str, np.ndarray]
+# What has this prefix in it is not sent to the sites.
+SERVER = "server/"
 Metrics = dict[str, float]
 
 
@@ -128,6 +131,8 @@ class Workload(ABC):
     weighs_by_size = False
     scalars = 0
     ring = np.dtype("<u4")
+    # Whether later rounds can have another shape than the first.
+    shape_varies = True
     allows_partial_work = False
     # A few numbers that are close for two parties if they compute the same.
     sketch: Sequence[float] = ()
@@ -154,6 +159,10 @@ class Workload(ABC):
 
         A size of 0 says that the workload has failed, and kept what it had.
         """
+
+    def ring_for(self, size: int) -> np.dtype:
+        """The integers that hold a round's values, where it has so many."""
+        return self.ring
 
     @abstractmethod
     def bound(self, state: State) -> float:
@@ -187,9 +196,20 @@ class Workload(ABC):
     ) -> None:
         """What the guarantee does not cover goes in `secrets`, where the site has that."""
 
-    def tester(self, records: Records, site: str = "") -> Callable[[np.ndarray], Metrics]:
-        """Scores a model on public records: the global one, or the site's own."""
+    def predictor(self, records: Records, site: str = "") -> Callable[[State], np.ndarray]:
+        """Gives the outputs on public records of a final state's model: global, or the site's."""
         raise VeilfedError("A study trains no model, so there is none to test. Leave --test out.")
+
+    def tester(self, records: Records, site: str = "") -> Callable[[State], Metrics]:
+        task, outputs = task_for(self.plan.task), self.predictor(records, site)
+
+        def test(state: State) -> Metrics:
+            state = state if isinstance(state, dict) else {"model": state}
+            with np.errstate(all="ignore"):
+                metrics = task.metrics(outputs(state), records.targets)
+            return {name: value for name, value in metrics.items() if np.isfinite(value)}
+
+        return test
 
     @contextmanager
     def side_by_side(self) -> Iterator[int]:

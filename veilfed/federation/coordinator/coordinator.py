@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol import rounds_pb2 as wire
@@ -29,7 +27,7 @@ from veilfed.federation.job import Job
 from veilfed.federation.protection.base import Summing
 from veilfed.federation.steps import Message, Step
 from veilfed.text import listed
-from veilfed.workloads.base import Metrics, Outcome, Shape
+from veilfed.workloads.base import Metrics, Outcome, Shape, State
 from veilfed.workloads.progress import Pooled, is_cut, pooled
 
 MAX_FAILURES_IN_A_ROW = 50
@@ -48,7 +46,7 @@ class Coordinator:
         randomness: Randomness,
         *,
         patience: Patience | None = None,
-        evaluate: Callable[[np.ndarray], Metrics] | None = None,
+        evaluate: Callable[[State], Metrics] | None = None,
         on_attempt: Callable[[Entry], None] = lambda entry: None,
     ) -> None:
         self._job, self._folder, self._randomness = job, folder, randomness
@@ -230,4 +228,4 @@ class Coordinator:
         plan = self._job.plan
         due = rounds_done == plan.rounds or rounds_done % plan.training.evaluate_every == 0
         final = self._run.protection.final() if due and self._evaluate else None
-        return self._evaluate(final["model"]) if self._evaluate and final else None
+        return self._evaluate(final) if self._evaluate and final else None

@@ -189,7 +189,7 @@ class _Coordinator(CoordinatorEnd):
 
     def shape(self) -> Shape | None:
         """Where it can change, this is on the word of the site that applied the last sum."""
-        if not (self.job.plan.study and self._snapshot):
+        if not (self.workload.shape_varies and self._snapshot):
             return self._first_shape
         signed = self._key.snapshot
         return (

@@ -8,7 +8,7 @@ import numpy as np
 
 from dp.gate import Spend
 from dp.mechanism import BoundedSum, Mechanism
-from dp.queries import RowVectors, row_masses
+from dp.queries import RowVectors, bounded_sum, row_masses
 from dp.randomness import Randomness
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 Gradient = Callable[[np.ndarray], np.ndarray]
 # From a model's outputs and the targets, what each row adds. It treats each row by itself.
 ScoreQuery = Callable[[np.ndarray, np.ndarray], RowVectors]
+RowQuery = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class PrivateRecords:
@@ -51,6 +52,20 @@ class PrivateRecords:
         weighted = summed if weight >= 1 else lambda drawn: weight * summed(drawn)
         with self._held.pacer.working(self._step_allowance(clip)):
             return spend.noisy_sum(len(self._held.train), weighted, at.size)
+
+    def noisy_row_sum(
+        self, spend: Spend, at: np.ndarray, rows: RowQuery, size: int, weight: float
+    ) -> np.ndarray:
+        """Costs one step. A row is clipped to 1, and then counts as much as a clipped gradient."""
+        scale = min(weight, 1) * spend.mechanism.sensitivity
+
+        def summed(records: Records) -> np.ndarray:
+            with np.errstate(all="ignore"):
+                vectors = RowVectors(rows(self._learner.outputs(at, records), records.targets))
+            return scale * bounded_sum([vectors], row_masses(records.owners, len(records)), size, 1)
+
+        with self._held.timed("calibration", summed, self.expected_batch):
+            return spend.noisy_sum(len(self._held.train), lambda d: summed(self._drawn(d)), size)
 
     def private_gradient(self, spend: Spend, seed: int) -> Gradient:
         seeds = itertools.count(seed)

@@ -4,8 +4,9 @@ import numpy as np
 
 from veilfed.errors import VeilfedError
 from veilfed.plan.user_code import describe_failure
+from veilfed.workloads.base import SERVER
 from veilfed.workloads.memory import Arrays
-from veilfed.workloads.training.strategies.base import SERVER, Strategy, check_size
+from veilfed.workloads.training.strategies.base import Strategy, check_size
 from veilfed.workloads.training.terms import counts_steps
 from veilfed.workloads.training.work import Average, Work
 

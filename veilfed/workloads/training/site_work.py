@@ -14,6 +14,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.models.layout import Layout, TensorSlot
 from veilfed.workloads.base import Contribution, Signals, SiteWork, State, Turn
+from veilfed.workloads.calibration import Calibration, has_begun
 from veilfed.workloads.memory import Arrays, Memory
 from veilfed.workloads.training.compressors.base import Compressor
 from veilfed.workloads.training.private_records import Gradient, PrivateRecords
@@ -31,14 +32,21 @@ class SiteTraining(SiteWork):
         strategy: Strategy,
         compressor: Compressor,
         scoring: Scoring,
+        calibration: Calibration,
     ) -> None:
         self._terms, self._plan, self._records = terms, terms.plan, records
         self._strategy, self._compressor, self._scoring = strategy, compressor, scoring
-        self.engine = strategy.learner.engine
+        self._calibration, self.engine = calibration, strategy.learner.engine
 
     def contribution(self, spend: Spend, turn: Turn) -> tuple[Contribution, Signals]:
         records, strategy = self._records, self._strategy
         received = strategy.own_model(turn.state, turn.memory.strategy)
+        if has_begun(turn.state):
+            steps = spend.terms.steps
+            total = sum(self._calibration_sum(spend, turn, received) for _ in range(steps))
+            mean = np.divide(total, steps * records.expected_batch)
+            sent = Contribution(mean, scalars=(0.0,) * strategy.scalars)
+            return sent, self._signals(spend, turn, received, None)
         with self._turns_work(
             turn, records.private_gradient(spend, _seed(turn.randomness))
         ) as work:
@@ -52,6 +60,8 @@ class SiteTraining(SiteWork):
         return sent, self._signals(spend, turn, received, sent.trained)
 
     def one_sum(self, spend: Spend, turn: Turn, weight: float) -> np.ndarray:
+        if has_begun(turn.state):
+            return self._calibration_sum(spend, turn, turn.state["model"], weight)
         seed = _seed(turn.randomness)
         return self._records.noisy_gradient_sum(spend, turn.state["model"], seed, weight)
 
@@ -74,6 +84,10 @@ class SiteTraining(SiteWork):
     ) -> tuple[np.ndarray, Callable[[np.ndarray | None], None]]:
         """Whatever compression and rounding leave out is added to the next vector."""
         compressor, state = self._compressor, turn.state
+        if has_begun(state):
+            # In asynchronous rounds, an update can arrive after the model has stopped learning.
+            size = self._calibration.size
+            return super().pack(turn, values if len(values) == size else np.zeros(size), weight)
         owed = np.multiply(compressor.coarsen(values), weight, dtype=np.float64)
         # Kept in weighted units: a rounding error at a low weight must not grow with the weight.
         if (carried := turn.memory.site.pop("carried", None)) is not None:
@@ -88,7 +102,7 @@ class SiteTraining(SiteWork):
         return packed, carry_over
 
     def before_release(self, turn: Turn) -> None:
-        if self._strategy.personalises_each_round:
+        if self._strategy.personalises_each_round and not has_begun(turn.state):
             self.personal_model(turn.state, turn.memory, turn.round, turn.randomness.derive("own"))
 
     def personal_model(
@@ -106,6 +120,12 @@ class SiteTraining(SiteWork):
 
     def trial(self) -> str:
         return self._records.trial()
+
+    def _calibration_sum(
+        self, spend: Spend, turn: Turn, model: np.ndarray, weight: float = 1.0
+    ) -> np.ndarray:
+        rows = partial(self._calibration.rows, turn.state)
+        return self._records.noisy_row_sum(spend, model, rows, self._calibration.size, weight)
 
     def _signals(
         self, spend: Spend, turn: Turn, received: np.ndarray, trained: np.ndarray | None

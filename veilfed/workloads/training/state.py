@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from secure_agg.errors import PeerError
-from veilfed.workloads.base import State
-from veilfed.workloads.training.strategies.base import SERVER
+from veilfed.workloads.base import SERVER, State
 
 BOUND = "bound"
 AVERAGE = SERVER + "average"

@@ -7,6 +7,7 @@ from veilfed.agreement.terms import Demand
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import load_reference
+from veilfed.workloads.calibration import check_calibration
 from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.strategies.distillation import Distillation
 from veilfed.workloads.training.strategies.ditto import Ditto
@@ -57,6 +58,7 @@ def strategy_class(plan: Plan) -> type[Strategy]:
             f"Strategy {plan.aggregation.strategy!r} does not fit this plan: {objection}."
         )
     _check_one_step(plan)
+    check_calibration(plan)
     return ServerStep if plan.one_step_rounds else named
 
 

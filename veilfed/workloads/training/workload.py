@@ -22,7 +22,16 @@ from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models.forward import row_count
 from veilfed.models.learner import TorchLearner
-from veilfed.workloads.base import Metrics, Outcome, RoundSum, Shape, SiteWork, State, Workload
+from veilfed.workloads.base import (
+    SERVER,
+    Outcome,
+    RoundSum,
+    Shape,
+    SiteWork,
+    State,
+    Workload,
+)
+from veilfed.workloads.calibration import Calibration, has_begun, line_in
 from veilfed.workloads.pacing import Unpaced
 from veilfed.workloads.site_records import SiteRecords
 from veilfed.workloads.training.compressors.base import Compressor
@@ -34,7 +43,7 @@ from veilfed.workloads.training.rehearsal import rehearse
 from veilfed.workloads.training.scoring import Scoring
 from veilfed.workloads.training.site_work import SiteTraining
 from veilfed.workloads.training.state import AVERAGE, BOUND, StateFormat, is_finite
-from veilfed.workloads.training.strategies.base import SERVER, Strategy
+from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.terms import local_work, strategy_class, weighs_by_size
 from veilfed.workloads.training.work import Average
 from veilfed.workloads.weighting import WEIGHTINGS
@@ -46,6 +55,10 @@ COMPRESSORS: dict[str, type[Compressor]] = {
     "top-k": TopK,
     "low-rank": LowRank,
 }
+NO_LAST_LAYER = (
+    "The model does not end in a trained layer with a bias, so its calibration goes in the header "
+    "of its file. `predict` and `load_model` apply it, and loading the weights yourself does not."
+)
 
 
 class Training(Workload):
@@ -79,8 +92,15 @@ class Training(Workload):
         compressor = COMPRESSORS[plan.aggregation.compression]
         self.compressor = compressor(plan.aggregation, strategy.shapes, public)
         self.scalars, self.allows_partial_work = strategy.scalars, strategy.allows_partial_work
+        self.calibration = Calibration(terms, {strategy.size, self.compressor.size})
+        self.shape_varies = self.calibration.rounds > 0
         self.ring, self.most_values = self.compressor.ring, self.compressor.size
+        if self.shape_varies:  # its values are never compressed
+            widening = Workload.ring.itemsize // self.ring.itemsize
+            self.most_values = max(self.most_values, widening * self.calibration.size)
         first = self.first_state()
+        if line_in(first) and not learner.last_layer:
+            self.notes = [*self.notes, NO_LAST_LAYER]
         self._whole, self._part = StateFormat(first), StateFormat(self.for_sites(first))
         self.most_bytes, self.sketch = self._whole.bytes, learner.sketch()
         if plan.aggregation.own_strategy:
@@ -97,22 +117,40 @@ class Training(Workload):
             self.terms, site, records, learner.example(), prepare, coins, fresh, pacer
         )
         private = PrivateRecords(self.terms, held, learner)
-        return SiteTraining(self.terms, private, strategy, self.compressor, self.scoring)
+        return SiteTraining(
+            self.terms, private, strategy, self.compressor, self.scoring, self.calibration
+        )
 
     def first_state(self) -> State:
         model = self.learner.start()
         state = {"model": model, BOUND: np.array([self._first_bound()])}
         if self.plan.training.averaging:
             state[AVERAGE] = model
-        return state | self.strategy.start(model) | self.compressor.start()
+        return (
+            state
+            | self.strategy.start(model)
+            | self.compressor.start()
+            | self.calibration.start(self.plan.task.class_weights)
+        )
 
     def shape(self, state: State) -> Shape:
-        return Shape(self.compressor.size)
+        return Shape(self.calibration.size if has_begun(state) else self.compressor.size)
+
+    def ring_for(self, size: int) -> np.dtype:
+        calibrates = self.shape_varies and size == self.calibration.size
+        return Workload.ring if calibrates else self.ring
 
     def bound(self, state: State) -> float:
-        return float(state[BOUND][0])
+        return self.calibration.mean_bound() if has_begun(state) else float(state[BOUND][0])
 
     def apply(self, state: State, summed: RoundSum) -> State:
+        if has_begun(state):
+            mean = summed.values / summed.divisor / self.terms.demand.sensitivity
+            return self.calibration.apply(state, mean, summed.sites)
+        state = self._trained(state, summed)
+        return self.calibration.begun(state, summed.round, self.final(state)["model"])
+
+    def _trained(self, state: State, summed: RoundSum) -> State:
         plan, sizes, state = self.plan, self.terms.sizes, dict(state)
         mean = (summed.values / summed.divisor).astype(np.float32)
         size = sum(sizes[site] for site in summed.sites)
@@ -153,12 +191,13 @@ class Training(Workload):
         return (self._whole if whole else self._part).unpack(payload)
 
     def result(self, state: State) -> State:
-        return self.learner.trained_tensors(state["model"])
+        return self.learner.trained_tensors(state["model"], line_in(state))
 
     def save(
         self, outcome: Outcome, folder: RunFolder, site: str = "", secrets: Path | None = None
     ) -> None:
-        self.learner.save(outcome.state["model"], folder.model)
+        line = line_in(outcome.state)
+        self.learner.save(outcome.state["model"], folder.model, line=line)
         if outcome.personal is not None:
             private = self.strategy.personal == "private" and self.terms.private
             label = (
@@ -166,18 +205,17 @@ class Training(Workload):
             )
             place = folder if private or secrets is None else RunFolder(secrets)
             learner = self._own_learners.get(site, self.learner)
-            learner.save(outcome.personal, place.personal_model(private), {"privacy": label})
+            learner.save(outcome.personal, place.personal_model(private), {"privacy": label}, line)
 
-    def tester(self, records: Records, site: str = "") -> Callable[[np.ndarray], Metrics]:
+    def predictor(self, records: Records, site: str = "") -> Callable[[State], np.ndarray]:
         learner = self._own_learners.get(site, self.learner)
         prepared = learner.prepare(records)
 
-        def test(model: np.ndarray) -> Metrics:
-            with np.errstate(all="ignore"):
-                metrics = self.task.metrics(learner.outputs(model, prepared), prepared.targets)
-            return {name: value for name, value in metrics.items() if np.isfinite(value)}
+        def outputs(state: State) -> np.ndarray:
+            raw, line = learner.outputs(state["model"], prepared), line_in(state)
+            return line.applied(raw) if line else raw
 
-        return test
+        return outputs
 
     @contextmanager
     def side_by_side(self) -> Iterator[int]:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from veilfed.workloads.base import SERVER
 from veilfed.workloads.memory import Arrays
 from veilfed.workloads.training.compressors.base import Compressor
-from veilfed.workloads.training.strategies.base import SERVER
 
 SUPPORT = "compressor/support"
 AGE, SPEED = SERVER + "compressor/age", SERVER + "compressor/speed"

@@ -19,9 +19,6 @@ from veilfed.workloads.training.work import Average, Work
 if TYPE_CHECKING:
     from veilfed.models.learner import TorchLearner
 
-# State under this prefix is not sent to the sites.
-SERVER = "server/"
-
 
 class Strategy:
     """Override `contribute`, `apply` or both. Keep what changes in `state` or `work.memory`."""

@@ -4,8 +4,9 @@ import numpy as np
 from pydantic import Field
 
 from veilfed.plan.section import Section
+from veilfed.workloads.base import SERVER
 from veilfed.workloads.memory import Arrays
-from veilfed.workloads.training.strategies.base import SERVER, Strategy
+from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.work import Average
 
 FIRST, SECOND = SERVER + "first", SERVER + "second"

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from veilfed.workloads.base import Contribution
+from veilfed.workloads.base import SERVER, Contribution
 from veilfed.workloads.memory import Arrays
-from veilfed.workloads.training.strategies.base import SERVER, Strategy
+from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.work import Average, Work, direction, fresh_slots
 
 SLOTS = SERVER + "optimizer/"

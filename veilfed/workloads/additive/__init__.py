@@ -1,0 +1,1 @@
+"""An additive model, boosted on noised histograms. It needs no torch."""
