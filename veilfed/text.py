@@ -28,3 +28,12 @@ def listed(items: Iterable[str], most: int = 8) -> str:
 def rounded_up(epsilon: float | None) -> str:
     """An epsilon for reading, never shown as less than it is."""
     return "none" if epsilon is None else f"{math.ceil(round(epsilon * 1000, 6)) / 1000:.3f}"
+
+
+def readable(value: object) -> str:
+    """A column's value, or those of a pair of columns."""
+    if isinstance(value, list):
+        return " and ".join(map(readable, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    return "(missing)" if value is None else str(value)

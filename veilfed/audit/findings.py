@@ -10,6 +10,7 @@ from feddaaw.standing import Standing
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import FINISHED, ApprovalEntry, AttemptEntry
 from veilfed.agreement.terms import RunTerms
+from veilfed.display import Block, Shown, TextTable
 from veilfed.text import count, printable, rounded_up
 from veilfed.workloads.progress import Answers
 
@@ -83,8 +84,8 @@ class SiteAudit:
         return sum(spend.outcome in ("failed", "dropped") for spend in self.spends)
 
 
-@dataclass
-class Audit:
+@dataclass(repr=False)
+class Audit(Shown):
     """The audit of one run, from the coordinator's folder or from one site's own."""
 
     agreement: Agreement
@@ -164,9 +165,17 @@ class Audit:
             return f"{opening} A simulation protects nobody. Deployed, it would give {figures}."
         return f"{opening} {whose} guarantee is {figures}."
 
+    def _blocks(self) -> list[Block]:
+        rows = [
+            [site.name, f"{len(site.spends):,}", *map(rounded_up, (site.epsilon, site.guarantee))]
+            for site in self.sites.values()
+        ]
+        sites = TextTable("", ["Site", "Releases", "Epsilon spent", "Guarantee"], rows)
+        return [self.headline, *map(str, self.problems), sites, *self.notes]
 
-@dataclass
-class HomeAudit:
+
+@dataclass(repr=False)
+class HomeAudit(Shown):
     """The audit of a site's lifetime account and of every run that it keeps."""
 
     site: str
@@ -194,3 +203,6 @@ class HomeAudit:
             "unfinished": f"Unfinished. The {held} are intact, but not every run has closed.",
             "failed": f"Audit failed. There are problems in the {held}.",
         }[self.verdict]
+
+    def _blocks(self) -> list[Block]:
+        return [self.headline, *map(str, self.problems), *(run.headline for run in self.runs)]

@@ -1,6 +1,7 @@
 """The two printable pages: the report on a run, and the statement to sign before one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ from veilfed.plan.plan import Plan
 from veilfed.reports import participation, tables
 from veilfed.reports.contribution import contribution_table
 from veilfed.reports.description import UNITS, describe_audit, glossary
+from veilfed.reports.explanation import Explanation, explain
 from veilfed.reports.forecast import Forecast
 from veilfed.reports.membership import at_most, best_accuracy, most_found, site_guarantees
 from veilfed.reports.tables import TextTable
@@ -31,6 +33,7 @@ FALSE_ALARMS = (0.001, 0.01, 0.1)
 MOST_RELEASES = 4000
 # With more sites, only the chart shows epsilon round by round.
 MOST_TABULATED = 24
+EFFECTS = "The effect of each value of the most important columns, against the average record."
 
 
 def write_report(
@@ -41,11 +44,21 @@ def write_report(
 ) -> Audit:
     """Audit a run as `audit_folder` does, and write `report.html` in its folder."""
     audit = audit_run(folder, roster_digest, coordinator, opacus)
-    write_atomically(Path(folder) / REPORT_FILE, render_report(audit))
+    write_atomically(
+        Path(folder) / REPORT_FILE, render_report(audit, _explanation(audit, Path(folder)))
+    )
     return audit
 
 
-def render_report(audit: Audit) -> str:
+def _explanation(audit: Audit, folder: Path) -> Explanation | None:
+    """A model may be withheld from an auditor, and one that fails the audit is not shown."""
+    if audit.agreement.plan.model.name == "additive" and not audit.problems:
+        with suppress(VeilfedError):
+            return explain(folder)
+    return None
+
+
+def render_report(audit: Audit, explanation: Explanation | None = None) -> str:
     # Imported here, as a statement has no charts and matplotlib takes half a second to load.
     from veilfed.reports import charts
 
@@ -59,6 +72,8 @@ def render_report(audit: Audit) -> str:
         epsilon_chart=charts.epsilon_chart(audit),
         accuracy_chart=charts.accuracy_chart(audit),
         weights_chart=charts.weights_chart(audit),
+        importance=explanation and explanation.importance_table(),
+        effects_chart=explanation and charts.figure_chart(explanation.plot(), EFFECTS),
         sites=tables.sites_table(audit),
         rounds=tables.round_tables(audit, 11, 8) if len(audit.sites) <= MOST_TABULATED else [],
         lifetime=audit.account and tables.lifetime_table(audit.account),
