@@ -42,6 +42,7 @@ GRADIENT_OVER_CLIP = 100.0
 ROWS_OF_A_PERSON = 3
 # These canaries set the attacker's threshold, and are left out of the count.
 PRACTICE_SHARE = 0.1
+SHIFT_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,14 @@ class CanaryAudit:
     lower_bound: float
     lower_bound_without_assumption: float
     scores: ScoreAudit | None = None
+    # Of a study: the most that adding one unit moved any sum, in that query's bounds.
+    largest_shift: float | None = None
 
     @property
     def holds(self) -> bool:
-        return all(part.lower_bound <= part.claimed_epsilon for part in (self, self.scores) if part)
+        bounded = (self.largest_shift or 0) <= 1 + SHIFT_ROUNDING
+        parts = (part for part in (self, self.scores) if part)
+        return bounded and all(part.lower_bound <= part.claimed_epsilon for part in parts)
 
 
 class _Table(nn.Module):
@@ -115,13 +120,28 @@ class _CountEach(Scoring):
         return {}
 
 
-def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
-    """Audit the terms of the smallest site, whose records are sampled most often."""
-    plan, sizes = original.plan, original.job.terms.sizes
+def check_fit(plan: Plan) -> None:
     if not plan.privacy.enabled:
         raise Unfit(Attack.CANARIES, "privacy is off, so there is no epsilon to test")
     if not plan.clips_units:
         raise Unfit(Attack.CANARIES, "a canary would be a whole site, and a run only one trial")
+
+
+def cast_of(original: Simulation) -> tuple[Quorum, list[str], list[str]]:
+    """The quorum and the sites of the attacked run, and those of them that do not collude.
+
+    Where one site's noise is enough, all others may collude, and one can stand for them all.
+    """
+    pooled = original.job.terms.any_site.train.noise_shares > 1
+    quorum = original.job.terms.quorum if pooled else Quorum(2, 2, 0)
+    names = [f"site-{index}" for index in range(quorum.cohort)]
+    return quorum, names, names[: quorum.honest if pooled else 1]
+
+
+def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:
+    """Audit the terms of the smallest site, whose records are sampled most often."""
+    plan, sizes = original.plan, original.job.terms.sizes
+    check_fit(plan)
     audited = min(sizes, key=sizes.__getitem__)
     terms = original.job.terms.site(audited)
     if terms.cap * terms.steps > MOST_STEPS:
@@ -130,11 +150,8 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
             f"{audited} may take {terms.cap * terms.steps:,} steps, over the limit of "
             f"{MOST_STEPS:,}. Audit a shorter run, with --set rounds=N",
         )
-    # Where one site's noise is enough, all others may collude, and one can stand for them all.
     pooled = terms.train.noise_shares > 1
-    quorum = original.job.terms.quorum if pooled else Quorum(2, 2, 0)
-    names = [f"site-{index}" for index in range(quorum.cohort)]
-    honest = names[: quorum.min_sites - quorum.colluders if pooled else 1]
+    quorum, names, honest = cast_of(original)
 
     held = Randomness.seeded(seed).derive("canaries").uniform(canaries) < 0.5
     rows = ROWS_OF_A_PERSON if plan.unit == "person" else 1
@@ -168,7 +185,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
     if tables := counted.tables[honest[0]]:
         assert played.validation
         counts = np.sum(tables, axis=0)[:canaries]
-        bound = gaussian_bound(_guess(counts, np.zeros(canaries), held), played.delta)
+        bound = gaussian_bound(guess(counts, np.zeros(canaries), held), played.delta)
         alone = ScoreAudit(len(tables), played.epsilon_after(0, len(tables)) or 0.0, bound)
         # The best test weighs each part by its shift.
         parts = (
@@ -176,7 +193,7 @@ def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudi
             (counts, played.validation, len(tables)),
         )
         scores = np.sum([_shift(mechanism, n) * _standard(x) for x, mechanism, n in parts], axis=0)
-    guesses = _guess(scores, known, held)
+    guesses = guess(scores, known, held)
     return CanaryAudit(
         audited,
         played.train.sampling_rate,
@@ -229,7 +246,7 @@ def _stand_in(plan: Plan, terms: Terms, quorum: Quorum, batch_size: int) -> Plan
     )
 
 
-def _guess(scores: np.ndarray, known: np.ndarray, held: np.ndarray) -> Guesses:
+def guess(scores: np.ndarray, known: np.ndarray, held: np.ndarray) -> Guesses:
     practice = round(PRACTICE_SHARE * len(scores))
     # If the colluders' noise is related to the honest sites', this removes that part too.
     slope = np.linalg.lstsq(known[:practice, None], scores[:practice])[0]

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from veilfed.attacks.choices import (
 )
 from veilfed.attacks.inversion import InversionAttack, draw_picture, invert_updates
 from veilfed.attacks.membership import MembershipAttack, infer_membership
+from veilfed.attacks.study_canaries import audit_study
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.simulation.simulation import Simulation
@@ -64,8 +66,10 @@ def attack(
     if picture is not None:
         _check_picture(Path(picture), only)
     plan, seed = load_plan(plan, overrides), secrets.randbits(48) if seed is None else seed
-    if plan.study_table:
-        raise VeilfedError("This plan trains no model, so there is none to attack.")
+    if plan.study_table and not plan.study:
+        raise VeilfedError(
+            "This plan trains no model and has no [study], so there is nothing to attack."
+        )
     original = Simulation(plan, seed=seed, model=model, loss=loss, data=data, test=test)
     runners: dict[Attack, Callable[[], Any]] = {
         # First, as it is the one that most often does not fit.
@@ -73,6 +77,9 @@ def attack(
         Attack.CANARIES: lambda: audit_canaries(original, canaries, seed),
         Attack.MEMBERSHIP: lambda: infer_membership(original, seed, model, loss),
     }
+    if plan.study:
+        runners = {name: partial(_needs_a_model, name) for name in runners}
+        runners[Attack.CANARIES] = lambda: audit_study(original, canaries, seed)
     leakage = Leakage(seed)
     for name, run in runners.items():
         if only and name not in only:
@@ -87,6 +94,10 @@ def attack(
     if picture is not None and leakage.inversion:
         draw_picture(leakage.inversion, Path(picture))
     return leakage
+
+
+def _needs_a_model(name: Attack) -> None:
+    raise Unfit(name, "a study trains no model")
 
 
 def _check_picture(path: Path, only: Collection[str]) -> None:

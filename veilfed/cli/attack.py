@@ -11,6 +11,7 @@ import typer
 from veilfed.attacks.choices import CANARIES, LEAST_CANARIES, MOST_CANARIES, Attack
 from veilfed.cli.options import PlanFile, Seed, Settings, overrides
 from veilfed.cli.terminal import console, errors, text
+from veilfed.text import count
 
 if TYPE_CHECKING:
     from veilfed.attacks.suite import Leakage
@@ -75,6 +76,12 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
                 ["Claimed for the accuracy scores alone", f"{scores.claimed_epsilon:.2f}"],
                 ["Their lower bound", f"{scores.lower_bound:.2f}"],
             ]
+        trials = f"{audit.steps:,} steps at sampling rate {audit.sampling_rate:.3g}, as at {audit.site}."
+        if audit.largest_shift is not None:
+            trials = (
+                f"{count(audit.steps, 'sum')}. One more unit at {audit.site} moved a sum by at most "
+                f"{audit.largest_shift:.3f} times its bound, where 1 is allowed."
+            )
         yield TextTable(
             f"Canaries: the claim {'holds' if audit.holds else 'FAILS'}",
             [f"At delta {audit.delta:g}", "Epsilon"],
@@ -84,8 +91,7 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
                 ["The same, with no assumption", f"{audit.lower_bound_without_assumption:.2f}"],
                 *alone,
             ],
-            f"{audit.trials:,} trials of {audit.steps:,} steps at sampling rate "
-            f"{audit.sampling_rate:.3g}, as at {audit.site}. The lower bound assumes that an "
+            f"{audit.trials:,} trials of {trials} The lower bound assumes that an "
             "attacker's two kinds of error trade off as they do for Gaussian noise.",
         )
     if guess := leakage.membership:

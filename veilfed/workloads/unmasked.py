@@ -4,7 +4,7 @@ This is for measuring a study on made-up or public records. It keeps no ledger.
 """
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,12 @@ from protocol.roster import Roster
 from veilfed.agreement.agreement import Agreement
 from veilfed.data.records import Records
 from veilfed.plan.loading import PlanSource, load_plan, plain
-from veilfed.workloads.base import RoundSum, Turn
+from veilfed.workloads.base import RoundSum, SiteWork, State, Turn
 from veilfed.workloads.memory import Memory
 from veilfed.workloads.pacing import Unpaced
 from veilfed.workloads.registry import terms_of
-from veilfed.workloads.studies.state import sums_in
-from veilfed.workloads.studies.study import Sum
+from veilfed.workloads.studies.state import sums_in, with_query
+from veilfed.workloads.studies.study import Query, Sum
 from veilfed.workloads.studies.workload import StudyWorkload, study_maker
 
 
@@ -60,12 +60,7 @@ class UnmaskedStudy:
             present = [site for site in sites if site not in absent(number)]
             asked, total = workload.for_sites(state), np.zeros(shape.size)
             for site in present:
-                stream = streams[site].derive(number)
-                spend = Spend(self.terms.any_site, shape.share, False, stream)
-                if not noise:
-                    spend.mechanism = replace(spend.mechanism, noise_multiplier=0.0)
-                turn = Turn(site, number, 1, asked, {}, Memory(Path()), stream, 1.0)
-                total += works[site].one_sum(spend, turn, 1.0)
+                total += self._answer(works[site], site, asked, streams[site].derive(number), noise)
             state = workload.apply(state, RoundSum(number, present, total, 1.0, (), None))
             number += 1
         return sums_in(state, self.terms)
@@ -74,3 +69,19 @@ class UnmaskedStudy:
         """The options are those of `sums`."""
         found = self.study.result(self.sums(sites, seed, **options))
         return json.loads(json.dumps(plain(found)))
+
+    def exact_sums(self, site: str, records: Records, queries: Sequence[Query]) -> list[np.ndarray]:
+        """What the site's gate adds its noise to, in units of each query's bound."""
+        stream = Randomness.seeded(0)
+        work = self.workload.at_site(site, records, stream, stream, Unpaced())
+        return [self._answer(work, site, with_query({}, 1, q), stream, False) for q in queries]
+
+    def _answer(
+        self, work: SiteWork, site: str, asked: State, stream: Randomness, noise: bool
+    ) -> np.ndarray:
+        shape = self.workload.shape(asked)
+        assert shape
+        spend = Spend(self.terms.any_site, shape.share, False, stream)
+        if not noise:
+            spend.mechanism = replace(spend.mechanism, noise_multiplier=0.0)
+        return work.one_sum(spend, Turn(site, 1, 1, asked, {}, Memory(Path()), stream, 1.0), 1.0)

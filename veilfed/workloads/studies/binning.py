@@ -80,7 +80,7 @@ class Binning:
                 cuts = (np.floor(cuts / step) + 0.5) * step
             cuts = np.append(cuts[(cuts > low + step / 4) & (cuts < high - step / 4)], [low, high])
             cuts = np.unique(cuts[(cuts > column.low) & (cuts < column.high)])
-            parts += [[low, high, step, len(cuts)], cuts]
+            parts.append(np.append([low, high, step, len(cuts)], cuts))
         return np.concatenate(parts)
 
     def _found(self, last: Sum) -> list[Whereabouts]:

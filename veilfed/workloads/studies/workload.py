@@ -104,14 +104,17 @@ class StudyWorkload(Workload):
     def __init__(self, terms: RunTerms, deployed: bool) -> None:
         super().__init__(terms)
         self.weighting = BySize(task_for(self.plan.task), self.plan.rounds)
-        self._make = study_maker(self.plan, terms.sizes)
-        self._study = self._make()
-        self._features = self._study.features(deployed)
+        self.use(study_maker(self.plan, terms.sizes), deployed)
         self.notes, self._warned = self._study.notes, set[str]()
         self._example = made_up_records(self.plan.task)
         self._study.selects(self._example)  # a filter that does not fit the columns raises
         if self.plan.own_study:
             self._rehearse()
+
+    def use(self, make: Callable[..., Study], deployed: bool = False) -> None:
+        """An attack puts its own study in the place of the plan's."""
+        self._make, self._study = make, make()
+        self._features = self._study.features(deployed)
 
     def at_site(
         self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced
