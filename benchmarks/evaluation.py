@@ -2,7 +2,7 @@
 
     python benchmarks/evaluation.py [--trials 300] [--seed 1]
 
-Each trial makes up records with a slightly overconfident model, at four sites with local noise.
+Each trial makes up records and a model's chances, at four sites with local noise.
 The exact figure is the one that a simulation's test metrics would give for the same records.
 """
 
@@ -24,19 +24,29 @@ from veilfed.workloads.studies.state import site_noise
 from veilfed.workloads.studies.study import Sum
 
 SITES = 4
-SPREAD, OVERCONFIDENCE = 1.4, 1.15
-# Records, the rate of events, and epsilon.
-SETTINGS = [(1300, 60 / 1300, 3), (1300, 60 / 1300, 1), (5000, 0.12, 1), (20_000, 0.24, 3)]
+SPREAD = 1.4
+# Records, the rate of events, epsilon, and the factor by which the model's log-odds are too large.
+SETTINGS = [
+    (1300, 60 / 1300, 3, 1.1),
+    (1300, 60 / 1300, 1, 1.1),
+    (5000, 0.12, 1, 1.1),
+    (20_000, 0.24, 3, 1.1),
+    (5000, 0.12, 3, 2.5),
+]
 
 
-def made_up(size: int, rate: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def made_up(
+    size: int, rate: float, factor: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     risks = SPREAD * rng.normal(size=size)
     level = brentq(lambda level: expit(risks + level).mean() - rate, -20, 20)
     targets = (rng.random(size) < expit(risks + level)).astype(np.int64)
-    return np.column_stack([np.zeros(size), OVERCONFIDENCE * risks + level]), targets
+    return np.column_stack([np.zeros(size), factor * (risks + level)]), targets
 
 
-def trials(size: int, rate: float, epsilon: float, count: int, seed: int) -> dict[str, str]:
+def trials(
+    size: int, rate: float, epsilon: float, factor: float, count: int, seed: int
+) -> dict[str, str]:
     task = {"classes": 2, "shape": [1], "decision_threshold": round(1.4 * rate, 2)}
     tables = {"task": task, "model": {"weights": "unread"}, "evaluation": {}}
     plan = load_plan(tables | {"privacy": {"epsilon": epsilon}})
@@ -46,7 +56,7 @@ def trials(size: int, rate: float, epsilon: float, count: int, seed: int) -> dic
     noise = site_noise(terms, query) * query.bound * SITES**0.5
     found: dict[str, list[tuple[bool, float]]] = {}
     for _ in range(count):
-        outputs, targets = made_up(size, rate, rng)
+        outputs, targets = made_up(size, rate, factor, rng)
         records = Records({"outputs": outputs, "group": np.zeros(size, int)}, targets)
         vectors = tally.contributions(query, records, print)
         total = query.bound * bounded_sum(
@@ -79,7 +89,9 @@ def main() -> None:
     options = parser.parse_args()
     columns = [trials(*setting, options.trials, options.seed) for setting in SETTINGS]
     names = (
-        f"{size:,} records, {size * rate:,.0f} events, epsilon {e}" for size, rate, e in SETTINGS
+        f"{size:,} records, {size * rate:,.0f} events, epsilon {e}"
+        + ", overconfident" * (factor > 2)
+        for size, rate, e, factor in SETTINGS
     )
     print("| |", " | ".join(names), "|\n" + "|---" * (1 + len(SETTINGS)) + "|")
     for name in columns[0]:

@@ -107,7 +107,7 @@ class Simulation:
         self.data = data if ready else split_sites(plan, self.randomness, data, test)
         if plan.study_table:
             self.data = counted_data(plan, self.data, has_test=test is not None)
-        plan = plan.model_copy(update={"task": self.data.task})
+        plan = plan.with_values("task", shape=self.data.task.shape)
         if model is not None and not plan.study_table:
             plan = plan.model_copy(update={"model": for_module(plan.model)})
         self.identities = {site: Identity.generate(site) for site in self.data.sites}

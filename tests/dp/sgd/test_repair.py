@@ -1,6 +1,8 @@
 """Repairs keep the signal, the names and, where they can, the function."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -71,3 +73,11 @@ def test_a_subclass_of_batch_norm_keeps_its_own_forward():
 def test_a_model_that_does_not_take_the_inputs_is_refused():
     with pytest.raises(DpError, match="fails on made-up records"):
         make_trainable(nn.Sequential(nn.Linear(9, 4), nn.BatchNorm1d(4)), records((5,), 4))
+
+
+def test_repairing_a_recurrent_layer_leaves_the_root_logger_alone():
+    code = (
+        "import logging, torch; from dp.sgd.repair import _stepwise; "
+        "_stepwise(torch.nn.LSTM(2, 2)); assert not logging.getLogger().handlers"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -13,6 +13,8 @@ from veilfed.workloads.studies.intervals import LEAST_COUNT, Interval, estimate,
 MOST_UNSETTLED = 0.01
 # A bin's mean chance is taken to lie at least this share of its width from 0 and from 1.
 _MARGIN = 0.01
+# The log-odds in a more crowded bin are spread too widely for one of them to stand for all.
+MOST_CROWDING = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,21 @@ class BinnedChances:
         counts, offsets = self.counts[:, usable], self.offsets[:, usable]
         negatives, positives = counts[:, :, 0], counts[:, :, 1]
         wins = positives * (negatives.cumsum(axis=2) - negatives / 2)
-        if not ties:
-            wins += offsets[:, :, 1] * negatives - offsets[:, :, 0] * positives
         pairs = np.maximum(counts.sum(axis=3), LEAST_COUNT).prod(axis=2)
-        return estimate((wins.sum(axis=2) / pairs).mean(axis=1), 0, 1)
+
+        def area() -> Interval:
+            return estimate((wins.sum(axis=2) / pairs).mean(axis=1), 0, 1)
+
+        if ties:
+            return area()
+        leads = offsets[:, :, 1] * negatives - offsets[:, :, 0] * positives
+        wins += leads
+        even = area()
+        # In the outer bins an overconfident model's chances crowd towards 0 or 1. Then the offsets
+        # say too little, and the interval takes in that the order there may be much better.
+        room = (counts.clip(0).prod(axis=2) / 2 - leads).clip(0)
+        wins += _crowding(counts[0], offsets[0]) ** 2 * room
+        return even | {"high": max(even["high"], area()["high"])}
 
     def average_precision(self) -> Interval | None:
         each = [self._average_precision(at) for at in np.flatnonzero(self._usable()).tolist()]
@@ -57,7 +70,8 @@ class BinnedChances:
         counts, offsets = self.counts[:, outcome, :, ::-1], self.offsets[:, outcome, :, ::-1]
         above = counts.cumsum(axis=2)
         # A density that is linear within the bin has this much in its lower half.
-        middles = above - (counts / 2 - 1.5 * offsets)
+        halves = np.abs(counts) / 2
+        middles = above - (counts / 2 - (1.5 * offsets).clip(-halves, halves))
         above = np.stack([middles, above], axis=3).reshape(len(counts), 2, -1)
         found, flagged = above[:, 1], above.sum(axis=1)
         # Among a few records, the precision is noise, and would rise with the noise in the recall.
@@ -77,6 +91,7 @@ class BinnedChances:
         """Of a logistic regression on the bins that clearly hold records, over all outcomes."""
         counts, predicted = self._pooled()
         used = is_clear(counts.sum(axis=1))
+        used &= _crowding(counts[0], self.offsets[0].sum(axis=0)) < MOST_CROWDING
         if used.sum() < 2 or not is_clear(counts[:, :, used].sum(axis=2)).all():
             return None
         sizes, margins = np.maximum(counts.sum(axis=1), LEAST_COUNT), _MARGIN * np.diff(self.edges)
@@ -111,3 +126,11 @@ class BinnedChances:
 
     def _usable(self) -> np.ndarray:
         return np.asarray(is_clear(self.counts.sum(axis=3)).all(axis=1))
+
+
+def _crowding(counts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """For the two outer bins, from 0 for even chances to 1 if all lie at 0 or at 1. Else 0."""
+    places = offsets.sum(axis=-2) / np.maximum(counts.sum(axis=-2), LEAST_COUNT)
+    outward = np.zeros(places.shape[-1])
+    outward[[0, -1]] = -2, 2
+    return (places * outward).clip(0, 1)

@@ -101,3 +101,13 @@ def test_an_evaluation_takes_its_runs_threshold_and_shows_itself(tmp_path, comma
     assert command(*arguments)[0] == 0
     assert "Observed rate" in (tmp_path / "plot.svg").read_text()
     assert "already exists" in command(*arguments)[2]
+
+
+def test_the_intervals_allow_for_chances_that_crowd_near_zero():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-2.5, 1.4, 50_000)
+    targets = (rng.random(len(logits)) < expit(logits)).astype(np.int64)
+    estimates, exact = evaluated({"classes": 2}, np.column_stack([0 * logits, 3 * logits]), targets)
+    found = estimates(0)
+    assert found["auc"]["low"] < exact["auc"] < found["auc"]["high"] < 0.9
+    assert found["calibration_slope"]["value"] == pytest.approx(1 / 3, abs=0.03)
