@@ -76,7 +76,9 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
                 ["Claimed for the accuracy scores alone", f"{scores.claimed_epsilon:.2f}"],
                 ["Their lower bound", f"{scores.lower_bound:.2f}"],
             ]
-        trials = f"{audit.steps:,} steps at sampling rate {audit.sampling_rate:.3g}, as at {audit.site}."
+        trials = (
+            f"{audit.steps:,} steps at sampling rate {audit.sampling_rate:.3g}, as at {audit.site}."
+        )
         if audit.largest_shift is not None:
             trials = (
                 f"{count(audit.steps, 'sum')}. One more unit at {audit.site} moved a sum by at most "

@@ -85,6 +85,12 @@ class Task(ABC):
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """Test metrics, the headline one first."""
 
+    def finite_metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        """Whatever the outputs hold, these can be written as JSON."""
+        with np.errstate(all="ignore"):
+            metrics = self.metrics(outputs, targets)
+        return {name: value for name, value in metrics.items() if np.isfinite(value)}
+
     def calibration(self, outputs: np.ndarray, targets: np.ndarray) -> list[dict[str, float]]:
         """The points of a calibration plot, if the task predicts chances."""
         return []
@@ -204,8 +210,10 @@ class Multilabel(Task):
 
     def decisions(self, outputs: np.ndarray) -> np.ndarray:
         """A flag for each record and class."""
-        threshold = self.plan.decision_threshold
-        return self.chances(outputs) >= threshold if threshold else outputs > 0
+        if threshold := self.plan.decision_threshold:
+            return self.chances(outputs) >= threshold
+        weights = np.array(self.plan.decision_weights or [1])
+        return outputs + np.log(weights / weights.min()) > 0
 
     def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         present, answers = targets > 0.5, self.decisions(outputs)

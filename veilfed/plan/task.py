@@ -228,7 +228,7 @@ class TaskPlan(FileKeys):
                 "decision_threshold needs two classes or a multi-label task. For more classes, "
                 "give decision_weights"
             )
-        if weights is not None and self.kind != "classification":
+        if weights is not None and self.kind not in ("classification", "multilabel"):
             raise ValueError(f"decision_weights do not apply to {self.kind}")
         if weights is not None and len(weights) != len(self.classes or []):
             raise ValueError("decision_weights needs one weight for each of the classes")
@@ -266,8 +266,8 @@ class TaskPlan(FileKeys):
 
     @property
     def yes_from(self) -> float | None:
-        """The chance from which the answer is yes, under whichever rule the plan has."""
-        if not self.has_yes_or_no:
+        """The chance from which the answer is yes, if the plan's rule has a single one."""
+        if not self.has_yes_or_no or (self.decision_weights and self.kind == "multilabel"):
             return None
         no, yes = self.decision_weights or (1, 1)
         return self.decision_threshold or no / (no + yes)

@@ -152,5 +152,9 @@ def _chart(axes: Axes, description: str) -> Chart:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
     assert isinstance(axes.figure, Figure)
-    source = "data:image/svg+xml;base64," + base64.b64encode(rendered(axes.figure, "svg")).decode()
+    return figure_chart(axes.figure, description)
+
+
+def figure_chart(figure: Figure, description: str) -> Chart:
+    source = "data:image/svg+xml;base64," + base64.b64encode(rendered(figure, "svg")).decode()
     return Chart(source, description)

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dp.ledger import Entry
 from dp.randomness import Randomness
 from protocol.keys import Identity
@@ -18,6 +20,7 @@ from protocol.roster import Roster
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.data.tasks import task_for
 from veilfed.display import progress_line
 from veilfed.errors import VeilfedError
 from veilfed.federation.coordinator.coordinator import Coordinator
@@ -128,7 +131,8 @@ class Simulation:
         terms_of(agreement).distinct_sites()
         self.job = job_for(agreement, model, loss)
         self._has_objects = model is not None or loss is not None
-        self._test = None if plan.study_table else self.job.workload.tester(self.data.test)
+        self._task = task_for(plan.task)
+        self._outputs = None if plan.study_table else self.job.workload.predictor(self.data.test)
         self.final: State = {}
         self._personal: dict[str, Metrics] = {}
 
@@ -180,7 +184,7 @@ class Simulation:
             self.coordinator_identity,
             folder,
             self.randomness.derive("coordinator"),
-            evaluate=self._test,
+            evaluate=self._test if self._outputs else None,
             on_attempt=on_attempt,
         )
 
@@ -200,20 +204,31 @@ class Simulation:
             workload.save(outcome, folder.site(site), site)
         if outcome.personal is not None and site in self.data.site_tests:
             self._personal[site] = workload.tester(self.data.site_tests[site], site)(
-                outcome.personal
+                outcome.state | {"model": outcome.personal}
             )
+
+    def _test(self, state: State) -> Metrics:
+        assert self._outputs
+        return self._task.finite_metrics(self._outputs(state), self.data.test.targets)
+
+    def _calibration(self) -> list[dict[str, float]]:
+        if not (self._outputs and self.plan.task.classes):
+            return []
+        with np.errstate(all="ignore"):
+            return self._task.calibration(self._outputs(self.final), self.data.test.targets)
 
     def _results(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         """What only a simulation can know: how the models do on each site's held-out records."""
         by_site = {
-            site: self.job.workload.tester(records)(self.final["model"])
+            site: self.job.workload.tester(records)(self.final)
             for site, records in self.data.site_tests.items()
         }
         personal = {site: self._personal[site] for site in by_site if site in self._personal}
         return {
             "seed": self.job.agreement.seed,
-            "test": summary["test"] or (self._test(self.final["model"]) if self._test else {}),
+            "test": summary["test"] or (self._test(self.final) if self._outputs else {}),
             "decision_threshold": self.plan.task.yes_from,
+            "calibration": self._calibration(),
             "site_tests": _across_sites(by_site),
             "personal_tests": _across_sites(personal),
         }

@@ -101,7 +101,6 @@ def test_a_private_run_learns_known_hazards(tmp_path):
     plan = {
         "rounds": 8,
         "task": KEYS,
-        "privacy": {"clip": 3},
         "simulation": {"partition": "dirichlet"},
     }
     run = veilfed.simulate(plan, tmp_path, seed=0, data=frame, test=frame)

@@ -137,6 +137,8 @@ def test_answers_follow_the_decision_rule_and_scores_do_not():
         assert task.score(outputs, targets).tolist() == [1, 0, 1]
     several = task_for(TaskPlan(kind="multilabel", classes=["a", "b"], decision_threshold=0.2))
     assert several.predictions(np.array([[-1.0, -2.0]]))["prediction"].tolist() == ["a"]
+    weighted = task_for(TaskPlan(kind="multilabel", classes=2, decision_weights=[0.2, 1]))
+    assert weighted.decisions(np.array([[-0.1, -1.5], [0.1, -1.7]])).tolist() == [[0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_answers_follow_the_decision_rule_and_scores_do_not():
         ({"classes": 3, "decision_threshold": 0.2}, "needs two classes"),
         ({"classes": 3, "decision_weights": [1, 2]}, "one weight for each"),
         ({"classes": 2, "decision_weights": [1, 2], "decision_threshold": 0.2}, "keep one"),
-        ({"kind": "multilabel", "classes": 2, "decision_weights": [1, 2]}, "do not apply"),
+        ({"kind": "regression", "range": [0, 1], "decision_weights": [1, 2]}, "do not apply"),
     ],
 )
 def test_a_decision_rule_must_fit_the_task(keys, reason):
