@@ -204,7 +204,6 @@ class Workload(ABC):
         task, outputs = task_for(self.plan.task), self.predictor(records, site)
 
         def test(state: State) -> Metrics:
-            state = state if isinstance(state, dict) else {"model": state}
             with np.errstate(all="ignore"):
                 metrics = task.metrics(outputs(state), records.targets)
             return {name: value for name, value in metrics.items() if np.isfinite(value)}

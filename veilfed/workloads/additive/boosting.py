@@ -101,6 +101,8 @@ class Boosting:
             near, merged = (knots.onto_knots(x[term.span], own) for x in (counts, flags))
             found = knots.likely_counts(near, merged * noise**2, count)
             likely[term.span][own], filled[term.span][own] = found
+            if any(axis.curve_nodes for axis in term.axes):  # its neighbours hold a knot in place
+                filled[term.span][: term.curve_nodes or None] = 1
         plenty = max(PLENTY_NOISES * noise, PLENTY_SHARE * count)
         emphasis = kept * np.sqrt(plenty / np.maximum(likely, plenty))
         emphasis[-1] = INTERCEPT_EMPHASIS
@@ -150,7 +152,7 @@ class Boosting:
         unit = 2 * reach / REACH if self._regression else 1.0
         scatter = 1.5 * curvature / state["length"] / (REACH**2 / reach if self._regression else 1)
         precisions = (unit * curvature) ** 2 / (scatter + left * (noise / _emphasis(state)) ** 2)
-        # A knot without records has only noise to show.
+        # A level without records has only noise to show.
         precisions *= state["filled"][:, None]
 
         target = suggested.copy()

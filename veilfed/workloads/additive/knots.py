@@ -60,7 +60,7 @@ def likely_counts(
     trust = spread / (spread + variances)
     means, doubts = np.maximum(even + trust * (counts - even), 1), np.sqrt(trust * variances)
     likely = np.hypot(means, doubts / 2)
-    return likely * total / likely.sum(), np.maximum(1 - (1.5 * doubts / means) ** 2, 0.02)
+    return likely * total / likely.sum(), np.maximum(1 - (doubts / means) ** 2, 0.02)
 
 
 def _fixed_knots(term: Term) -> np.ndarray:

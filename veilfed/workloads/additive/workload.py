@@ -88,7 +88,7 @@ class AdditiveTraining(Workload):
         self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced
     ) -> SiteWork:
         example = made_up_records(self.plan.task)
-        held = SiteRecords(self.terms, site, records, example, self._placed, coins, fresh, pacer)
+        held = SiteRecords(self.terms, site, records, example, self.placed, coins, fresh, pacer)
         return _SiteHistograms(self, held)
 
     def first_state(self) -> State:
@@ -145,7 +145,7 @@ class AdditiveTraining(Workload):
         write_atomically(folder.model, content)
 
     def predictor(self, records: Records, site: str = "") -> Callable[[State], np.ndarray]:
-        places = places_in(self._placed(records))
+        places = places_in(self.placed(records))
 
         def outputs(state: State) -> np.ndarray:
             model = self.result(state)
@@ -165,7 +165,7 @@ class AdditiveTraining(Workload):
             else:
                 yield self.histograms.rows(state, places_in(part), part.targets)
 
-    def _placed(self, records: Records) -> Records:
+    def placed(self, records: Records) -> Records:
         nodes, beyond = self.layout.places(records.inputs)
         return Records({"nodes": nodes, "beyond": beyond}, records.targets, records.persons)
 
