@@ -202,13 +202,7 @@ class Workload(ABC):
 
     def tester(self, records: Records, site: str = "") -> Callable[[State], Metrics]:
         task, outputs = task_for(self.plan.task), self.predictor(records, site)
-
-        def test(state: State) -> Metrics:
-            with np.errstate(all="ignore"):
-                metrics = task.metrics(outputs(state), records.targets)
-            return {name: value for name, value in metrics.items() if np.isfinite(value)}
-
-        return test
+        return lambda state: task.finite_metrics(outputs(state), records.targets)
 
     @contextmanager
     def side_by_side(self) -> Iterator[int]:

@@ -238,6 +238,8 @@ def test_it_trains_and_explains_without_torch(tmp_path):
 
 def test_deployed_sites_all_get_the_coordinators_model(tmp_path):
     with Deployment(tmp_path, rounds=7, model=ADDITIVE, training={}) as parties:
+        for site in parties.sizes:
+            parties.approve(site)
         assert parties.complete()["status"] == "finished"
         hub = parties.run(COORDINATOR)
         assert veilfed.audit_folder(hub.path).verdict == "verified"
