@@ -21,6 +21,7 @@ from .models.prediction import load_model as load_model
 from .models.prediction import predict as predict
 from .plan.loading import load_plan as load_plan
 from .plan.plan import Plan as Plan
+from .reports.explanation import explain as explain
 from .reports.pages import write_report as write_report
 from .reports.pages import write_statement as write_statement
 from .reports.study_result import read_study as read_study

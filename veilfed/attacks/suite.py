@@ -77,8 +77,11 @@ def attack(
         Attack.CANARIES: lambda: audit_canaries(original, canaries, seed),
         Attack.MEMBERSHIP: lambda: infer_membership(original, seed, model, loss),
     }
+    if plan.study or original.plan.model.name == "additive":
+        reason = "a study trains no model" if plan.study else "it is written for neural networks"
+        for name in (Attack.INVERSION, Attack.MEMBERSHIP):
+            runners[name] = partial(_unfit, name, reason)
     if plan.study:
-        runners = {name: partial(_needs_a_model, name) for name in runners}
         runners[Attack.CANARIES] = lambda: audit_study(original, canaries, seed)
     leakage = Leakage(seed)
     for name, run in runners.items():
@@ -96,8 +99,8 @@ def attack(
     return leakage
 
 
-def _needs_a_model(name: Attack) -> None:
-    raise Unfit(name, "a study trains no model")
+def _unfit(name: Attack, reason: str) -> None:
+    raise Unfit(name, reason)
 
 
 def _check_picture(path: Path, only: Collection[str]) -> None:

@@ -81,8 +81,8 @@ def _tables(leakage: "Leakage") -> Iterator["TextTable"]:
         )
         if audit.largest_shift is not None:
             trials = (
-                f"{count(audit.steps, 'sum')}. One more unit at {audit.site} moved a sum by at most "
-                f"{audit.largest_shift:.3f} times its bound, where 1 is allowed."
+                f"{count(audit.steps, 'sum')}. One more unit at {audit.site} moved a sum by "
+                f"at most {audit.largest_shift:.3f} times its bound, where 1 is allowed."
             )
         yield TextTable(
             f"Canaries: the claim {'holds' if audit.holds else 'FAILS'}",

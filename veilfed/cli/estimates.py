@@ -13,9 +13,6 @@ from veilfed.cli.options import Settings, overrides
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
 from veilfed.reports.estimates import closing_lines
-from veilfed.reports.estimates import count as count
-from veilfed.reports.estimates import figure as figure
-from veilfed.reports.estimates import span as span
 
 Source = Annotated[
     Path,

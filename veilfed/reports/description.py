@@ -214,6 +214,16 @@ def _leaves(run: RunTerms) -> list[str]:
     elif plan.study_table:
         subject = "its columns' values" if plan.statistics else "how the model does on its records"
         leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
+    elif plan.model.name == "additive":
+        leaves = [
+            "In each round that it joins: a histogram of its records, or of the model's errors on "
+            f"them, by each column's values, {noised}, {cover}."
+        ]
+    if not plan.study_table and (last := plan.training.calibration_rounds):
+        leaves.append(
+            f"In the last {count(last, 'round')}, in place of that: sums of the model's errors, "
+            "protected in the same way, which calibrate the risks that it predicts."
+        )
     if "accuracy" in run.leaves:
         held_out, scored = run.demand.validation_share, f"all of its {plan.unit}s"
         if held_out:
@@ -301,7 +311,7 @@ def _unprotected(run: RunTerms) -> list[str]:
         "The plan (columns, ranges, categories and classes), the sites' names and their declared "
         "sizes are known to all parties.",
         "The coordinator sees who took part in each round and when, and each site's ledger"
-        + ("." if plan.study_table else _SIGNALS_SEEN),
+        + ("." if plan.study_table or plan.model.name == "additive" else _SIGNALS_SEEN),
         f"{holders} {result}, and with it whatever holds for the population as a whole.",
         "Anyone on the network sees the sizes and timing of messages. "
         + (
@@ -338,7 +348,7 @@ def glossary(plan: Plan) -> dict[str, str]:
         )
     if plan.study_table:
         words["Update"] = "The sum that a site sends for one query: a list of numbers."
-    else:
+    elif plan.model.name != "additive":
         words["Signals"] = (
             "The few figures that a site sends beside its update, such as an accuracy. "
             "They can set its weight, which is how much its update counts."
