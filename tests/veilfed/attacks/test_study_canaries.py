@@ -77,11 +77,15 @@ def test_the_command_attacks_a_study_and_an_additive_model(tmp_path, command):
     data = {"simulation": {"data": "data.csv"}}
     (tmp_path / "study.toml").write_text(tomli_w.dumps(study_plan("crosstab") | data))
     code, out, _ = command("attack", tmp_path / "study.toml", "--seed", 1, "--canaries", 2000)
-    assert code == 0 and "the claim holds" in out and "1.000 times its bound" in " ".join(out.split())
+    assert (
+        code == 0 and "the claim holds" in out and "1.000 times its bound" in " ".join(out.split())
+    )
 
     task = {"label": "died", "classes": [0, 1], "columns": {"age": COLUMNS["age"]}}
     plan = {"rounds": 8, "task": task, "model": {"name": "additive"}} | data
     (tmp_path / "model.toml").write_text(tomli_w.dumps(plan))
-    code, out, _ = command("attack", tmp_path / "model.toml", "--seed", 1, "--canaries", 5000, "--json")
+    code, out, _ = command(
+        "attack", tmp_path / "model.toml", "--seed", 1, "--canaries", 5000, "--json"
+    )
     found = json.loads(out)
     assert code == 0 and found["canaries"]["lower_bound"] > 1.5 and len(found["skipped"]) == 2

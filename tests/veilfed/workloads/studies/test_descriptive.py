@@ -47,7 +47,9 @@ def test_without_privacy_a_description_is_that_of_pandas_and_statsmodels(fed):
             values = rows[name].dropna()
             mean = [values.mean(), *DescrStatsW(values).zconfint_mean()]
             assert ends(found[name, None, "mean", group]) == pytest.approx(mean, rel=1e-5)
-            assert found[name, None, "sd", group]["estimate"] == pytest.approx(values.std(), rel=1e-4)
+            assert found[name, None, "sd", group]["estimate"] == pytest.approx(
+                values.std(), rel=1e-4
+            )
             assert found[name, None, "missing", group]["estimate"] == rows[name].isna().sum()
             for statistic, share in {"25%": 0.25, "median": 0.5, "75%": 0.75}.items():
                 expected = np.quantile(values, share, method="inverted_cdf")
@@ -55,7 +57,9 @@ def test_without_privacy_a_description_is_that_of_pandas_and_statsmodels(fed):
                 assert found[name, None, statistic, group]["estimate"] == near
         for level, count in rows.stage.value_counts().items():
             total = rows.stage.count()
-            percent = 100 * np.array([count / total, *proportion_confint(count, total, method="wilson")])
+            percent = 100 * np.array(
+                [count / total, *proportion_confint(count, total, method="wilson")]
+            )
             assert found["stage", level, "count", group]["estimate"] == count
             assert ends(found["stage", level, "percent", group]) == pytest.approx(percent)
     means, variances = TABLE.groupby("arm").marker.agg(["mean", "var"]).to_numpy().T
@@ -64,20 +68,30 @@ def test_without_privacy_a_description_is_that_of_pandas_and_statsmodels(fed):
 
 
 def test_without_privacy_a_cross_table_is_that_of_pandas_and_scipy(fed):
-    found, expected = fed.crosstab("stage", "died", epsilon=math.inf), pd.crosstab(TABLE.stage, TABLE.died)
+    found, expected = (
+        fed.crosstab("stage", "died", epsilon=math.inf),
+        pd.crosstab(TABLE.stage, TABLE.died),
+    )
     assert found.table["count"].tolist() == expected.to_numpy().ravel().tolist()
     test = stats.chi2_contingency(expected, correction=False)
-    assert (found.test["statistic"], found.test["p"]) == pytest.approx((test.statistic, test.pvalue))
+    assert (found.test["statistic"], found.test["p"]) == pytest.approx(
+        (test.statistic, test.pvalue)
+    )
     assert found.test["degrees"] == test.dof
 
 
 def test_without_privacy_curves_and_log_rank_are_those_of_statsmodels(fed):
-    found, known = fed.kaplan_meier("days", "died", by="stage", epsilon=math.inf), TABLE.dropna(subset="stage")
+    found, known = (
+        fed.kaplan_meier("days", "died", by="stage", epsilon=math.inf),
+        TABLE.dropna(subset="stage"),
+    )
     for stage, rows in known.groupby("stage"):
         own, expected = found.table[found.table.group == stage], SurvfuncRight(rows.days, rows.died)
         assert own.time.tolist() == expected.surv_times.tolist()
         assert own.survival.to_numpy() == pytest.approx(expected.surv_prob, abs=1e-5)
-        spread = np.exp(Z * expected.surv_prob_se / expected.surv_prob / -np.log(expected.surv_prob))
+        spread = np.exp(
+            Z * expected.surv_prob_se / expected.surv_prob / -np.log(expected.surv_prob)
+        )
         assert own.low.to_numpy() == pytest.approx(expected.surv_prob**spread, abs=1e-5)
         assert own.high.to_numpy() == pytest.approx(expected.surv_prob ** (1 / spread), abs=1e-5)
     statistic, p = survdiff(known.days, known.died, known.stage)
@@ -87,7 +101,9 @@ def test_without_privacy_curves_and_log_rank_are_those_of_statsmodels(fed):
 @pytest.mark.parametrize("degrees", [1, 2, 5, 40, 2401])
 def test_the_chi_square_tail_is_scipys(degrees):
     for statistic in degrees * np.array([1e-3, 0.9, 1.1, 3]):
-        assert chi_square_tail(statistic, degrees) == pytest.approx(stats.chi2.sf(statistic, degrees), rel=1e-8)
+        assert chi_square_tail(statistic, degrees) == pytest.approx(
+            stats.chi2.sf(statistic, degrees), rel=1e-8
+        )
 
 
 def test_a_curve_reaches_zero_and_a_clamped_time_is_no_event():
@@ -124,10 +140,15 @@ def test_an_interval_is_as_wide_as_the_estimates_scatter(name, id):
     """Persons have three unrelated rows, and so vary less than records do."""
     keys = {"describe": {"columns": ["marker"], "narrow": False}, "kaplan_meier": {"times": [500]}}
     columns, privacy = COLUMNS | {"marker": {"range": [0, 30]}}, {"epsilon": 8 if id else 1}
-    study, pools = unmasked(study_plan(name, columns, id, privacy, **keys.get(name, {})), cohort(60_000))
+    study, pools = unmasked(
+        study_plan(name, columns, id, privacy, **keys.get(name, {})), cohort(60_000)
+    )
     random, figures = np.random.default_rng(1), []
     for seed in range(120):
-        sites = {s: pool.select_units(random.choice(pool.units, 250, replace=False)) for s, pool in pools.items()}
+        sites = {
+            s: pool.select_units(random.choice(pool.units, 250, replace=False))
+            for s, pool in pools.items()
+        }
         figures.append(main_figure(name, study.result(sites, seed)))
     values, lows, highs = np.array(figures).T
     assert np.mean(highs - lows) / (2 * Z * values.std()) == pytest.approx(1, abs=0.2)
@@ -148,7 +169,9 @@ def test_a_range_that_is_a_thousand_times_too_wide_costs_little():
     def width(top, **keys):
         columns = COLUMNS | {"age": {"range": [0, top]}}
         study, sites = unmasked(study_plan("describe", columns, **keys), TABLE)
-        rows = [indexed(study.result(sites, s)["table"])["age", None, "mean", "(all)"] for s in range(5)]
+        rows = [
+            indexed(study.result(sites, s)["table"])["age", None, "mean", "(all)"] for s in range(5)
+        ]
         return np.median([row["high"] - row["low"] for row in rows])
 
     assert width(120_000) < 1.5 * width(120)
@@ -165,9 +188,13 @@ def test_a_mean_is_withheld_if_its_limits_cut_values_off():
     study, sites = unmasked(study_plan("describe"), TABLE)
     *zooms, _ = study.sums(sites, 0)
     query = study.study.ask(zooms)
-    outlying = unmasked(study_plan("describe"), TABLE.assign(marker=TABLE.marker.mask(TABLE.age > 70, 450)))[1]
+    outlying = unmasked(
+        study_plan("describe"), TABLE.assign(marker=TABLE.marker.mask(TABLE.age > 70, 450))
+    )[1]
     values = sum(study.exact_sums(site, own, [query])[0] for site, own in outlying.items())
-    found = study.study.result([*zooms, veilfed.Sum(query, values * query.bound, 10.0, tuple(sites))])
+    found = study.study.result(
+        [*zooms, veilfed.Sum(query, values * query.bound, 10.0, tuple(sites))]
+    )
     assert indexed(found["table"])["marker", None, "mean", "control"]["estimate"] is None
     assert any("'marker' has values beyond" in note for note in found["notes"])
 
@@ -185,7 +212,9 @@ def test_a_site_may_leave_between_queries_but_not_join(name):
     study, sites = unmasked(study_plan(name), TABLE)
     everyone, left = study.sums(sites, 0), study.sums(sites, 0, absent=lambda n: "d" * (n > 1))
     assert study.study.result(left)["notes"][-1] == "Left out, as they were away: d."
-    per_site = [s[-1].noise * s[-1].query.share**0.5 / len(s[-1].sites) ** 0.5 for s in (everyone, left)]
+    per_site = [
+        s[-1].noise * s[-1].query.share ** 0.5 / len(s[-1].sites) ** 0.5 for s in (everyone, left)
+    ]
     assert len(left[-1].sites) == 3 and per_site[0] == pytest.approx(per_site[1], rel=1e-3)
     joined = study.result(sites, 0, absent=lambda number: "d" * (number == 1))
     assert joined["table"] == [] and "same sites" in joined["declined"]

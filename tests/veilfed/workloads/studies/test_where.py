@@ -70,7 +70,8 @@ def test_a_faulty_filter_is_refused_before_any_record_is_read(where, message):
         unmasked(study_plan("crosstab", where=where), cohort(40))
 
 
-WORDS = "age stage arm 'treated' 1 -2.5 1e300 == < != and or not in is missing ( ) [ ] , ` ٣".split()
+WORDS = ["age", "stage", "arm", "'treated'", "1", "-2.5", "1e300", "==", "<", "!=", "and", "or"]
+WORDS += ["not", "in", "is", "missing", *"()[],`\u0663"]
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
