@@ -40,8 +40,13 @@ _EXPECTED = {
 PlanSource = Plan | Mapping[str, Any] | Path | str
 
 
-def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) -> Plan:
-    """Check a plan given as a file, TOML text, a dict or a Plan; overrides have dotted keys."""
+def load_plan(
+    source: PlanSource, overrides: Mapping[str, Any] | None = None, *, with_table: str | None = None
+) -> Plan:
+    """Check a plan given as a file, TOML text, a dict or a Plan; overrides have dotted keys.
+
+    `with_table` names a table, such as "statistics", that is added empty if the plan lacks it.
+    """
     if isinstance(source, Plan):
         tables, folder, name = source.model_dump(exclude_unset=True), source.folder, "plan"
     elif isinstance(source, Mapping):
@@ -58,6 +63,8 @@ def load_plan(source: PlanSource, overrides: Mapping[str, Any] | None = None) ->
     _drop_replaced_model(tables, changes)
     for key, value in changes.items():
         _override(tables, key, _locate(value, folder) if key in PATH_KEYS else value)
+    if with_table and tables.get(with_table) is None:
+        tables[with_table] = {}
     if "folder" in tables:
         raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
     try:

@@ -88,11 +88,15 @@ def draw_learning_curve(axes: Axes, audit: Audit) -> str | None:
         values = [score["value"] for score in shown]
         bars = np.transpose([(s["value"] - s["low"], s["high"] - s["value"]) for s in shown])
         axes.errorbar(rounds, values, bars, fmt="o", color=SECOND, capsize=3, label="at the sites")
+        task = audit.agreement.plan.task
+        has_rule = bool(task.decision_threshold or task.decision_weights)
         held_out = audit.terms.demand.validation_share
         series.append(
             f"from the sites' {'noised' if audit.private else 'exact'} counts on "
             f"{'their validation records' if held_out else 'the records that they train on'}, "
-            "with 95% intervals" + ", and without the sites whose weight ended cut" * bool(cut)
+            "with 95% intervals"
+            + ", and without the sites whose weight ended cut" * bool(cut)
+            + ". The sites count the likeliest class, and not the plan's decision rule" * has_rule
         )
     if own_scale:
         axes.set_ylim(0, None if metric == "mse" else 1)

@@ -212,7 +212,7 @@ class Simulation:
         return self._task.finite_metrics(self._outputs(state), self.data.test.targets)
 
     def _calibration(self) -> list[dict[str, float]]:
-        if not (self._outputs and self.plan.task.classes):
+        if not (self._outputs and self.final and self.plan.task.classes):
             return []
         with np.errstate(all="ignore"):
             return self._task.calibration(self._outputs(self.final), self.data.test.targets)

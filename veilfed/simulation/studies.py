@@ -49,9 +49,7 @@ def statistics(
 
     Any plan will do: without a [statistics] table, its defaults apply. `out` becomes a run folder.
     """
-    loaded = load_plan(plan, overrides)
-    if loaded.statistics is None:
-        loaded = load_plan(loaded, {"statistics": {}})
+    loaded = load_plan(plan, overrides, with_table="statistics")
     return _simulate(loaded, out, seed=seed, data=data)
 
 
@@ -79,9 +77,7 @@ def evaluate(
         changes["model.weights"] = Path(model).absolute()
     if by is not None:
         changes["evaluation.by"] = by
-    loaded = load_plan(plan, changes)
-    if loaded.evaluation is None:
-        loaded = load_plan(loaded, {"evaluation": {}})
+    loaded = load_plan(plan, changes, with_table="evaluation")
     if trained:
         _check_same_encoding(model_task(loaded), trained.plan.task)
         loaded = load_plan(loaded, _filled_in(loaded, trained.plan))

@@ -160,6 +160,7 @@ def test_only_a_study_can_do_without_a_label(tmp_path):
     (tmp_path / "data.csv").write_text("age,died\n50,\n,yes\n70,no\n")
     plan = load_plan({"task": task, "study": {"name": "own:Study"}})
     assert len(load_records(tmp_path / "data.csv", plan.task)) == 3
+    assert load_plan({"task": task}, with_table="statistics").statistics
     for rest in {}, {"evaluation": {}, "model": {"weights": "w"}}:
         with pytest.raises(VeilfedError, match="a model needs a label"):
             load_plan({"task": task, **rest})
