@@ -68,6 +68,8 @@ def _draw_curve(axes: Axes, term: Fields) -> None:
     axes.axhline(0, color="lightgrey", linewidth=0.8, zorder=0)
     if term["log"]:
         axes.set_xscale("log" if values[0] > 0 else "symlog")
+        axes.set_xlim(values[0], values[-1])
+        axes.locator_params(axis="x", numticks=4)
         axes.xaxis.set_major_formatter(lambda value, _: readable(float(value)))
         axes.xaxis.set_minor_formatter("")
     if len(term["value"]) > points and len(term["effects"]) == 1:

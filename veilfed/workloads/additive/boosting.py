@@ -176,11 +176,15 @@ class Boosting:
         curvature: np.ndarray,
     ) -> np.ndarray:
         flags, values = state["knots"][term.span] > 0, np.empty_like(seen)
-        shapes, kept = covariances(term, flags, state["counts"][term.span]), np.flatnonzero(flags)
+        counts, kept = state["counts"][term.span], np.flatnonzero(flags)
+        shapes = covariances(term, flags, counts)
+        unseen = state["filled"][term.span][kept] <= knots.LEAST_FILLED
         for logit in range(self._layout.logits):
             own = kept, logit
             smoother = Smoother(shapes, seen[own], precisions[own], len(self._layout.terms))
             found = smoother(suggested[own])
+            # A level that may have no records is taken for an average one.
+            found[unseen] = np.average(found, weights=counts[kept])
             found -= found @ curvature[own] / curvature[own].sum()
             values[:, logit] = np.interp(np.arange(len(flags)), kept, found)
         return values

@@ -9,6 +9,7 @@ from veilfed.models.additive import Term
 FIRST_PIECES, MOST_KNOTS = 16, 64
 # A curve always has knots at the ends of its typical values, which are public.
 TYPICAL = (-1.0, 1.0)
+LEAST_FILLED = 0.02
 
 
 def first_knots(term: Term) -> np.ndarray:
@@ -60,7 +61,7 @@ def likely_counts(
     trust = spread / (spread + variances)
     means, doubts = np.maximum(even + trust * (counts - even), 1), np.sqrt(trust * variances)
     likely = np.hypot(means, doubts / 2)
-    return likely * total / likely.sum(), np.maximum(1 - (doubts / means) ** 2, 0.02)
+    return likely * total / likely.sum(), np.maximum(1 - (doubts / means) ** 2, LEAST_FILLED)
 
 
 def _fixed_knots(term: Term) -> np.ndarray:
