@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Literal, get_args
 
 from dp.errors import BudgetError, DpError
+from dp.gaussian import gaussian_epsilon
 
 Records = Literal["train", "validation"]
 
@@ -19,6 +20,8 @@ MIN_RATE = 1e-9
 MAX_STEPS = 10**9
 # Different pairs of rate and noise on one set of records, if any is sampled.
 MAX_MECHANISMS = 8
+# With less noise on a sample, e^loss leaves float64's range.
+LEAST_SAMPLED_NOISE = 0.04
 
 # Calibration ends between these shares of the budget. The gap below 1 keeps another machine's or
 # another accountant's figure within the budget too.
@@ -81,8 +84,6 @@ def _search(
     target: float, delta: float, rate: float, steps: int, beside: tuple[Release, ...]
 ) -> float:
     """The secant method on log epsilon against log noise, kept inside a shrinking bracket."""
-    from dp.privacy_loss import LEAST_SAMPLED_NOISE
-
     least = MIN_NOISE if rate == 1 else LEAST_SAMPLED_NOISE
     too_little, enough = 0.0, math.inf
     # The central limit of Bu et al. (2020) gives a first guess.
@@ -117,23 +118,23 @@ def _search(
 
 @lru_cache(maxsize=8192)
 def _composed(totals: tuple[tuple[tuple[float, float], int], ...], delta: float) -> float:
-    # Imported here because scipy and dp_accounting take most of a second to load.
-    from dp import privacy_loss
-
     steps = dict(totals)
     _check_range("total number of steps", sum(steps.values()), 0, MAX_STEPS)
     # Steps on all the records compose to one Gaussian release. Sampling can only lower that.
     mu = math.sqrt(sum(count / noise**2 for (_, noise), count in totals))
-    unsampled = privacy_loss.gaussian_epsilon(mu, delta)
+    unsampled = gaussian_epsilon(mu, delta)
     rates, noises = zip(*steps, strict=True)
-    if min(rates) == 1 or min(noises) < privacy_loss.LEAST_SAMPLED_NOISE:
+    if min(rates) == 1 or min(noises) < LEAST_SAMPLED_NOISE:
         return unsampled
     if len(totals) > MAX_MECHANISMS:
         raise DpError(
             f"{len(totals)} different pairs of sampling rate and noise were used on one set of "
             f"records; the accountant composes at most {MAX_MECHANISMS}."
         )
-    return min(unsampled, privacy_loss.sampled_epsilon(steps, delta))
+    # Imported here because scipy and dp_accounting take most of a second to load.
+    from dp.privacy_loss import sampled_epsilon
+
+    return min(unsampled, sampled_epsilon(steps, delta))
 
 
 def _check_range(name: str, value: float, least: float, most: float) -> None:

@@ -12,14 +12,11 @@ from functools import cached_property, lru_cache
 import numpy as np
 from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
 from numpy.typing import NDArray
-from scipy import fft, optimize, special
+from scipy import fft
 
 Floats = NDArray[np.float64]
 # A sampling rate and a noise multiplier.
 Mechanism = tuple[float, float]
-
-# With less noise, e^loss leaves float64's range.
-LEAST_SAMPLED_NOISE = 0.04
 
 _MAX_GRID_POINTS = 2**18
 _POINTS_PER_DEVIATION = 20
@@ -33,23 +30,6 @@ _TAIL_SHARE = 1e-5
 _ROUNDING_PER_STEP = 2.0**-51
 # The orders at which Chernoff bounds are tried.
 _ORDERS = np.geomspace(1e-4, 1e6, 64)
-
-
-def gaussian_epsilon(mu: float, delta: float) -> float:
-    """The exact epsilon of one Gaussian release with sensitivity `mu` times the noise.
-
-    Balle and Wang (ICML 2018), Theorem 8, as a function of z = epsilon / mu - mu / 2.
-    """
-
-    def excess(z: float) -> float:
-        lower = math.exp(-z * z / 2) * special.erfcx((z + mu) / math.sqrt(2)) / 2
-        return special.ndtr(-z) - lower - delta
-
-    least = max(-mu / 2, -10)
-    if excess(least) <= 0:
-        return 0.0
-    z = optimize.brentq(excess, least, 1 - special.ndtri(delta), xtol=1e-13)
-    return mu * (z + 1e-12 + mu / 2)
 
 
 def sampled_epsilon(steps: dict[Mechanism, int], delta: float) -> float:

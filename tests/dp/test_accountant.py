@@ -11,6 +11,7 @@ from scipy import optimize, stats
 from dp import accountant, privacy_loss
 from dp.accountant import Release, calibrate, epsilon
 from dp.errors import BudgetError, DpError
+from dp.gaussian import gaussian_epsilon
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -73,7 +74,7 @@ def test_agrees_with_opacus(rate, noise, steps):
 @settings(derandomize=True, deadline=None, max_examples=40, database=None)
 @given(powers(0.3, 300), powers(1, 1e5), powers(1e-10, 1e-3))
 def test_the_grid_never_falls_below_the_exact_gaussian(noise, steps, delta):
-    exact = privacy_loss.gaussian_epsilon(math.sqrt(int(steps)) / noise, delta)
+    exact = gaussian_epsilon(math.sqrt(int(steps)) / noise, delta)
     composed = privacy_loss.sampled_epsilon({(1.0, noise): int(steps)}, delta)
     assert exact <= composed <= exact * 1.02
 
@@ -141,7 +142,7 @@ def test_memory_is_bounded_in_the_worst_corners(rate, noise, steps):
 
 
 def test_a_budget_too_large_to_spend_gets_the_least_noise():
-    assert calibrate(1000, 1e-5, 0.5, 1) == privacy_loss.LEAST_SAMPLED_NOISE
+    assert calibrate(1000, 1e-5, 0.5, 1) == accountant.LEAST_SAMPLED_NOISE
 
 
 def test_the_figure_follows_from_the_totals_alone():

@@ -48,9 +48,14 @@ def test_a_finished_run_verifies_and_gets_its_report(name):
     assert veilfed.write_report(name).verdict == "verified"
 
 
+def but_for_rounding(results):
+    """Epsilon is the root of an equation, which is found to twelve digits."""
+    return results | {"epsilon": pytest.approx(results["epsilon"], rel=1e-12)}
+
+
 def test_results_and_models_read_as_they_did(stored):
     for name in ("counted", "statistics", "evaluation"):
-        assert veilfed.read_results(name) == stored[name]
+        assert veilfed.read_results(name) == but_for_rounding(stored[name])
     found = veilfed.predict("finished", "a.csv")["probability_yes"]
     assert found == pytest.approx(stored["predictions"], abs=1e-6)
 
@@ -117,4 +122,4 @@ def test_a_finished_count_can_be_handed_out_again(stored):
     options = {"out": "counted", "home": "hub", "listen": "127.0.0.1:0"}
     veilfed.run_coordinator("counted.toml", "counted.json", **options)
     assert veilfed.audit_folder("counted").ok
-    assert veilfed.read_results("counted") == stored["counted"]
+    assert veilfed.read_results("counted") == but_for_rounding(stored["counted"])
