@@ -5,6 +5,7 @@
 Each data set is drawn from a large made-up population, whose figures are known exactly. The
 studies' own code, clipping and noise run on it, without masks. `arm` has no effect, so each test
 that rejects is a false alarm. With --no-noise the bounds stay, and the bias is shown.
+With --flchain FILE, the population is that file's, whose laboratory values have far outliers.
 """
 
 import argparse
@@ -172,10 +173,17 @@ def survival_truth(table):
 TRUTHS = {"describe": described_truth, "crosstab": crossed_truth, "kaplan_meier": survival_truth}
 
 
-def measure(setting, studies, runs, seed, noise):
+def laboratory_values(path, marker):
+    table = pd.read_csv(path).assign(arm="a", days=1, died=0, weight=1.0)
+    stage = 1 + table["flc.grp"] // 4
+    return table.assign(marker=table[marker], stage=stage, sex=table.sex.str.lower())
+
+
+def measure(setting, studies, runs, seed, noise, real=None):
+    """Of a `real` population, only the marker's figures are judged."""
     random = np.random.default_rng(seed)
     sizes = {f"site-{at}": round(setting.units * share) for at, share in enumerate(setting.shares)}
-    tables = [population(setting, at, random) for at in range(len(sizes))]
+    tables = [population(setting, at, random) if real is None else real for at in range(len(sizes))]
     privacy = {"epsilon": setting.epsilon, "noise": setting.noise}
     for name in studies:
         plan = {"task": task(setting), "privacy": privacy, "study": {"name": name, **STUDIES[name]}}
@@ -188,6 +196,8 @@ def measure(setting, studies, runs, seed, noise):
             declined += result["declined"] is not None
             alarms += [result["test"]["p"] < 0.05] if result.get("test") else []
             for row in result["table"]:
+                if real is not None and row["column"] != "marker":
+                    continue
                 kind, estimate, truth = judge(row)
                 if truth is not None and estimate is None:
                     covered["withheld"].append(True)
@@ -214,12 +224,17 @@ def main():
     parser.add_argument("--only", action="append", choices=SETTINGS)
     parser.add_argument("--study", action="append", choices=STUDIES)
     parser.add_argument("--no-noise", action="store_true")
+    parser.add_argument("--flchain", metavar="FILE")
     asked = parser.parse_args()
     logging.getLogger("veilfed").setLevel(logging.ERROR)
     print(
         "Mean error, in widths of the interval" if asked.no_noise else "Coverage of 95% intervals"
     )
-    for at, (name, setting) in enumerate(SETTINGS.items()):
+    for marker in ("kappa", "creatinine") if asked.flchain else ():
+        print(f"{marker}: 8,000 at epsilon 1, with a range of 0 to 900")
+        real, setting = laboratory_values(asked.flchain, marker), Setting(8000, 1, looseness=30)
+        measure(setting, ["describe"], asked.runs, asked.seed, not asked.no_noise, real)
+    for at, (name, setting) in enumerate({} if asked.flchain else SETTINGS.items()):
         if name in (asked.only or SETTINGS):
             print(
                 f"{name}: {setting.units:,} at epsilon {setting.epsilon:g}, {setting.noise} noise"

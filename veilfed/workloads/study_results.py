@@ -12,7 +12,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan, plain
 from veilfed.workloads.registry import terms_of
-from veilfed.workloads.studies.built_in import same_sites
+from veilfed.workloads.studies.built_in import declined, same_sites
 from veilfed.workloads.studies.state import read_sums, sums_in
 from veilfed.workloads.studies.study import Study, Sum
 from veilfed.workloads.studies.workload import study_maker, users_code
@@ -70,14 +70,18 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
     ]
     if study is None:
         return found | {"result": None}
-    with users_code(stored, "on this run's sums, which can be read without the plan"):
+    hint = ", which can be read without the plan" * bool(stored.own_study)
+    with users_code(stored, f"on this run's sums{hint}"):
         if study.ask(sums) is None:
             text = json.dumps(plain(study.result(sums)))
             return found | {"result": json.loads(text, parse_constant=lambda not_finite: None)}
-    raise VeilfedError(
+    reason = (
         f"The run ended after query {len(sums)}, and the study asks for more. If sites dropped "
-        "out, a higher study.attempts allows for that. The sums can be read without the plan."
+        "out, a higher study.attempts allows for that."
     )
+    if not stored.own_study:
+        return found | {"result": declined(reason)}
+    raise VeilfedError(f"{reason} The sums can be read without the plan.")
 
 
 def result_file(folder: RunFolder) -> Path:

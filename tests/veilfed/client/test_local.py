@@ -13,10 +13,12 @@ import pytest
 import tomli_w
 
 import veilfed
+from protocol import rounds_pb2 as wire
 from tests.support.deployment import Deployment
 from tests.support.network import PATIENCE
 from tests.support.studies import COLUMNS, STUDIES, cohort, dealt, study_plan
 from veilfed.deployment.loopback import COORDINATOR
+from veilfed.simulation.simulation import Simulation
 
 TABLE = cohort(4000)
 HOSTILE = "=<b>$\\nosuch{$&_%"
@@ -81,6 +83,22 @@ def test_a_study_that_declines_says_so_and_has_no_rows(fed, caplog):
     assert result.table.empty and {"group", "time", "survival"} <= set(result.table)
     with pytest.raises(veilfed.VeilfedError, match="no figures"):
         result.plot()
+
+
+def test_a_run_that_ends_early_gives_no_figure(monkeypatch):
+    """Most sites miss the second query, and no attempt is to spare."""
+    honest = Simulation.handler
+
+    def failing_later(self, name, scratch, folder):
+        handle = honest(self, name, scratch, folder)
+        is_away = lambda packet: (
+            name != "site-1" and wire.Request.FromString(packet.header).round > 1
+        )
+        return lambda packet: None if is_away(packet) else handle(packet)
+
+    monkeypatch.setattr(Simulation, "handler", failing_later)
+    result = veilfed.local(dealt(TABLE), COLUMNS).kaplan_meier("days", "died")
+    assert "The run ended after query 1" in result.declined and result.table.empty
 
 
 @pytest.mark.parametrize("name", ["describe", "crosstab", "kaplan_meier", "glm"])
@@ -166,7 +184,10 @@ def test_the_command_shows_a_study_and_writes_its_files(command):
 
 def test_a_regression_loads_no_heavy_library():
     heavy = {"torch", "pandas", "matplotlib", "dp_accounting", "scipy.stats", "scipy.optimize"}
-    watched = "import atexit, sys, veilfed.cli; atexit.register(lambda: print(*sys.modules)); veilfed.cli.main()"
+    watched = (
+        "import atexit, sys, veilfed.cli; "
+        "atexit.register(lambda: print(*sys.modules)); veilfed.cli.main()"
+    )
     arguments = [sys.executable, "-c", watched, "study", written_plan("glm"), "--out", "run"]
     printed = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
     assert "Odds ratio" in printed and heavy.isdisjoint(printed.split())

@@ -10,7 +10,7 @@ import numpy as np
 from veilfed.errors import VeilfedError
 from veilfed.text import listed
 from veilfed.workloads.studies import clustering
-from veilfed.workloads.studies.built_in import SITES_CHANGED, BuiltInStudy, declined
+from veilfed.workloads.studies.built_in import BuiltInStudy
 from veilfed.workloads.studies.columns import Categories
 from veilfed.workloads.studies.intervals import Interval
 from veilfed.workloads.studies.study import Query, Sum
@@ -43,12 +43,8 @@ class CountingStudy(BuiltInStudy, ABC):
         return alike and super().asks(query)
 
     def result(self, sums: Sequence[Sum]) -> Mapping[str, Any]:
-        """A site may drop out between queries. It may not join, as the bins were not chosen for
-        its values and could cut them off."""
+        """Every figure comes from the one sum of counts, so sites may come and go around it."""
         counts = next(each for each in sums if each.query.name == "counts")
-        earlier = sums[: sums.index(counts)]
-        if any(set(counts.sites) - set(each.sites) for each in earlier):
-            return declined(SITES_CHANGED)
         found = dict(self.report(counts, sums))
         if absent := [site for site in self.sizes if site not in counts.sites]:
             found["notes"] = [*found["notes"], f"Left out, as they were away: {listed(absent)}."]

@@ -13,7 +13,7 @@ from veilfed.plan.descriptive import MAX_DESCRIBED, DescribePlan
 from veilfed.plan.plan import Plan
 from veilfed.workloads.studies import clustering
 from veilfed.workloads.studies.binning import Binning
-from veilfed.workloads.studies.built_in import declined
+from veilfed.workloads.studies.built_in import SITES_CHANGED, declined
 from veilfed.workloads.studies.columns import Categories, Numbers
 from veilfed.workloads.studies.counting import EVERYONE, TOO_FEW, CountingStudy, figures
 from veilfed.workloads.studies.described_columns import (
@@ -85,6 +85,9 @@ class Describe(CountingStudy):
         return layout.rows(entries(query, records), len(records))
 
     def report(self, counts: Sum, sums: Sequence[Sum]) -> Mapping[str, Any]:
+        # Limits that were chosen without a site could cut its values off.
+        if any(set(counts.sites) - set(each.sites) for each in sums[: sums.index(counts)]):
+            return declined(SITES_CHANGED)
         effects = clustering.design_effects(sums, self._statistics, self.plan.most_rows)
         columns, names = self._described(counts.query.parameters)[0], self._group_names()
         by_column = self._group_sums(counts, effects)

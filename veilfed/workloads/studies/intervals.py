@@ -92,15 +92,14 @@ def proportion(
     total, squared = part + rest, ERRORS_TO_AN_END**2
     if not stands_clear(total, math.sqrt(sum(noises))):
         return None
+    # Noise can take a count far below 0. Its interval must still reach into the possible range.
+    part = min(max(part, -math.sqrt(noises[0])), total + math.sqrt(noises[1]))
     sampling = design_effect * total
     a = total**2 + squared * (sampling - sum(noises))
     b = part * total + squared * (sampling / 2 - noises[0])
     c = part**2 - squared * noises[0]
     root = math.sqrt(max(b * b - a * c, 0))
-    low, high = (b - root) / a, (b + root) / a
-    # Noise can take the whole interval out of the possible range. The nearest part of it stays.
-    least_width = min(math.sqrt(sum(noises)) / total, 1)
-    return _within(part / total, min(low, 1 - least_width), max(high, least_width), 0, 1)
+    return _within(part / total, (b - root) / a, (b + root) / a, 0, 1)
 
 
 def chi_square_tail(statistic: float, degrees: int) -> float:

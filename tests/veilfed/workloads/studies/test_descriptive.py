@@ -208,7 +208,7 @@ def test_too_few_records_give_no_figure(name, id):
 
 
 @pytest.mark.parametrize("name", ["describe", "kaplan_meier"])
-def test_a_site_may_leave_between_queries_but_not_join(name):
+def test_a_site_may_leave_between_queries_but_not_join_a_description(name):
     study, sites = unmasked(study_plan(name), TABLE)
     everyone, left = study.sums(sites, 0), study.sums(sites, 0, absent=lambda n: "d" * (n > 1))
     assert study.study.result(left)["notes"][-1] == "Left out, as they were away: d."
@@ -217,7 +217,9 @@ def test_a_site_may_leave_between_queries_but_not_join(name):
     ]
     assert len(left[-1].sites) == 3 and per_site[0] == pytest.approx(per_site[1], rel=1e-3)
     joined = study.result(sites, 0, absent=lambda number: "d" * (number == 1))
-    assert joined["table"] == [] and "same sites" in joined["declined"]
+    assert (
+        ("same sites" in str(joined["declined"])) == (name == "describe") == (not joined["table"])
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -256,3 +258,20 @@ def test_a_faulty_plan_names_its_fault(name, keys, message):
     plan["study"] |= keys
     with pytest.raises(veilfed.VeilfedError, match=message):
         unmasked(plan, TABLE)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_odd_records_give_sound_intervals_or_none(seed):
+    random = np.random.default_rng(seed)
+    count, top = random.choice([8, 40, 1000]), random.choice([1e-3, 1, 1e9])
+    kinds = [random.random(count) ** 8, np.full(count, 0.37), random.normal(0.5, 1, count), np.nan]
+    table = cohort(count, seed).assign(days=top * kinds[random.integers(4)], died=seed % 2)
+    privacy = [OFF, {"epsilon": 1}, {"epsilon": 200}][random.integers(3)]
+    columns = COLUMNS | {"days": {"range": [0, top], "log": bool(random.integers(2))}}
+    name, id = NAMES[seed % 3], [None, "person"][random.integers(2)]
+    keys = {"columns": ["days", "died"]} if name == "describe" else {}
+    found = result_of(study_plan(name, columns, id, privacy, **keys), table)
+    assert bool(found["table"]) != bool(found["declined"])
+    for row in found["table"]:
+        value = row.get("estimate", row.get("survival", row.get("percent")))
+        assert value is None or row["low"] - 1e-9 <= value <= row["high"] + 1e-9

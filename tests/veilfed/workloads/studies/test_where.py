@@ -90,3 +90,19 @@ def test_a_persons_weight_goes_to_the_rows_that_are_selected():
     plan = study_plan("crosstab", id="person", privacy={"enabled": False}, where="age == 0")
     study, sites = unmasked(plan, table)
     assert study.sums(sites, 0)[0].values.sum() == pytest.approx(200)
+
+
+def test_a_study_of_your_own_is_filtered_and_knows_its_site(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "by_site.py").write_text(
+        "import numpy, veilfed\n"
+        "class Count(veilfed.Study):\n"
+        "    def ask(self, sums): return None if sums else veilfed.Query(len(self.sizes), 1)\n"
+        "    def contribution(self, query, row): return numpy.eye(query.size)[self.site]\n"
+        "    def result(self, sums): return dict(zip(self.sizes, sums[0].values.round()))\n"
+    )
+    study = {"name": "by_site:Count", "where": "age > 60"}
+    plan = {"task": {"columns": COLUMNS}, "study": study, "privacy": {"enabled": False}}
+    sites = {"north": cohort(100), "east": cohort(300)}
+    found = veilfed.run_study(plan, "run", data=sites)["result"]
+    assert found == {name: (own.age > 60).sum() for name, own in sites.items()}
