@@ -1,0 +1,93 @@
+"""Hazard ratios, from a piecewise-exponential model.
+
+Cox's partial likelihood compares each event with all who are still at risk, so one record changes
+what every other adds. With a constant baseline hazard in each interval of follow-up, a record's
+score is its own, and the estimates are nearly the same.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from veilfed.errors import VeilfedError
+from veilfed.plan.formula import Factor
+from veilfed.plan.plan import Plan
+from veilfed.plan.regression import CoxPlan
+from veilfed.workloads.studies.design import number_variable
+from veilfed.workloads.studies.families import Hazard
+from veilfed.workloads.studies.regression import Regression
+from veilfed.workloads.studies.scales import Scale, Variable
+from veilfed.workloads.studies.step_budget import Budget
+from veilfed.workloads.studies.steps import Step
+
+# The logarithm of the baseline is a sum of a few cosine waves over the intervals. A level for each
+# interval would cost as much noise as a column each.
+EXACT_INTERVALS, INTERVALS, MOST_WAVES = 32, 12, 5
+
+
+class Cox(Regression):
+    family, has_intercept = Hazard(), False
+
+    def __init__(self, plan: Plan, sizes: Mapping[str, int], site: int = 0) -> None:
+        assert isinstance(plan.study, CoxPlan)
+        super().__init__(plan, sizes, site)
+        self.asked = plan.study
+        time = number_variable(self, Factor(self.asked.time), "study.time")
+        if time.low < 0:
+            raise VeilfedError(f"study.time names {time.name!r}, whose range must not go below 0.")
+        used = {factor.column for term in self.formula.terms for factor in term}
+        if twice := used & {self.asked.time, self.asked.event}:
+            raise VeilfedError(
+                f"study.formula has {twice.pop()!r}, which is the outcome. Remove it."
+            )
+        self.happened, read = self.event(self.asked.event, "study.event")
+        self.outcomes = [time, Variable(self.asked.event, read)]
+
+    def made_up_outcomes(self, rate: float, rows: int, random: np.random.Generator) -> np.ndarray:
+        time, lives = self.outcomes[0], random.exponential(-1 / math.log1p(-rate), rows)
+        return np.array([time.low + 0.8 * (time.high - time.low) * lives.clip(max=1), lives < 1])
+
+    def _outcome(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+        return np.array([values[0], self._events(values)]), 0.0
+
+    def _events(self, values: np.ndarray) -> np.ndarray:
+        """A time at the top of its range may be a later one that was clamped, so it is censored."""
+        return (values[1] > 0.5) & (values[0] < self.outcomes[0].high)
+
+    def _sketched(self) -> list[Variable]:
+        """The cube root of a time is close to bell-shaped."""
+        time = self.outcomes[0]
+        return [replace(time, low=math.cbrt(time.low), high=math.cbrt(time.high))]
+
+    def _sketch(self, values: np.ndarray) -> np.ndarray:
+        return np.cbrt(values[:1])
+
+    def _start(self, step: Step, scales: list[Scale], rate: float, budget: Budget) -> Step:
+        count = self.asked.intervals or (INTERVALS if budget.noise else EXACT_INTERVALS)
+        times = scales[0].quantiles(np.linspace(0.005, 0.995, 100)).clip(0) ** 3
+        # Between equal numbers of records and equal lengths, since many may be censored at once.
+        shares = np.arange(count) / count
+        edges = (2 * np.quantile(times, shares) + shares * np.quantile(times, 0.9)) / 3
+        edges[0] = 0
+        # One more wave for each tripling of the events, once they stand well clear of the noise.
+        clear = max(rate * budget.units / max(100 * budget.noise, 5), 1)
+        waves = min(max(round(math.log(clear, 3)), 1), MOST_WAVES, count - 1)
+        whitening = np.eye(waves + len(step.slopes))
+        whitening[waves:, waves:] = step.whitening
+        centre, level = (
+            np.append(np.zeros(waves), step.centre),
+            math.log(rate / max(times.mean(), 1e-12)),
+        )
+        return Step(
+            0 * centre, centre, whitening, edges, level=level, waves=waves, information=rate
+        )
+
+    def _model(self, step: Step) -> dict[str, Any]:
+        note = (
+            f"The event is {self.asked.event} being {self.happened!r}. The baseline hazard is "
+            f"constant within each of {len(step.edges)} intervals of {self.asked.time}."
+        )
+        return {"notes": [note], "baseline": {"starts": step.edges.tolist(), "waves": step.waves}}

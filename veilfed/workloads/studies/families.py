@@ -1,0 +1,247 @@
+"""What each kind of outcome makes of a linear predictor: a residual whose mean is zero.
+
+A residual's bound, and so a record's weight, follows from the inputs alone. Weighting by the
+outcome would move the estimate.
+"""
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from veilfed.workloads.studies.steps import MOST_SQUARE, TAIL_REACH, Step, total
+
+# The mean of min(Z², MOST_SQUARE) for a standard normal Z.
+NORMAL_SQUARE = 0.9205
+MOST_PREDICTOR = 40.0
+
+
+@dataclass
+class Residuals:
+    """`values` and their `slopes` against the predictor have a line for each interval.
+
+    `reach` and `most_slope` bound them without a look at the outcome. `checks` are parts of a step.
+    """
+
+    values: np.ndarray
+    slopes: np.ndarray
+    reach: np.ndarray | float
+    most_slope: np.ndarray | float
+    checks: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class Family:
+    ratio: str | None = None
+    # The parts that it checks its residuals by, with privacy and without.
+    checks: tuple[str, ...] = ()
+    exact_checks: tuple[str, ...] = ()
+    # The least bound on a residual, in spreads, and the least for residuals with a long tail.
+    least_reach = long_reach = 1.0
+
+    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+        """`slopes` is the predictor without its level. A fit without privacy cuts nothing."""
+        raise NotImplementedError
+
+    def weighted(
+        self, step: Step, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
+    ) -> tuple[np.ndarray, Residuals]:
+        """The greatest weights, up to 1, that keep any outcome within the step's bounds."""
+        found, squares = self.residuals(step, slopes, outcome), 1 + squares
+        return weights(step, found.reach * np.sqrt(squares), found.most_slope * squares), found
+
+    def unit(self, step: Step) -> float:
+        """How far the predictor moves for a step of 1."""
+        return 1.0
+
+    def dispersion(self, step: Step) -> float:
+        """A residual's variance as a multiple of its slope, if the model holds."""
+        return step.spread**2
+
+    def curvature(self, step: Step) -> float:
+        """How fast the logarithm of the information grows with the predictor."""
+        return 1.0
+
+    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+        """The reach and the slope of the records that tell most, given the predictor's variance."""
+        raise NotImplementedError
+
+
+def weights(step: Step, score: np.ndarray, information: np.ndarray) -> np.ndarray:
+    """From the lengths that each record's score and information could have."""
+    over = np.maximum(score / step.bound("score"), information / step.bound("information"))
+    return 1 / np.maximum(over, 1)
+
+
+class Gaussian(Family):
+    """Huber's residual. Its bound is the same for all records, so skew moves only the intercept."""
+
+    checks, exact_checks = ("spread", "skew", "tail"), ("spread",)
+    least_reach, long_reach = 1.15, 4.5
+
+    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+        plain, reach = (outcome - step.level - slopes) / step.spread, step.reach
+        if step.is_exact:
+            return Residuals(plain[None], np.ones((1, len(plain))), 1.0, 1.0, {"spread": plain**2})
+        cut, kept = plain.clip(-reach, reach), math.erf(reach / math.sqrt(2))
+        checks = {
+            "spread": np.minimum(plain**2, MOST_SQUARE),
+            # A mean less a median, in such proportion that an error in the level cancels.
+            "skew": 0.82 * plain.clip(-2, 2) - (plain / 0.3).clip(-1, 1),
+            "tail": kept * plain.clip(-TAIL_REACH * reach, TAIL_REACH * reach) - cut,
+        }
+        return Residuals(cut[None], (abs(plain) < reach)[None] * 1.0, reach, 1.0, checks)
+
+    def unit(self, step: Step) -> float:
+        return step.spread
+
+    def dispersion(self, step: Step) -> float:
+        return 1.0
+
+    def curvature(self, step: Step) -> float:
+        return 0.0
+
+    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+        return step.reach, 1.0
+
+
+class Binomial(Family):
+    ratio = "odds ratio"
+
+    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+        chance = 1 / (1 + _exp(-step.level - slopes))
+        variance = chance * (1 - chance)
+        reach = np.maximum(chance, 1 - chance)
+        return Residuals((outcome - chance)[None], variance[None], reach, variance)
+
+    def curvature(self, step: Step) -> float:
+        return -math.tanh(step.level / 2)
+
+    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+        slope = min(step.information * _unevenness(variance), 0.24)
+        return 0.5 + math.sqrt(0.25 - min(slope, 1.15 * step.information)), slope
+
+
+class Poisson(Family):
+    """A count is cut off around its mean, less what that takes from the mean of a Poisson count."""
+
+    ratio, checks, least_reach, long_reach = "rate ratio", ("spread", "tail"), 1.25, 3.5
+
+    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+        predictor = step.level + slopes
+        mean, reach = _exp(predictor), step.reach * step.spread
+        if step.is_exact:
+            return Residuals((outcome - mean)[None], mean[None], 1.0, mean)
+        plain, root = outcome - mean, np.sqrt(mean)
+        shift, kept, square, far_shift = _look_up(_poisson_table(reach), predictor)
+        low, high = _limits(mean, root, reach)
+        cut, slope = plain.clip(low, high) - shift, kept * mean
+        far = plain.clip(*_limits(mean, root, TAIL_REACH * reach)) - far_shift
+        squares = np.minimum(plain**2 / (mean * self.yardstick(step) ** 2), MOST_SQUARE)
+        checks = {"spread": squares - square + NORMAL_SQUARE, "tail": kept * far - cut}
+        return Residuals(cut[None], slope[None], high - shift, slope, checks)
+
+    def yardstick(self, step: Step) -> float:
+        """The spread that squares are measured in: 1 where it will do, as the table is for that."""
+        return max(1.0, step.spread / 2)
+
+    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+        mean = step.information * _unevenness(variance)
+        return float(_limits(mean, math.sqrt(mean), step.reach * step.spread)[1]), 1.1 * mean
+
+
+class Hazard(Family):
+    """A constant hazard in each interval. The outcome is a line of times and one of events.
+
+    Follow-up ends where the fitted cumulative hazard would outgrow a bound. That time is known
+    from the inputs, so it is censoring like any other.
+    """
+
+    ratio = "hazard ratio"
+
+    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+        return self._until(step, _exp(slopes), outcome, math.inf)
+
+    def weighted(
+        self, step: Step, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
+    ) -> tuple[np.ndarray, Residuals]:
+        risks = _exp(slopes)
+        squares = 1 + squares + np.max(np.sum(step.centred_waves() ** 2, axis=0))
+        lengths = np.sqrt(squares)
+        usual = np.minimum(risks * (_baseline(step)[:-1] @ np.diff(step.edges)), 1) * 0.6
+        # Weights deal with a usual follow-up, and its end with a long one.
+        weight = weights(step, lengths, usual * squares)
+        most = np.minimum(step.bound("score") / lengths, step.bound("information") / squares)
+        return weight, self._until(step, risks, outcome, most / weight)
+
+    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+        slope = min(2 * step.information * _unevenness(variance), 1.0)
+        return max(1.0, 1.1 * slope), slope
+
+    def _until(
+        self, step: Step, risks: np.ndarray, outcome: np.ndarray, most: np.ndarray | float
+    ) -> Residuals:
+        (times, events), count = outcome, len(step.edges)
+        spans = np.diff(step.edges, append=np.inf)[:, None]
+        hazards = (times - step.edges[:, None]).clip(0, spans) * _baseline(step)[:, None] * risks
+        events, left = events * (total(hazards) <= most), most
+        for line in hazards:
+            left = left - np.minimum(line, left, out=line)
+        ended_in = np.searchsorted(step.edges[1:], times)
+        values = (ended_in == np.arange(count)[:, None]) * events - hazards
+        return Residuals(values, hazards, 1.0, most)
+
+
+def _baseline(step: Step) -> np.ndarray:
+    return _exp(step.level + step.slopes[: step.waves] @ step.centred_waves())
+
+
+def _exp(predictor: np.ndarray) -> np.ndarray:
+    return np.exp(predictor.clip(-MOST_PREDICTOR, MOST_PREDICTOR))
+
+
+def _unevenness(variance: float) -> float:
+    """How much more information than the mean record those have that hold most of it."""
+    return math.exp(0.75 * min(variance, 2))
+
+
+def _limits(
+    mean: np.ndarray | float, root: np.ndarray | float, reach: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of a count less its mean. A small mean has a long tail, and a count of 1 is never cut."""
+    high = np.maximum(reach * root + 0.7 * max(reach - 2, 0), 1 - mean)
+    return -reach * np.asarray(root), high
+
+
+_PREDICTORS = np.linspace(-12, 5, 1701)
+
+
+@lru_cache(maxsize=64)
+def _poisson_table(reach: float) -> np.ndarray:
+    """By predictor: the cut residual's mean, the share of its slope that it keeps, the mean of the
+    cut square, and the mean of the residual that is cut at the tail's end.
+
+    Beyond the table's ends, these hardly change.
+    """
+    mean, (counts, chances) = np.exp(_PREDICTORS), _poisson_chances()
+    plain, root = counts - mean, np.sqrt(mean)
+    cut, far = (plain.clip(*_limits(mean, root, each)) for each in (reach, TAIL_REACH * reach))
+    lines = cut, cut * plain / mean, np.minimum(plain**2 / mean, MOST_SQUARE), far
+    return np.array([np.einsum("ij,ij->j", line, chances) for line in lines])
+
+
+@lru_cache(maxsize=1)
+def _poisson_chances() -> tuple[np.ndarray, np.ndarray]:
+    """For each predictor, the counts within five deviations of its mean, and their chances."""
+    mean = np.exp(_PREDICTORS)
+    counts = np.maximum(mean - 60, 0).astype(int) + np.arange(128)[:, None]
+    log_factorials = np.log(np.arange(counts.max() + 1).clip(1)).cumsum()
+    return counts, np.exp(counts * _PREDICTORS - mean - log_factorials[counts])
+
+
+def _look_up(table: np.ndarray, predictor: np.ndarray) -> np.ndarray:
+    spacing = _PREDICTORS[1] - _PREDICTORS[0]
+    places = np.nan_to_num((predictor - _PREDICTORS[0]) / spacing).clip(0, len(_PREDICTORS) - 1.001)
+    below = places.astype(np.int64)
+    first = table.take(below, axis=1)
+    return first + (places - below) * (table.take(below + 1, axis=1) - first)
