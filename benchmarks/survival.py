@@ -44,13 +44,16 @@ def brca(folder: Path) -> dict:
 
 def figures(job: dict, overrides: dict, seeds: range) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        tests = [
-            veilfed.simulate(**job, out=f"{scratch}/{seed}", seed=seed, overrides=overrides)["test"]
+        runs = [
+            veilfed.simulate(**job, out=f"{scratch}/{seed}", seed=seed, overrides=overrides)
             for seed in seeds
         ]
-    index = interval([test["c_index"] for test in tests])
+    tests = [run["test"] for run in runs]
+    together = interval([test["c_index"] for test in tests])
+    by_site = interval([run["site_tests"]["mean"] for run in runs])
+    indices = (f"{each['mean']:.3f} ± {each['margin'] or 0:.3f}" for each in (together, by_site))
     risk, rate = (fmean(test[name] for test in tests) for name in ("mean_risk", "observed_rate"))
-    return f"{index['mean']:.3f} ± {index['margin'] or 0:.3f} | {risk:.3f} | {rate:.3f}"
+    return " | ".join([*indices, f"{risk:.3f}", f"{rate:.3f}"])
 
 
 def main() -> None:
@@ -65,7 +68,8 @@ def main() -> None:
     first = 100 if options.validation else 0
     changes |= {"simulation.validation": 0.25} if options.validation else {}
     jobs = {"brca": brca(folder), "flchain": {"plan": FLCHAIN, "data": folder / "flchain.csv"}}
-    print("| Data | Setting | C-index | Mean risk | Observed |\n|---|---|---|---|---|")
+    print("| Data | Setting | C-index, all together | Mean over the sites | Mean risk | Observed |")
+    print("|---" * 6 + "|")
     for name, job in jobs.items():
         for setting, overrides in SETTINGS.items():
             found = figures(job, overrides | changes, range(first, first + options.seeds))

@@ -1,6 +1,8 @@
 """Calls from Python can be repeated, take a notebook's objects, and show their results."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from torch import nn
@@ -35,6 +37,9 @@ def test_without_out_each_call_gets_a_new_folder(tmp_path, capsys):
     assert "<img" in first._repr_html_()
     (line,) = first.plot().axes[0].get_legend_handles_labels()[0][:1]
     assert line.get_ydata()[-1] == first["test"]["accuracy"]
+    points = first["calibration"]
+    risk = sum(point["count"] * point["predicted"] for point in points) / 120
+    assert risk == pytest.approx(first["test"]["mean_risk"])
 
 
 def test_the_name_goes_to_the_latest_run_and_the_earlier_one_is_kept(tmp_path):
@@ -117,3 +122,9 @@ def test_users_text_stays_text():
 
     assert Odd()._repr_html_().count("&lt;script&gt;") == repr(Odd()).count("<script>") == 7
     assert "\x1b" not in repr(Odd()) + Odd()._repr_html_()
+
+
+def test_the_manuals_notebook_runs(capsys):
+    page = (Path(__file__).parents[3] / "docs/notebooks.md").read_text("utf-8")
+    exec("".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)), {})
+    assert float(capsys.readouterr().out) > 0.75

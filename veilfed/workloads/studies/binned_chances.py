@@ -15,6 +15,8 @@ MOST_UNSETTLED = 0.01
 _MARGIN = 0.01
 # The log-odds in a more crowded bin are spread too widely for one of them to stand for all.
 MOST_CROWDING = 0.5
+# Within a bin, the AUC of a fair model exceeds a half by about this much, give or take the second.
+USUAL_LEAD, LEAD_SPREAD = 0.07, 0.15
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class BinnedChances:
         if ties:
             return area()
         leads = offsets[:, :, 1] * negatives - offsets[:, :, 0] * positives
+        # Where the noise is larger than what the offsets could add, the usual lead stands in.
+        tied = positives * negatives
+        signal = (LEAD_SPREAD * tied[0].clip(0).sum(axis=1)) ** 2
+        noise = leads[1:].sum(axis=2).var(axis=0)
+        doubt = (noise / np.maximum(signal + noise, LEAST_COUNT))[:, None]
+        leads += doubt * (USUAL_LEAD * tied - leads)
         wins += leads
         even = area()
         # In the outer bins an overconfident model's chances crowd towards 0 or 1. Then the offsets
@@ -101,7 +109,18 @@ class BinnedChances:
         settled = np.isfinite(slopes)
         if not settled[0] or settled.mean() < 1 - MOST_UNSETTLED:
             return None
-        return estimate(slopes[settled], -np.inf, np.inf)
+        slopes = slopes[settled]
+        draws = np.random.default_rng(0).normal(size=len(slopes) - 1)
+        slopes[1:] += draws * self._lost_to_bins(counts[0], logits[0], used)
+        return estimate(slopes, -np.inf, np.inf)
+
+    def _lost_to_bins(self, counts: np.ndarray, logits: np.ndarray, used: np.ndarray) -> float:
+        """How far the slope of the bins tends to lie from that of their single records."""
+        counts, inner = counts.clip(LEAST_COUNT), self.edges[1:-1]
+        weights = counts.prod(axis=0) / counts.sum(axis=0) * used
+        between = weights @ (logits - np.average(logits, weights=weights)) ** 2
+        spreads = np.pad(np.diff(np.log(inner / (1 - inner))) ** 2 / 12, 1, constant_values=1)
+        return float(np.sqrt(1 / between - 1 / (between + weights @ spreads)))
 
     def calibration(self) -> list[dict[str, Any]]:
         """For each bin: the mean predicted chance, and how often the outcome came."""

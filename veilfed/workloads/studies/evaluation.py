@@ -1,7 +1,7 @@
 """A model's accuracy, AUC and calibration, or its errors, overall and by subgroup."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -102,13 +102,13 @@ class _OfChances(_ByGroup):
 
     offset_truths = 2
 
-    def __init__(self, plan: Plan, own: list[NoisedCells]) -> None:
+    def __init__(self, plan: Plan, own: list[NoisedCells], edges: Sequence[float] = ()) -> None:
         assert plan.evaluation
         task, asked = plan.task, plan.evaluation
         self._multilabel = task.kind == "multilabel"
         self._task = Multilabel(task) if self._multilabel else Classification(task)
-        self._edges = np.array([0, *asked.edges, 1])
-        classes, bins = task.classes or [], len(asked.edges) + 1
+        self._edges = np.unique([0, *asked.edges, *edges, 1])
+        classes, bins = task.classes or [], len(self._edges) - 1
         first = 1 if len(classes) == 2 and not self._multilabel else 0
         self._outcomes = range(first, len(classes) if len(classes) <= MAX_AUC_CLASSES else 0)
         self._own = len(own)
@@ -139,15 +139,23 @@ class _OfChances(_ByGroup):
 
 
 class TwoClassEvaluation(_OfChances):
-    """Four counts by truth and answer hold the number of events far better than many bins do."""
+    """Four counts by truth and answer hold the number of events far better than many bins do.
+
+    The threshold is also an edge, so each of the four is a sum of bins, and corrects their noise.
+    """
 
     def __init__(self, plan: Plan) -> None:
+        self._threshold = min(max(plan.task.yes_from or 0, 1e-12), 1 - 1e-12)
         # Then the chances and their squared errors, each less a half, which halves its bound.
-        super().__init__(plan, [NoisedCells((2, 2)), *[NoisedCells((1,), 0.5)] * 2])
+        own = [NoisedCells((2, 2)), *[NoisedCells((1,), 0.5)] * 2]
+        super().__init__(plan, own, [self._threshold])
 
     def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
-        chances = self._task.chances(outputs)
-        yield 2 * targets + self._task.decisions(outputs), 1.0
+        chances, answers = self._task.chances(outputs), self._task.decisions(outputs)
+        # A chance on the threshold goes in the bin of its answer.
+        below = np.nextafter(self._threshold, 0)
+        chances = np.where(answers[:, None], chances.clip(self._threshold), chances.clip(0, below))
+        yield 2 * targets + answers, 1.0
         yield 0, chances[:, 1] - 0.5
         yield 0, (chances[:, 1] - targets) ** 2 - 0.5
         yield from self._binned_entries(chances, targets)
@@ -155,10 +163,14 @@ class TwoClassEvaluation(_OfChances):
     def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
         answers, binned = noise.redraw(tables[0]), self._binned(tables, noise)
         risks, errors = (noise.redraw(table)[:, 0] for table in tables[1:3])
-        # Both tables count each truth. Least squares spreads their disagreement over all cells.
-        bins = binned.counts[:, 0]
-        excess = (answers.sum(axis=2) - bins.sum(axis=2))[..., None] / (2 + bins.shape[2])
-        answers, binned = answers - excess, replace(binned, counts=(bins + excess)[:, None])
+        # Least squares spreads each disagreement between the two tables evenly over its cells.
+        sides = np.split(
+            binned.counts[:, 0], [np.searchsorted(self._edges, self._threshold)], axis=2
+        )
+        for answer, bins in enumerate(sides):
+            excess = (answers[..., answer] - bins.sum(axis=2)) / (1 + bins.shape[2])
+            answers[..., answer] -= excess
+            bins += excess[..., None]
         (right_no, wrong_yes), (wrong_no, right_yes) = answers.transpose(1, 2, 0)
         count, events = answers.sum(axis=(1, 2)), wrong_no + right_yes
         return {

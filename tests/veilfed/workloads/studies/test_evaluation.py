@@ -70,7 +70,7 @@ def test_sixty_events_give_an_auc_and_intervals_that_cover():
     for name in "auc", "auprc", "brier", "mean_risk", "sensitivity", "ppv":
         held = [each[name]["low"] <= exact[name] <= each[name]["high"] for each in trials]
         assert np.mean(held) >= 0.85, name
-    assert np.median([each["auc"]["low"] for each in trials]) > 0.6
+    assert np.median([each["auc"]["low"] for each in trials]) > 0.7
     assert estimates(20 * USUAL_NOISE)["auc"] is None
 
 
@@ -101,6 +101,14 @@ def test_an_evaluation_takes_its_runs_threshold_and_shows_itself(tmp_path, comma
     assert command(*arguments)[0] == 0
     assert "Observed rate" in (tmp_path / "plot.svg").read_text()
     assert "already exists" in command(*arguments)[2]
+
+
+def test_chances_on_the_threshold_count_with_their_answer():
+    targets = np.arange(100) % 2
+    for rule, sensitivity in ({}, 0), ({"decision_threshold": 0.5}, 1):
+        found = evaluated({"classes": 2, **rule}, np.zeros((100, 2)), targets)[0](0)
+        assert found["sensitivity"]["value"] == pytest.approx(sensitivity)
+        assert found["auc"]["value"] == pytest.approx(0.5)
 
 
 def test_the_intervals_allow_for_chances_that_crowd_near_zero():
