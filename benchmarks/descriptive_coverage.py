@@ -1,6 +1,6 @@
 """How often the intervals of describe, crosstab and kaplan_meier hold the truth.
 
-    python benchmarks/descriptive_coverage.py [--runs 500] [--seed 0] [--only SETTING] [--no-noise]
+    python benchmarks/descriptive_coverage.py [--runs 500] [--seed 1] [--only SETTING] [--no-noise]
 
 Each data set is drawn from a large made-up population, whose figures are known exactly. The
 studies' own code, clipping and noise run on it, without masks. `arm` has no effect, so each test
@@ -220,7 +220,7 @@ def measure(setting, studies, runs, seed, noise, real=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", action="append", choices=SETTINGS)
     parser.add_argument("--study", action="append", choices=STUDIES)
     parser.add_argument("--no-noise", action="store_true")

@@ -86,15 +86,18 @@ def test_a_study_that_declines_says_so_and_has_no_rows(fed, caplog):
 
 
 def test_a_run_that_ends_early_gives_no_figure(monkeypatch):
-    """Most sites miss the second query, and no attempt is to spare."""
+    """Most sites' second sums are paid for and lost, and no attempt is to spare."""
     honest = Simulation.handler
 
     def failing_later(self, name, scratch, folder):
         handle = honest(self, name, scratch, folder)
-        is_away = lambda packet: (
-            name != "site-1" and wire.Request.FromString(packet.header).round > 1
-        )
-        return lambda packet: None if is_away(packet) else handle(packet)
+
+        def answer(packet):
+            asked, reply = wire.Request.FromString(packet.header), handle(packet)
+            is_upload = wire.Reply.FromString(reply.header).HasField("upload")
+            return None if is_upload and asked.round > 1 and name != "site-1" else reply
+
+        return answer
 
     monkeypatch.setattr(Simulation, "handler", failing_later)
     result = veilfed.local(dealt(TABLE), COLUMNS).kaplan_meier("days", "died")

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,12 @@ class DescribedNumber(DescribedColumn):
     def centres(self, sums: GroupSums) -> np.ndarray:
         if (spread := self._spread(sums)) is None:
             return np.array([0.0, 1.0])
-        return np.array([spread.mean, np.clip(3 * spread.deviation()["high"], 1e-6, 1)])
+        return np.array(
+            [
+                spread.mean,
+                np.clip(3 * replace(spread, variance_room=0).deviation()["high"], 1e-6, 1),
+            ]
+        )
 
     def residuals(self, records: Records, centres: np.ndarray) -> np.ndarray:
         scaled = self._scaled(self.column.numbers(records), missing=np.nan)
@@ -143,9 +148,9 @@ class DescribedNumber(DescribedColumn):
 
     def rows(self, own: GroupSums, first: GroupSums | None) -> Iterator[Row]:
         spread = self._spread(own)
-        mean, deviation = self._mean_and_deviation(spread, own) if spread else (None, None)
+        mean = self._in_units(spread.mean_interval()) if spread else None
         yield _row("mean", mean)
-        yield _row("sd", deviation)
+        yield _row("sd", spread.deviation() if spread else None, scale=self._half)
         for share in self._quantiles:
             yield _row(
                 "median" if share == 0.5 else f"{100 * share:g}%", self._quantile(own, share)
@@ -158,31 +163,17 @@ class DescribedNumber(DescribedColumn):
         (low, high), counts = self.limits, sums.tables[0]
         return counts[0] * (low > self.column.low), counts[-2] * (high < self.column.high)
 
-    def _mean_and_deviation(self, spread: Spread, sums: GroupSums) -> tuple[Interval, Interval]:
-        """The intervals leave room for the values that the counts suggest beyond the limits."""
-        limits, ends = np.array(self.limits), (self.column.low, self.column.high)
-        centre = float(np.clip(self._middle + self._half * spread.mean, *limits))
-        suggested = np.maximum(np.array(self._beyond(sums)) - math.sqrt(sums.noise) / 2, 0)
-        shares = suggested / (sums.rows[0] - sums.tables[0][-1])
-        outliers = (centre + OUTLYING * (limits - centre)).clip(*ends)
-        lower, higher = shares * (outliers - limits)
-        mean = around(
-            self._middle + self._half * spread.mean,
-            self._half * math.sqrt(spread.mean_error),
-            *ends,
-        )
-        mean["low"], mean["high"] = (
-            max(mean["low"] + lower, ends[0]),
-            min(mean["high"] + higher, ends[1]),
-        )
-        scaled = spread.deviation()
-        unseen = shares @ ((outliers - centre) ** 2 - (limits - centre) ** 2)
-        high = math.sqrt((self._half * scaled["high"]) ** 2 + unseen)
-        return mean, {
-            "value": self._half * scaled["value"],
-            "low": self._half * scaled["low"],
-            "high": high,
-        }
+    def _with_room_for_outliers(self, spread: Spread, sums: GroupSums) -> Spread:
+        """For as many beyond the limits as the counts suggest. A variance gets more, as a few
+        outliers that no count shows can make up much of it."""
+        ends = (np.array([self.column.low, self.column.high]) - self._middle) / self._half
+        centre, present = min(max(spread.mean, -1), 1), sums.rows[0] - sums.tables[0][-1]
+        to_limits = np.array([-1, 1]) - centre
+        to_outliers = (OUTLYING * to_limits).clip(*ends - centre)
+        beyond, doubt = np.array(self._beyond(sums)), math.sqrt(sums.noise) / 2
+        lower, higher = (beyond - doubt).clip(0) / present * (to_outliers - to_limits)
+        unseen = (beyond + doubt).clip(0) / present @ (to_outliers**2 - to_limits**2)
+        return replace(spread, mean_room=(lower, higher), variance_room=max(unseen, 0))
 
     def _quantile(self, sums: GroupSums, share: float) -> Interval | None:
         low, high, outward = self.column.low, self.column.high, self._step / 2
@@ -200,7 +191,15 @@ class DescribedNumber(DescribedColumn):
         if self.cuts_off(sums):
             return None
         terms, missing = np.array(sums.tables[1:]), sums.tables[0][-1]
-        return Spread.of_numbers(terms, sums.rows, missing, sums.noise, sums.design_effect)
+        spread = Spread.of_numbers(terms, sums.rows, missing, sums.noise, sums.design_effect)
+        return spread and self._with_room_for_outliers(spread, sums)
+
+    def _in_units(self, scaled: Interval) -> Interval:
+        figures = self._middle + self._half * np.array(
+            [scaled["value"], scaled["low"], scaled["high"]]
+        )
+        value, low, high = figures.clip(self.column.low, self.column.high).tolist()
+        return {"value": value, "low": low, "high": high}
 
     def _scaled(self, values: np.ndarray, missing: float) -> np.ndarray:
         scaled = ((values - self._middle) / self._half).clip(-1, 1)

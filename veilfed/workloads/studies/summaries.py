@@ -37,6 +37,9 @@ class Spread:
     mean_error: float
     variance: float
     variance_error: float
+    # How much lower and higher the truth may be, for values that were cut off.
+    mean_room: tuple[float, float] = (0.0, 0.0)
+    variance_room: float = 0.0
 
     @classmethod
     def of_numbers(
@@ -83,13 +86,17 @@ class Spread:
         error = design_effect * variance / total + from_noise / total**2
         return cls(part / total, error, variance, (1 - 2 * share) ** 2 * error)
 
+    def mean_interval(self) -> Interval:
+        found, (lower, higher) = around(self.mean, math.sqrt(self.mean_error)), self.mean_room
+        return {"value": self.mean, "low": found["low"] + lower, "high": found["high"] + higher}
+
     def deviation(self) -> Interval:
         squared = around(self.variance, math.sqrt(self.variance_error), 0, MOST_VARIANCE)
         least_high = min(math.sqrt(self.variance_error), MOST_VARIANCE)
         return {
             "value": math.sqrt(squared["value"]),
             "low": math.sqrt(squared["low"]),
-            "high": math.sqrt(max(squared["high"], least_high)),
+            "high": math.sqrt(max(squared["high"], least_high) + self.variance_room),
         }
 
 
@@ -109,7 +116,14 @@ def standardised_difference(
     if of_shares:  # a share's variance follows from the share
         error = own.mean_error * (1 - slope * (0.5 - own.mean)) ** 2
         error += first.mean_error * (1 + slope * (0.5 - first.mean)) ** 2
-    return around(difference / math.sqrt(variance), math.sqrt(error / variance))
+    found = around(difference / math.sqrt(variance), math.sqrt(error / variance))
+    shrunk = math.sqrt(variance / (variance + (own.variance_room + first.variance_room) / 2))
+    low, high = found["low"], found["high"]
+    return {
+        "value": found["value"],
+        "low": min(low, shrunk * low),
+        "high": max(high, shrunk * high),
+    }
 
 
 def quantile(

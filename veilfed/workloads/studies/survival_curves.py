@@ -14,6 +14,8 @@ from veilfed.workloads.studies.intervals import ERRORS_TO_AN_END, LEAST_COUNT, c
 
 # A curve ends where those who are left are within this many of their deviations of none.
 LEAST_LEFT = 3
+# How far the band's two ends lean inward, between the envelopes that smooth them.
+LEAN = 0.3
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class LifeTable:
         lower = shifted * np.exp(-spread) - offset
         # Noise may take the whole interval below no hazard at all. Some width stays.
         upper = np.maximum(upper, np.sqrt(from_noise))
-        survival, low, high = (np.exp(-_rising(each).clip(0)) for each in (hazard, upper, lower))
+        # Smoothing takes noise out, so the band leans inward to stay at its stated confidence.
+        hazards = _rising(hazard, 0.5), _rising(upper, 0.5 - LEAN), _rising(lower, 0.5 + LEAN)
+        survival, low, high = (np.exp(-each.clip(0)) for each in hazards)
         if self.left[-1] < LEAST_COUNT:  # the last at risk had the event
             survival[-1], low[-1], high[-1] = 0, 0, high[-2] if len(high) > 1 else 1
         return survival, np.minimum(low, survival), np.maximum(high, survival)
@@ -110,6 +114,8 @@ def _at_risk(lines: np.ndarray) -> np.ndarray:
     return np.cumsum(lines[..., ::-1], axis=-1)[..., ::-1][..., 1::2]
 
 
-def _rising(values: np.ndarray) -> np.ndarray:
-    """Noise can make a cumulative hazard fall. This lies midway between its two envelopes."""
-    return (np.maximum.accumulate(values) + np.minimum.accumulate(values[::-1])[::-1]) / 2
+def _rising(values: np.ndarray, height: float) -> np.ndarray:
+    """Noise can make a cumulative hazard fall. This lies between its rising envelopes, at a height
+    from 0 for the lower one to 1 for the upper."""
+    below, above = np.minimum.accumulate(values[::-1])[::-1], np.maximum.accumulate(values)
+    return below + height * (above - below)
