@@ -40,10 +40,11 @@ USUAL_CALIBRATION_ROUNDS, LEAST_ROUNDS_TO_CALIBRATE = 4, 5
 # An additive model takes more rounds with more signal, as each must stand out from its own noise.
 LEAST_ADDITIVE_ROUNDS, MOST_ADDITIVE_ROUNDS = 10, 40
 # The default model for a table cuts each number's range into as many pieces as the signal can fit.
-LEAST_PIECES, MOST_PIECES, MOST_CURVE_INPUTS = 10, 24, 512
-# A classifier's gradient on a table is about this long where the label is a complete surprise.
-# Half of it ranks best, but a rare outcome always comes as a surprise.
-WHOLE_GRADIENT, SURVIVAL_CLIP = 8.0, 3.0
+LEAST_PIECES, MOST_PIECES, MOST_CURVE_INPUTS = 11, 24, 512
+# This clip ranks best on a table, but cuts a rare outcome's gradients by up to half. Where its
+# cases are too few for calibration to make up for that, the clip is larger.
+TABLE_CLIP, SURVIVAL_CLIP = 4.0, 3.0
+CASES_TO_CALIBRATE = 30
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
         profile = PROFILES["mlp"]
     if plan.model.name in ("linear", "mlp") and plan.task.columns:
         plan = _with_pieces(plan, sizes) if unchosen else plan
-        plan, profile = _for_table(plan, profile)
+        plan, profile = _for_table(plan, profile, sizes)
     plan = _unless_stated(plan, averaging=round(1 - 1 / max(1, AVERAGED_SHARE * plan.rounds), 4))
     if _suits_adam(plan):
         plan = _unless_stated(plan, optimizer="adam")
@@ -146,31 +147,34 @@ def _with_pieces(plan: Plan, sizes: Mapping[str, int]) -> Plan:
         return plan
     # Without privacy, the records' own chance limits the detail about as a shift of 1 does.
     signal = _signal(plan, sizes) if plan.privacy.enabled else sum(sizes.values()) / 2
+    usual = plan.task.yes_from or 0.5  # a rare outcome has less to tell
+    signal *= 2 * math.sqrt(usual * (1 - usual))
     pieces = min(round(math.sqrt(signal / numbers)), MOST_PIECES, MOST_CURVE_INPUTS // numbers)
     usable = pieces >= LEAST_PIECES and plan.unit != "site" and plan.task.kind != "survival"
     return plan.with_values("model", pieces=pieces if usable else 0)
 
 
-def _for_table(plan: Plan, profile: Profile) -> tuple[Plan, Profile]:
+def _for_table(plan: Plan, profile: Profile, sizes: Mapping[str, int]) -> tuple[Plan, Profile]:
     task, is_mlp = plan.task, plan.model.name == "mlp"
     if task.kind == "regression" and plan.model.pieces and is_mlp:
         return plan, PROFILES["curved regression"]
     if task.kind == "regression" or not plan.clips_units:
         return plan, profile
     if "clip" not in plan.privacy.model_fields_set:
-        plan = plan.with_values("privacy", clip=_table_clip(task))
+        plan = plan.with_values("privacy", clip=_table_clip(task, _signal(plan, sizes)))
     if task.kind == "survival":
         return plan, profile if is_mlp else PROFILES["linear survival"]
     return plan, PROFILES["table classifier"] if is_mlp else profile
 
 
-def _table_clip(task: TaskPlan) -> float:
+def _table_clip(task: TaskPlan, signal: float) -> float:
     """The plan's threshold is all that is public about how rare the outcome is."""
     if task.kind == "survival":
         return SURVIVAL_CLIP
-    usual = task.yes_from or 0.5
-    rarity = abs(math.log(usual / (1 - usual)))
-    return float(round(min(max(1.5 + 2 * rarity, WHOLE_GRADIENT / 2), WHOLE_GRADIENT)))
+    rate = min(usual := task.yes_from or 0.5, 1 - usual)
+    if rate * signal >= CASES_TO_CALIBRATE:
+        return TABLE_CLIP
+    return float(round(min(max(1.5 + 2 * math.log(1 / rate - 1), TABLE_CLIP), 2 * TABLE_CLIP)))
 
 
 def _with_score_share(plan: Plan, median_size: float) -> Plan:

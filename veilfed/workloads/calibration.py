@@ -15,10 +15,7 @@ import numpy as np
 from secure_agg.fixed_point import MAX_BOUND
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.metrics import sigmoid
-from veilfed.errors import VeilfedError
 from veilfed.models.output_line import OutputLine
-from veilfed.plan.defaults import CLASSIFIERS
-from veilfed.plan.plan import Plan
 from veilfed.workloads.base import SERVER, State
 
 LINE, CENTRE, BEGUN = (f"calibration/{name}" for name in ("line", "centre", "begun"))
@@ -181,18 +178,3 @@ class Calibration:
 
 def _row_sums(values: np.ndarray) -> np.ndarray:
     return values.sum(axis=1, keepdims=True)
-
-
-def check_calibration(plan: Plan) -> None:
-    if not (rounds := plan.training.calibration_rounds):
-        return
-    if plan.task.kind not in CLASSIFIERS or plan.unit == "site":
-        raise VeilfedError(
-            "training.calibration_rounds is for a classifier whose unit of privacy is a record "
-            "or a person. Remove it."
-        )
-    if rounds >= plan.rounds:
-        raise VeilfedError(
-            f"training.calibration_rounds is {rounds}, which leaves none of the {plan.rounds} "
-            "rounds to train in. Lower it."
-        )

@@ -6,7 +6,8 @@ from typing import Any
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.terms import Demand, RunTerms
 from veilfed.errors import VeilfedError
-from veilfed.workloads.additive.workload import AdditiveTraining, additive_demand
+from veilfed.workloads.additive.terms import additive_demand
+from veilfed.workloads.additive.workload import AdditiveTraining
 from veilfed.workloads.base import Workload
 from veilfed.workloads.studies.workload import StudyWorkload
 from veilfed.workloads.training.terms import training_demand

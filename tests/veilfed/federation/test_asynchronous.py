@@ -44,7 +44,7 @@ def uploads(federation, site):
 
 
 def test_the_model_moves_by_the_mean_of_the_updates_weighted_by_their_ages(tmp_path):
-    federation, made = federation_of(tmp_path), {}
+    federation, made = federation_of(tmp_path, training__calibration_rounds=0), {}
     SpyingNoise(federation.job, lambda turn, v: made.setdefault((turn.site, turn.round), v))
     federation.sites = {name: federation.new_site(name) for name in federation.sites}
     summary = federation.run()

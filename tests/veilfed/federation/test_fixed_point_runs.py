@@ -19,7 +19,12 @@ def run_with_updates(tmp_path, monkeypatch, scales, **overrides):
     """
     rng, start = np.random.default_rng(0), TorchLearner.start
     monkeypatch.setattr(TorchLearner, "start", lambda self: 0 * start(self))
-    plan = small_plan(rounds=len(scales), aggregation__strategy="fedavg", **overrides)
+    plan = small_plan(
+        rounds=len(scales),
+        aggregation__strategy="fedavg",
+        training__calibration_rounds=0,
+        **overrides,
+    )
     federation = Federation(tmp_path, plan, site_data(features=50))
     spy = SpyingNoise(
         federation.job, lambda turn, own: scales[turn.round - 1] * rng.normal(size=own.size)

@@ -86,6 +86,7 @@ def test_without_noise_the_sum_is_pooled_full_batch_descent(tmp_path, monkeypatc
         training__momentum=momentum,
         training__learning_rate=0.1,
         training__averaging=0.5,
+        training__calibration_rounds=0,
     )
     data = site_data()
     federation = Federation(tmp_path, plan, data)

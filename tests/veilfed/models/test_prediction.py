@@ -12,6 +12,7 @@ from torch import nn
 import veilfed
 from tests.support.federation import blobs, site_data, small_plan
 from tests.support.models import write_code
+from tests.support.patients import patients, patients_task
 from veilfed.cli.experiment import as_csv
 from veilfed.errors import VeilfedError
 from veilfed.models.prediction import load_model, predict
@@ -139,3 +140,15 @@ def test_no_cell_is_a_formula_or_a_control_sequence():
     header, *rows = csv.reader(io.StringIO(as_csv({"=name": texts, "p": np.full(4, -0.25)})))
     assert header == ["'=name", "p"]
     assert rows == [[text, "-0.25"] for text in ["'=1+1", "' @SUM(A1)", "-2", 'a,"b"  [2J']]
+
+
+def test_a_default_model_with_curves_is_rebuilt_from_its_file_alone(tmp_path):
+    """An evaluation's sites have other sizes, from which no pieces would follow."""
+    plan, table = {"rounds": 5, "task": patients_task()}, patients(3000)
+    summary = veilfed.simulate(plan, tmp_path / "run", seed=1, data=table)
+    assert "features.knots" in load_file(tmp_path / "run" / "model.safetensors")
+    exact = {"privacy.enabled": False}
+    found = veilfed.evaluate(
+        plan, model=tmp_path / "run", data=table, overrides=exact, out=tmp_path / "e"
+    )
+    assert found["overall"]["accuracy"]["value"] == pytest.approx(summary["test"]["accuracy"], 1e-3)

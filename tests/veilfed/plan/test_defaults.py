@@ -3,6 +3,7 @@ import pytest
 from sklearn.datasets import load_digits
 
 import veilfed
+from tests.support.patients import patients_task
 from veilfed.plan.defaults import with_defaults
 from veilfed.plan.loading import load_plan
 from veilfed.plan.plan import Plan
@@ -67,3 +68,21 @@ def test_naming_task_and_data_gives_a_good_model(tmp_path, privacy):
     data = (digits.data / 16).astype(np.float32), digits.target
     plan = {"task": {"classes": 10}, "privacy": privacy, "simulation": {"sites": 3}}
     assert veilfed.simulate(plan, tmp_path, seed=0, data=data)["test"]["accuracy"] > 0.85
+
+
+@pytest.mark.parametrize(
+    "size, changes, clip, pieces",
+    [
+        (5000, {}, 4, 24),
+        (100, {}, 4, 0),
+        (100, {"task.decision_threshold": 0.04}, 8, 0),
+        (5000, {"task.decision_threshold": 0.04}, 4, 24),
+        (5000, {"privacy.clip": 1, "model.pieces": 0}, 1, 0),
+        (5000, {"model.name": "mlp"}, 4, 0),
+        (5000, {"training.learning_rate": 0.5}, 1, 0),
+    ],
+)
+def test_a_tables_clip_and_curves_follow_from_public_facts(size, changes, clip, pieces):
+    plan = with_defaults(load_plan({"task": patients_task()}, changes), dict.fromkeys("abcd", size))
+    assert (plan.privacy.clip, plan.model.pieces) == (clip, pieces)
+    assert plan.training.calibration_rounds == 4

@@ -107,7 +107,7 @@ class Unusual(nn.Module):
 
 @pytest.mark.parametrize("form", ["one", "log", "squashed one", "squashed mapping"])
 def test_an_own_model_is_calibrated_however_it_is_loaded(tmp_path, form, caplog):
-    module, (x, y) = Unusual(form), outcomes(20_000, 1)
+    module, (x, _) = Unusual(form), outcomes(20_000, 1)
     summary = train(tmp_path, model=module)
     assert_calibrated(summary["test"])
     chances = veilfed.predict(tmp_path, x, model=module)["probability_1"]

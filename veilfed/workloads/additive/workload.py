@@ -13,12 +13,10 @@ from dp.randomness import NORMAL_BOUND, Randomness
 from secure_agg.errors import PeerError
 from veilfed.agreement.files import write_atomically
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.agreement.terms import Demand, RunTerms
+from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
 from veilfed.data.tasks import task_for
-from veilfed.errors import VeilfedError
 from veilfed.models.additive import FILE_HEADER, AdditiveLayout
-from veilfed.plan.plan import Plan
 from veilfed.workloads.additive.boosting import Boosting
 from veilfed.workloads.additive.queries import Asked, Histograms, places_in
 from veilfed.workloads.base import (
@@ -31,7 +29,7 @@ from veilfed.workloads.base import (
     Turn,
     Workload,
 )
-from veilfed.workloads.calibration import Calibration, check_calibration, has_begun, line_in
+from veilfed.workloads.calibration import Calibration, has_begun, line_in
 from veilfed.workloads.pacing import Unpaced
 from veilfed.workloads.site_records import SiteRecords
 from veilfed.workloads.studies.columns import made_up_records
@@ -39,36 +37,9 @@ from veilfed.workloads.studies.workload import UNDERSTATEMENT
 from veilfed.workloads.training.state import StateFormat
 from veilfed.workloads.weighting import BySize
 
-LEAST_ROUNDS = 5
 CHUNK_VALUES = 2**16
 # What only boosting itself reads.
 _KEPT_BACK = {"step", "seen", "curvature", "average", "filled"}
-
-
-def additive_demand(plan: Plan) -> Demand:
-    aggregation, boosted = plan.aggregation, plan.rounds - (plan.training.calibration_rounds or 0)
-    unfit = {
-        "aggregation.strategy": aggregation.strategy != "fedavg",
-        "aggregation.weights": aggregation.weights not in (None, "size"),
-        "aggregation.asynchronous": aggregation.asynchronous,
-        "aggregation.compression": aggregation.compression != "none",
-        "aggregation.bits": aggregation.bits != 32,
-        "privacy.unit": plan.unit == "site",
-        "model.weights": plan.model.weights,
-        "site_models": plan.site_models,
-    }
-    for key in (key for key, is_stated in unfit.items() if is_stated):
-        raise VeilfedError(
-            f"An additive model is made from plain sums over all records, so {key} does not "
-            "apply. Remove it."
-        )
-    check_calibration(plan)
-    if boosted < LEAST_ROUNDS:
-        raise VeilfedError(
-            f"An additive model needs at least {LEAST_ROUNDS} rounds beside those that calibrate "
-            f"it, and this plan leaves it {boosted}. Raise rounds, or leave it out."
-        )
-    return Demand(lambda size: (1.0, 1), 1.0, plan.privacy.max_releases)
 
 
 class AdditiveTraining(Workload):

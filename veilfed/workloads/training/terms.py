@@ -5,9 +5,9 @@ from functools import partial
 
 from veilfed.agreement.terms import Demand
 from veilfed.errors import VeilfedError
+from veilfed.plan.defaults import CLASSIFIERS
 from veilfed.plan.plan import Plan
 from veilfed.plan.user_code import load_reference
-from veilfed.workloads.calibration import check_calibration
 from veilfed.workloads.training.strategies.base import Strategy
 from veilfed.workloads.training.strategies.distillation import Distillation
 from veilfed.workloads.training.strategies.ditto import Ditto
@@ -181,6 +181,21 @@ def _check_one_step(plan: Plan) -> None:
         'With noise = "shared" a round is one step, as later ones would start from an '
         f"under-noised model. {remedy}, and raise rounds."
     )
+
+
+def check_calibration(plan: Plan) -> None:
+    if not (rounds := plan.training.calibration_rounds):
+        return
+    if plan.task.kind not in CLASSIFIERS or plan.unit == "site":
+        raise VeilfedError(
+            "training.calibration_rounds is for a classifier whose unit of privacy is a record "
+            "or a person. Remove it."
+        )
+    if rounds >= plan.rounds:
+        raise VeilfedError(
+            f"training.calibration_rounds is {rounds}, which leaves none of the {plan.rounds} "
+            "rounds to train in. Lower it."
+        )
 
 
 def counts_steps(plan: Plan) -> bool:

@@ -17,6 +17,7 @@ from veilfed.workloads.training.terms import training_demand
 from veilfed.workloads.weighting import BySignals, read_signal
 
 SIZES = (2000,) * 4
+ALL_TRAIN = {"training__calibration_rounds": 0}
 LOCAL = {"rounds": 6, "aggregation__protection": "none"}
 
 
@@ -85,7 +86,7 @@ def test_reversed_labels_are_found_while_the_model_gives_everyone_one_answer(tmp
 
 
 def test_the_cosine_is_of_the_update_and_the_way_that_the_first_layer_has_moved(tmp_path):
-    federation = run(tmp_path, relabelled(lambda y: (y + 1) % 5, 5), 5, **LOCAL)
+    federation = run(tmp_path, relabelled(lambda y: (y + 1) % 5, 5), 5, **LOCAL, **ALL_TRAIN)
     sent = {site: [spend["signals"] for spend in federation.spends(site)] for site in ("s0", "s1")}
     assert "cosine" not in sent["s0"][0] and sent["s0"][1]["cosine_deviation"] == 25**-0.5
     assert all(signals["cosine"] < 0 for signals in sent["s0"][2:])
@@ -187,7 +188,7 @@ def test_fedavg_weighs_by_size_alone(tmp_path):
 
 def test_the_papers_form_weighs_by_accuracy_and_not_by_size(tmp_path):
     data = site_data((500, 1000, 2000, 4000))
-    federation = run(tmp_path, data, aggregation__strategy="feddaaw-paper", **LOCAL)
+    federation = run(tmp_path, data, aggregation__strategy="feddaaw-paper", **LOCAL, **ALL_TRAIN)
     for site in data:
         spends = federation.spends(site)
         accuracies = [spend["signals"]["accuracy"] for spend in spends]
