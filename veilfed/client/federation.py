@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError, one_kind_of_error
@@ -17,6 +17,9 @@ from veilfed.plan.where import check_where, columns_in, parse_where
 from veilfed.reports.study_result import StudyResult, read_study
 from veilfed.reports.summary import RunResult, Summary
 from veilfed.workloads.study_results import result_file
+
+if TYPE_CHECKING:
+    from veilfed.reports.forecast import Forecast
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ class Federation(ABC):
     - `where`, a filter over one record, such as "age >= 65 and sex == 'F'".
     - `out`, the run's folder, by default a new one under `runs`.
 
-    A study takes any further key of its [study] table as a keyword.
+    A study takes any further key of its [study] table as a keyword. With `forecast=True` it
+    spends nothing, and gives what `veilfed.budget` would in place of a result.
     """
 
     def __init__(
@@ -129,6 +133,9 @@ class Federation(ABC):
         """Returns the folder of the finished run."""
 
     @abstractmethod
+    def _forecast(self, plan: Plan) -> "Forecast": ...
+
+    @abstractmethod
     def _train(self, plan: Plan, where: str | None, out: Folder) -> Summary: ...
 
     @abstractmethod
@@ -144,10 +151,13 @@ class Federation(ABC):
         epsilon: float | None = None,
         noise: str | None = None,
         out: Folder = None,
+        forecast: bool = False,
         **keys: Any,
-    ) -> StudyResult:
+    ) -> Any:
         tables = {"task": {"columns": self.columns}, "study": keys | {"name": name}}
         plan = _with_needed_columns(load_plan(tables, self._changes(epsilon, noise)))
+        if forecast:
+            return self._forecast(plan)
         result = read_study(self._run_study(plan, out))
         if result.declined:
             log.warning("%s gives no figures. %s", name, result.declined)

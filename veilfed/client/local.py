@@ -18,7 +18,9 @@ from veilfed.plan.as_study import invertible
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import Column
 from veilfed.plan.where import columns_in, parse_where
+from veilfed.reports.forecast import Forecast
 from veilfed.reports.summary import RunResult, Summary
+from veilfed.simulation.budget import budget
 from veilfed.simulation.partitions import SimulatedData, split_sites
 from veilfed.simulation.simulation import simulate
 from veilfed.simulation.studies import evaluate
@@ -74,6 +76,9 @@ class LocalFederation(Federation):
     def _run_study(self, plan: Plan, out: Folder) -> Path:
         data = self._split(plan, self._seed_for(), None)
         return simulate(plan, out, seed=self._seed_for(plan, data), data=data).folder
+
+    def _forecast(self, plan: Plan) -> Forecast:
+        return budget(plan, data=self._sites)
 
     def _train(self, plan: Plan, where: str | None, out: Folder) -> Summary:
         """One seed serves the noise and the held-out records, as for any simulated run."""

@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from veilfed.errors import VeilfedError
+from veilfed.reports.estimates import figure as in_words
 from veilfed.reports.figures import drawing
 from veilfed.reports.study_tables import Row, curves_of, outcome_of_test
 from veilfed.text import printable
@@ -49,7 +50,7 @@ def _forest(study: Row, found: Row) -> Figure:
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())
         beside = axes.secondary_yaxis("right")
-        figures = ["{:.3g} [{:.3g}, {:.3g}]".format(*line) for line in values]
+        figures = [in_words({"value": at, "low": low, "high": high}) for at, low, high in values]
         beside.set_yticks(range(len(rows)), figures)
         beside.tick_params(length=0)
         beside.spines["right"].set_visible(False)

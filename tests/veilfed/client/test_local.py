@@ -77,6 +77,11 @@ def test_sites_read_only_the_columns_that_a_question_names():
     assert result.table["count"].sum() == pytest.approx(len(TABLE) / 3, rel=0.05)
 
 
+def test_a_forecast_runs_nothing(fed):
+    forecast = fed.glm(**STUDIES["glm"], epsilon=0.5, forecast=True)
+    assert forecast.plan.privacy.epsilon == 0.5 and not Path("runs").exists()
+
+
 def test_a_study_that_declines_says_so_and_has_no_rows(fed, caplog):
     result = fed.kaplan_meier("days", "died", epsilon=0.1, where="age > 88")
     assert "too few" in result.declined and "too few" in repr(result) and "too few" in caplog.text

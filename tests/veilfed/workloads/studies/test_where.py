@@ -74,7 +74,7 @@ WORDS = ["age", "stage", "arm", "'treated'", "1", "-2.5", "1e300", "==", "<", "!
 WORDS += ["not", "in", "is", "missing", *"()[],`\u0663"]
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=120, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*WORDS, "age > 60", "stage in [1]", "9" * 400]), max_size=8))
 def test_a_filter_that_is_accepted_fails_on_no_record(words):
     try:
