@@ -6,6 +6,7 @@ The table has ten inputs, and is split over four sites with masks.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import tempfile
@@ -55,7 +56,7 @@ def main():
             plan = {"task": {"columns": COLUMNS}, "study": {"name": name, **keys}}
             plan |= {"privacy": {"epsilon": 1}, "simulation": {"data": "table.csv"}}
             (folder / "plan.toml").write_text(tomli_w.dumps(plan))
-            seconds = []
+            seconds, before = [], sum(os.times()[2:4])
             for repeat in range(asked.repeats):
                 command = [
                     *VEILFED,
@@ -67,9 +68,8 @@ def main():
                 start = time.perf_counter()
                 subprocess.run(command, check=True, capture_output=True)
                 seconds.append(time.perf_counter() - start)
-            print(
-                f"{name}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s"
-            )
+            cpu = (sum(os.times()[2:4]) - before) / asked.repeats
+            print(f"{name}: median {statistics.median(seconds):.2f} s, {cpu:.2f} CPU seconds")
 
 
 if __name__ == "__main__":
