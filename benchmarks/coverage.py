@@ -22,7 +22,7 @@ from veilfed.data.loading import load_records
 from veilfed.workloads.unmasked import UnmaskedStudy
 
 # This many of the data sets are also fitted without privacy, and without noise.
-COMPARED = 50
+COMPARED = 40
 MOST_WIDTH = {"plain": 1.8, "shared noise": 1.45}
 FLCHAIN = {
     "age": {"range": [50, 110]},

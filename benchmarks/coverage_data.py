@@ -8,8 +8,8 @@ from scipy.special import expit, ndtr
 
 MODELS = ("linear", "logistic", "poisson", "cox")
 FAMILIES = {"linear": "gaussian", "logistic": "binomial", "poisson": "poisson"}
-# For one deviation of a number, or for a category. Every third one is a true null.
-EFFECTS = (0.4, -0.3, 0.0, 0.25, -0.2, 0.0, 0.15, 0.3, 0.0, -0.4)
+# For one deviation of a number, or for a category. The zeros are the true nulls.
+EFFECTS = (0.4, 0.0, -0.3, 0.0, 0.25, -0.2, 0.15, 0.3, 0.0, -0.4)
 SITE_EFFECTS = (0.0, 0.4, -0.3, 0.0)
 
 
@@ -33,7 +33,7 @@ class Setting:
 SETTINGS = {
     "plain": Setting((1250,) * 4, 1, 7, 3),
     "shared noise": Setting((1250,) * 4, 1, 7, 3, noise="shared"),
-    "small": Setting((250,) * 4, 2, 2, 1),
+    "small": Setting((250,) * 4, 2, 2, 2),
     "large, loose ranges": Setting((12_500,) * 4, 0.5, 2, 1, looseness=100),
     "unlike sites": Setting((3200, 1600, 800, 400), 1, 2, 1, unlike=True),
     "skewed, missing": Setting((1500,) * 4, 1, 3, 2, skewed=True, missing=0.15),

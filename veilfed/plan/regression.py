@@ -2,14 +2,13 @@
 
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from veilfed.plan.formula import parse_factor, parse_formula
 from veilfed.plan.studies import BuiltInStudyPlan
 
 # A private fit asks about seven. One without privacy goes on until it has converged.
 QUERIES = 32
-MAX_INTERVALS = 50
 
 
 class RegressionPlan(BuiltInStudyPlan):
@@ -58,8 +57,6 @@ class CoxPlan(RegressionPlan):
     name: Literal["cox"]
     time: str
     event: str
-    # Of follow-up, in each of which the baseline hazard is constant. 12, or 32 without privacy.
-    intervals: int | None = Field(default=None, ge=1, le=MAX_INTERVALS)
 
     @field_validator("formula")
     @classmethod

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from dp.terms import Terms
@@ -10,9 +11,12 @@ from secure_agg.threshold import least_threshold
 from veilfed.agreement.agreement import Agreement, plan_digest
 from veilfed.agreement.terms import RunTerms
 from veilfed.display import Block, Shown
+from veilfed.plan.regression import RegressionPlan
 from veilfed.reports.description import Description, describe
 from veilfed.reports.tables import TextTable, evenly_spaced
+from veilfed.reports.widths import widths_table
 from veilfed.text import count, listed, rounded_up
+from veilfed.workloads.studies.widths import Width, expected_widths
 
 FORMAT_VERSION = 1
 MOST_ROWS = 12
@@ -84,6 +88,11 @@ class Forecast(Shown):
         described = describe(self._terms, [site.terms for site in self.sites])
         return replace(described, warnings=described.warnings + self._too_small())
 
+    @cached_property
+    def widths(self) -> list[Width]:
+        """Of a regression's intervals. Other plans have none."""
+        return expected_widths(self._terms) if isinstance(self.plan.study, RegressionPlan) else []
+
     def thresholds(self) -> list[Threshold]:
         if not self.plan.shares_noise:
             return []
@@ -101,6 +110,8 @@ class Forecast(Shown):
         tables = [self._noise_table(), self._epsilon_table()] if self.plan.privacy.enabled else []
         if self.plan.shares_noise:
             tables.append(self._threshold_table())
+        if self.widths:
+            tables.append(widths_table(self.widths))
         return [*tables, self._traffic_table()]
 
     def _blocks(self) -> list[Block]:
@@ -122,6 +133,7 @@ class Forecast(Shown):
             "sites": dict(sorted(sites.items())),
             "min_sites_choices": [asdict(choice) for choice in self.thresholds()],
             "description": asdict(self.description),
+            **({"widths": [asdict(width) for width in self.widths]} if self.widths else {}),
         }
 
     def _site(self, sites: list[str], size: int) -> SiteForecast:

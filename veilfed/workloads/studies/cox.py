@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from dp.queries import RowVectors
+from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.plan.formula import Factor
 from veilfed.plan.plan import Plan
 from veilfed.plan.regression import CoxPlan
+from veilfed.text import count
+from veilfed.workloads.studies.baseline import Baseline, life_table_query, life_table_rows
 from veilfed.workloads.studies.design import number_variable
 from veilfed.workloads.studies.families import Hazard
 from veilfed.workloads.studies.regression import Regression
 from veilfed.workloads.studies.scales import Scale, Variable
 from veilfed.workloads.studies.step_budget import Budget
 from veilfed.workloads.studies.steps import Step
-
-# The logarithm of the baseline is a sum of a few cosine waves over the intervals. A level for each
-# interval would cost as much noise as a column each.
-EXACT_INTERVALS, INTERVALS, MOST_WAVES = 32, 12, 5
+from veilfed.workloads.studies.study import Query, Sum
 
 
 class Cox(Regression):
@@ -65,29 +66,33 @@ class Cox(Regression):
     def _sketch(self, values: np.ndarray) -> np.ndarray:
         return np.cbrt(values[:1])
 
-    def _start(self, step: Step, scales: list[Scale], rate: float, budget: Budget) -> Step:
-        count = self.asked.intervals or (INTERVALS if budget.noise else EXACT_INTERVALS)
-        times = scales[0].quantiles(np.linspace(0.005, 0.995, 100)).clip(0) ** 3
-        # Between equal numbers of records and equal lengths, since many may be censored at once.
-        shares = np.arange(count) / count
-        edges = (2 * np.quantile(times, shares) + shares * np.quantile(times, 0.9)) / 3
-        edges[0] = 0
-        # One more wave for each tripling of the events, once they stand well clear of the noise.
-        clear = max(rate * budget.units / max(100 * budget.noise, 5), 1)
-        waves = min(max(round(math.log(clear, 3)), 1), MOST_WAVES, count - 1)
-        whitening = np.eye(waves + len(step.slopes))
-        whitening[waves:, waves:] = step.whitening
-        centre, level = (
+    def rows_for(self, query: Query, records: Records) -> RowVectors:
+        if query.name != "life table":
+            return super().rows_for(query, records)
+        outcomes = self._values(records)[-2:]
+        return life_table_rows(query, outcomes[0], self._events(outcomes))
+
+    def _start(
+        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
+    ) -> Step | Query:
+        if last.query.name != "life table":
+            return life_table_query(scales[0], rate * budget.units, budget)
+        found = Baseline.of(last, budget)
+        waves = len(found.shapes)
+        centre, whitening = (
             np.append(np.zeros(waves), step.centre),
-            math.log(rate / max(times.mean(), 1e-12)),
+            np.eye(waves + len(step.centre)),
         )
-        return Step(
-            0 * centre, centre, whitening, edges, level=level, waves=waves, information=rate
+        whitening[waves:, waves:] = step.whitening
+        frame = Step(
+            np.zeros_like(centre), centre, whitening, found.edges, found.hazards, found.shapes
         )
+        return replace(frame, information=rate)
 
     def _model(self, step: Step) -> dict[str, Any]:
         note = (
             f"The event is {self.asked.event} being {self.happened!r}. The baseline hazard is "
-            f"constant within each of {len(step.edges)} intervals of {self.asked.time}."
+            f"constant within each of {count(len(step.edges), 'interval')} of {self.asked.time}."
         )
-        return {"notes": [note], "baseline": {"starts": step.edges.tolist(), "waves": step.waves}}
+        lists = {"starts": step.edges, "offsets": step.hazards, "waves": step.shapes}
+        return {"notes": [note], "baseline": {key: each.tolist() for key, each in lists.items()}}

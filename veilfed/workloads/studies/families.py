@@ -36,8 +36,8 @@ class Family:
     # The parts that it checks its residuals by, with privacy and without.
     checks: tuple[str, ...] = ()
     exact_checks: tuple[str, ...] = ()
-    # The least bound on a residual, in spreads, and the least for residuals with a long tail.
-    least_reach = long_reach = 1.0
+    # The least bound on a residual, in spreads.
+    least_reach = 1.0
 
     def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         """`slopes` is the predictor without its level. A fit without privacy cuts nothing."""
@@ -54,6 +54,10 @@ class Family:
         """How far the predictor moves for a step of 1."""
         return 1.0
 
+    def information_at(self, rate: float) -> float:
+        """Of a record, where this share of them have an event and no input matters."""
+        return rate
+
     def dispersion(self, step: Step) -> float:
         """A residual's variance as a multiple of its slope, if the model holds."""
         return step.spread**2
@@ -61,6 +65,10 @@ class Family:
     def curvature(self, step: Step) -> float:
         """How fast the logarithm of the information grows with the predictor."""
         return 1.0
+
+    def coarseness(self, step: Step) -> float:
+        """The share by which the model's own approximations may put a slope off."""
+        return 0.0
 
     def typical(self, step: Step, variance: float) -> tuple[float, float]:
         """The reach and the slope of the records that tell most, given the predictor's variance."""
@@ -77,7 +85,7 @@ class Gaussian(Family):
     """Huber's residual. Its bound is the same for all records, so skew moves only the intercept."""
 
     checks, exact_checks = ("spread", "skew", "tail"), ("spread",)
-    least_reach, long_reach = 1.15, 4.5
+    least_reach = 1.15
 
     def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         plain, reach = (outcome - step.level - slopes) / step.spread, step.reach
@@ -90,7 +98,9 @@ class Gaussian(Family):
             "skew": 0.82 * plain.clip(-2, 2) - (plain / 0.3).clip(-1, 1),
             "tail": kept * plain.clip(-TAIL_REACH * reach, TAIL_REACH * reach) - cut,
         }
-        return Residuals(cut[None], (abs(plain) < reach)[None] * 1.0, reach, 1.0, checks)
+        # Far from the fit few residuals are uncut, and their true slope makes a step overshoot.
+        slope = (abs(plain) < reach) * 1.0 if step.is_final else np.full(len(plain), (1 + kept) / 2)
+        return Residuals(cut[None], slope[None], reach, 1.0, checks)
 
     def unit(self, step: Step) -> float:
         return step.spread
@@ -114,6 +124,9 @@ class Binomial(Family):
         reach = np.maximum(chance, 1 - chance)
         return Residuals((outcome - chance)[None], variance[None], reach, variance)
 
+    def information_at(self, rate: float) -> float:
+        return rate * (1 - rate)
+
     def curvature(self, step: Step) -> float:
         return -math.tanh(step.level / 2)
 
@@ -125,7 +138,7 @@ class Binomial(Family):
 class Poisson(Family):
     """A count is cut off around its mean, less what that takes from the mean of a Poisson count."""
 
-    ratio, checks, least_reach, long_reach = "rate ratio", ("spread", "tail"), 1.25, 3.5
+    ratio, checks, least_reach = "rate ratio", ("spread", "tail"), 1.25
 
     def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         predictor = step.level + slopes
@@ -140,6 +153,9 @@ class Poisson(Family):
         squares = np.minimum(plain**2 / (mean * self.yardstick(step) ** 2), MOST_SQUARE)
         checks = {"spread": squares - square + NORMAL_SQUARE, "tail": kept * far - cut}
         return Residuals(cut[None], slope[None], high - shift, slope, checks)
+
+    def information_at(self, rate: float) -> float:
+        return -math.log1p(-rate)
 
     def yardstick(self, step: Step) -> float:
         """The spread that squares are measured in: 1 where it will do, as the table is for that."""
@@ -166,7 +182,7 @@ class Hazard(Family):
         self, step: Step, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
     ) -> tuple[np.ndarray, Residuals]:
         risks = _exp(slopes)
-        squares = 1 + squares + np.max(np.sum(step.centred_waves() ** 2, axis=0))
+        squares = 1 + squares + np.sum(step.centred_waves() ** 2, axis=0).max()
         lengths = np.sqrt(squares)
         usual = np.minimum(risks * (_baseline(step)[:-1] @ np.diff(step.edges)), 1) * 0.6
         # Weights deal with a usual follow-up, and its end with a long one.
@@ -177,6 +193,10 @@ class Hazard(Family):
     def typical(self, step: Step, variance: float) -> tuple[float, float]:
         slope = min(2 * step.information * _unevenness(variance), 1.0)
         return max(1.0, 1.1 * slope), slope
+
+    def coarseness(self, step: Step) -> float:
+        """Measured on Weibull and bathtub hazards: it grows with the events in each interval."""
+        return 0.4 * min(step.information, 1) / len(step.edges)
 
     def _until(
         self, step: Step, risks: np.ndarray, outcome: np.ndarray, most: np.ndarray | float
@@ -193,7 +213,9 @@ class Hazard(Family):
 
 
 def _baseline(step: Step) -> np.ndarray:
-    return _exp(step.level + step.slopes[: step.waves] @ step.centred_waves())
+    return np.exp(step.hazards) * _exp(
+        step.level + step.slopes[: step.waves] @ step.centred_waves()
+    )
 
 
 def _exp(predictor: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ from veilfed.workloads.studies.regression import Regression
 from veilfed.workloads.studies.scales import Scale, Variable, mean_and_deviation
 from veilfed.workloads.studies.step_budget import Budget
 from veilfed.workloads.studies.steps import Step
+from veilfed.workloads.studies.study import Sum
 
 FAMILIES = {"gaussian": Gaussian, "binomial": Binomial, "poisson": Poisson}
 
@@ -74,17 +75,19 @@ class Glm(Regression):
             return np.vstack([np.log1p(values[0]), values[1:]])
         return values[self.kind == "binomial" :]
 
-    def _start(self, step: Step, scales: list[Scale], rate: float, budget: Budget) -> Step:
-        offset, offset_variance = 0.0, 0.0
+    def _start(
+        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
+    ) -> Step:
+        offset, offset_variance, information = 0.0, 0.0, self.family.information_at(rate)
         if self.asked.offset is not None:
             offset, offset_variance = scales[-1].mean, scales[-1].deviation ** 2
         if self.kind == "binomial":
-            level, information, spread = math.log(rate / (1 - rate)), rate * (1 - rate), 1.0
+            level, spread = math.log(rate / (1 - rate)), 1.0
         elif self.kind == "gaussian":
             (level, spread), information = mean_and_deviation(self.outcomes[0], scales[0]), 1.0
             spread = math.sqrt(spread**2 + offset_variance)
         else:
-            information, deviation = -math.log1p(-rate), scales[0].deviation
+            deviation = scales[0].deviation
             if rate > 0.7:  # few zeros tell little of the mean
                 information = max(math.expm1(scales[0].mean + deviation**2 / 2), 1)
             level = math.log(information) - min(offset_variance, 2) / 2
@@ -104,7 +107,7 @@ class Glm(Regression):
             notes.append(
                 f'The offset {offset} is added as it is. For a time at risk, write "log({offset})".'
             )
-        if step.long_tail:
+        if step.long_reach:
             kind = "overdispersed" if self.kind == "poisson" else "skewed"
             notes.append(f"The residuals are {kind}, so they got a wider bound and more noise.")
         return {"notes": notes}

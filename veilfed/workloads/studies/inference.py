@@ -2,7 +2,8 @@
 
 A variance has three parts: the sampling of units, by a sandwich; the noise in the scores; and
 the noise in the information matrix, which misdirects the last move. That noise also makes the
-variance itself uncertain, and Student's t allows for it.
+variance itself uncertain, and Student's t allows for it. A survival model adds a fourth part,
+for its coarse baseline.
 """
 
 import math
@@ -17,7 +18,7 @@ from veilfed.workloads.studies.steps import Answer, Step
 
 # A term gets no figure if its standard error is itself uncertain by more than this share. Without
 # privacy the doubt is from rounding alone, and shows a column that the others explain.
-MOST_DOUBT, MOST_EXACT_DOUBT = 0.33, 0.05
+MOST_DOUBT, MOST_EXACT_DOUBT = 0.36, 0.05
 # What is known beforehand of a sandwich as a share of the model's variance, for records and for
 # persons: its mean, and its deviation from study to study. It varies less from term to term.
 SANDWICH = {False: (0.85, 0.35), True: (0.65, 0.45)}
@@ -85,6 +86,7 @@ class Pooled:
             + self._score_noise**2 * np.sum(self._levers**2, axis=1)
             + (self._tail_noise * self._tail_levers) ** 2
             + product_variances(self._levers, self._move, self._noise)
+            + (self.family.coarseness(self.step) * values) ** 2
         )
         doubts = self._doubts(ratios)
         all_doubts = np.hypot(doubts, ratio_doubts * model / variances / 2)

@@ -20,6 +20,8 @@ from veilfed.workloads.studies.steps import MOST_SQUARE, Answer, Step
 LONGEST_MOVE, SETTLED_MOVE = 1.5, 0.35
 # What one deviation of a column usually does to the predictor. Noisy steps lean on this.
 USUAL_EFFECT = 0.25
+# The bound on an overdispersed count's residual, in spreads.
+OVERDISPERSED_REACH = 4.0
 # Evidence of skew or overdispersion, in deviations of the noise.
 EVIDENCE = 3.0
 
@@ -43,6 +45,8 @@ def move_from(
     """
     step, share = answer.step, answer.step.share("score")
     information, mean, covariance, is_round = _geometry(answer)
+    if not family.ratio:  # a point that is far off has few residuals with any slope
+        information = max(information, 0.6 * answer.weight)
     scores, noise = answer.parts["score"] / information, answer.noise["score"] / information
     inverse, level = np.linalg.inv(covariance), scores[0]
     slopes = inverse @ (scores[1:] - mean * level)
@@ -50,9 +54,9 @@ def move_from(
     square, by_noise = slopes @ covariance @ slopes + level**2, noise**2 * (np.trace(inverse) + 1)
     scatter = math.sqrt(2 / step.size)
     by_chance = by_noise * (1 + 3 * scatter) * (1 + share / (earlier_share or share))
-    spread, long_tail = _spread(answer, family, max(square - by_noise, 0), not earlier_share)
+    spread, long_reach = _spread(answer, family, max(square - by_noise, 0), level)
     is_settled = is_round and square < SETTLED_MOVE**2 + by_chance
-    is_settled &= long_tail == step.long_tail and 0.7 < spread / step.spread < 1.4
+    is_settled &= long_reach < 1.3 * step.long_reach + 1e-9 and 0.7 < spread / step.spread < 1.4
 
     least_gain = 1 / (1 + earlier_share / share + (noise / USUAL_EFFECT) ** 2)
     stretch = stretch if is_settled and square < SETTLED_MOVE**2 else 1.0
@@ -83,7 +87,7 @@ def move_from(
         centre=centre,
         whitening=whitening_of(root @ np.linalg.cholesky(covariance), floor, step.waves),
         spread=spread,
-        long_tail=long_tail,
+        long_reach=long_reach,
     )
     return Move(fresh, kept, math.sqrt(square), bool(is_settled))
 
@@ -118,7 +122,7 @@ def _geometry(answer: Answer) -> tuple[float, np.ndarray, np.ndarray, bool]:
     own = np.linalg.eigvalsh((vectors * values @ vectors.T)[first:, first:])
     is_round = all(own > 0.3 - edge) and all(own < 3 + edge) and mean[first:] @ mean[first:] < 1
     values = np.maximum(values, min(max(1.2 * edge, 1e-6), 0.7))
-    # No noise can keep a direction that has no records from being flat.
+    # Without noise, a direction that stays flat has no records, and more steps would not help.
     return information, mean, vectors * values @ vectors.T, is_round or answer.step.is_exact
 
 
@@ -127,14 +131,14 @@ def _gain(square: float, noise: float, least: float) -> float:
     return max(1 - noise / square, least) if square > 0 else least
 
 
-def _spread(answer: Answer, family: Family, moved: float, is_first: bool) -> tuple[float, bool]:
-    """The residuals' scale once the predictor has moved, and whether their tail is long."""
+def _spread(answer: Answer, family: Family, moved: float, level: float) -> tuple[float, float]:
+    """The residuals' scale once the predictor has moved, and the reach that a long tail needs."""
     step = answer.step
     if "spread" not in answer.parts:
-        return step.spread, step.long_tail
+        return step.spread, step.long_reach
     mean = answer.parts["spread"][0] / answer.weight
     if step.is_exact:
-        return step.spread * math.sqrt(max(mean - moved, 0.01 * mean, 1e-4)), False
+        return step.spread * math.sqrt(max(mean - moved, 0.01 * mean, 1e-4)), 0.0
     noise = math.hypot(answer.noise["spread"] / answer.weight, 1.2 / math.sqrt(answer.weight))
 
     if isinstance(family, Poisson):
@@ -143,24 +147,26 @@ def _spread(answer: Answer, family: Family, moved: float, is_first: bool) -> tup
         left = max(seen - misfit, 0.15 * seen)
         is_over = yardstick > 1 or left > 1.05 + 1.4 * EVIDENCE * noise + misfit / 2
         spread = max(coarse(yardstick * math.sqrt(left)), 1.0) if is_over else 1.0
-        is_long = is_over or _has_tail(answer)
+        # A first step's residuals can be large by the offset or the level alone.
+        is_long = answer.name != "first" and (is_over or _has_tail(answer))
+        reach = OVERDISPERSED_REACH * is_long
     else:  # too small a spread does more harm than too large a one
         seen, misfit = _variance(max(mean + noise / 2, 2 * noise)), moved
         gain = _gain((mean - NORMAL_SQUARE) ** 2 + moved, noise**2, 0.5)
-        spread = step.spread * max(seen - 0.7 * misfit, 0.25 * seen) ** (gain / 2)
-        is_long = 0.5 < seen < 2 and _is_skewed(answer)
-    if misfit > 0.3 * seen or is_first:  # the residuals still show the model, and not themselves
-        return spread, step.long_tail
-    if step.long_tail:
-        spread = max(spread, step.spread * (2 if _has_tail(answer) else 2**-0.25))
-    return spread, bool(step.long_tail or is_long)
+        spread = step.spread * max(seen - 0.9 * misfit, 0.15 * seen) ** (gain / 2)
+        reach = _reach_for_skew(answer, 0.01 + 0.6 * abs(level * math.log(seen)))
+    if misfit > 0.3 * seen:  # the residuals still show the model, and not themselves
+        return spread, step.long_reach
+    if step.long_reach or reach:
+        spread = max(spread, step.spread * (2 if step.long_reach and _has_tail(answer) else 0.84))
+    return spread, max(step.long_reach, reach)
 
 
-def _is_skewed(answer: Answer) -> bool:
-    if "skew" not in answer.parts:
-        return False
-    noise = math.hypot(answer.noise["skew"], 0.5 * math.sqrt(answer.weight))
-    return abs(answer.parts["skew"][0]) > EVIDENCE * noise + 0.01 * answer.weight
+def _reach_for_skew(answer: Answer, allowance: float) -> float:
+    """0 for no skew, and about 6 for exponential residuals. A wrong level explains `allowance`."""
+    skew = abs(answer.parts["skew"][0]) / answer.weight
+    noise = math.hypot(answer.noise["skew"] / answer.weight, 0.5 / math.sqrt(answer.weight))
+    return min(2 + 22 * skew, 8) if skew > EVIDENCE * noise + allowance else 0.0
 
 
 def _has_tail(answer: Answer) -> bool:

@@ -23,7 +23,7 @@ from veilfed.workloads.studies.newton import whitening_of
 from veilfed.workloads.studies.scales import Scale, Scales
 from veilfed.workloads.studies.step_budget import Budget
 from veilfed.workloads.studies.step_rows import step_rows
-from veilfed.workloads.studies.step_sequence import StepSequence
+from veilfed.workloads.studies.step_sequence import STEP_NAMES, StepSequence
 from veilfed.workloads.studies.steps import Answer, Step
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
 
@@ -77,8 +77,10 @@ class Regression(BuiltInStudy, ABC):
         """The variables of the outcome whose scales the first step needs."""
 
     @abstractmethod
-    def _start(self, step: Step, scales: list[Scale], rate: float, budget: Budget) -> Step:
-        """The first step with its level, and a guess of its spread and information."""
+    def _start(
+        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
+    ) -> Step | Query:
+        """The first step with its level, and a guess of its spread, or what to ask before it."""
 
     @abstractmethod
     def _model(self, step: Step) -> dict[str, Any]:
@@ -95,6 +97,9 @@ class Regression(BuiltInStudy, ABC):
         return max(query.size // 6, 1)
 
     def contributions(self, query: Query, records: Records, on_failure: OnFailure) -> RowVectors:
+        return self.rows_for(query, records)
+
+    def rows_for(self, query: Query, records: Records) -> RowVectors:
         values, count = self._values(records), len(self.design.variables)
         inputs, outcomes = values[:count], values[count:]
         if query.name == "count":
@@ -115,16 +120,18 @@ class Regression(BuiltInStudy, ABC):
         sequence = StepSequence(self.family, budget, floor * self.design.is_indicator)
         if answers := self._answers(sums):
             return sequence.after(answers, 1 - sum(each.query.share for each in sums))
-        if windows := self._scales.windows(sums[1:]):
+        histograms = [each for each in sums if each.query.name == "scales"]
+        if windows := self._scales.windows(histograms):
             most, least = MOST_SCALES_SHARE / len(sums), LEAST_SCALES_SHARE / len(sums)
             share = budget.share_for(SCALES_PRECISION, math.sqrt(len(windows)), most)
             return self._scales.query(windows, max(share, least))
 
-        scales, count = self._scales.found(sums[1:]), len(self.design.variables)
+        scales, count = self._scales.found(histograms), len(self.design.variables)
         centre, root = self.design.moments(scales[:count])
         step = Step(np.zeros_like(centre), centre, whitening_of(root, sequence.floor))
         others, events = np.maximum(sums[0].values, sums[0].noise + 0.5)
-        return sequence.first(self._start(step, scales[count:], events / (others + events), budget))
+        start = self._start(step, scales[count:], events / (others + events), budget, sums[-1])
+        return start if isinstance(start, Query) else sequence.first(start)
 
     def result(self, sums: Sequence[Sum]) -> dict[str, Any]:
         if sums and (reason := self._too_few(sums)):
@@ -158,7 +165,7 @@ class Regression(BuiltInStudy, ABC):
         return np.array([each.read(records) for each in (*self.design.variables, *self.outcomes)])
 
     def _answers(self, sums: Sequence[Sum]) -> list[Answer]:
-        steps = [each for each in sums if each.query.name not in ("count", "scales")]
+        steps = [each for each in sums if each.query.name in STEP_NAMES]
         return [Answer.of(each, max(self.sizes.values())) for each in steps]
 
     def _count(self, sums: Sequence[Sum]) -> tuple[float, float]:

@@ -60,7 +60,7 @@ def with_bounds(step: Step, family: Family, budget: Budget) -> Step:
 
     whitened = np.linalg.solve(step.whitening.T, step.slopes) / family.unit(step)
     variance, held = float(whitened @ whitened), budget.units * information
-    step = replace(step, reach=family.long_reach if step.long_tail else family.least_reach)
+    step = replace(step, reach=step.long_reach or family.least_reach)
     reach, _ = family.typical(step, variance)
     cost = budget.noise**2 * columns * reach**2 / (SCORES_SHARE * held)
     widening = min(max(CHEAP_NOISE / cost, 1) ** 0.25, MOST_WIDENING)
@@ -97,14 +97,15 @@ def with_shares(step: Step, family: Family, budget: Budget, name: str, share: fl
         asked += ["variances"] * (name == "last")
         return replace(step, shares=_in_order(shares | dict.fromkeys(asked, share / len(asked))))
 
+    step = replace(step, is_final=name in ("settled", "last"))
     shares["counts"] = budget.share_for(0.05, step.bound("counts"), 0.05 * share)
     precisions = {"spread": 0.12 if name == "first" else 0.06, "skew": 0.015}
     for part in family.checks:
-        if part == "tail" and name in ("settled", "last"):
+        if part == "tail" and step.is_final:
             shares[part] = TAIL_SHARE * share
-        elif part != "tail" and name != "last" and (part, name) != ("skew", "first"):
+        elif part != "tail" and name != "last":
             shares[part] = budget.share_for(precisions[part], step.bound(part), 0.1 * share)
-    if name in ("first", "approach"):
+    if not step.is_final:
         shares["information"] = share * (FIRST_STEP if name == "first" else LATER_STEP)[1]
     else:
         shares["information"] = share * _information_share(step, family, budget)

@@ -18,6 +18,7 @@ from veilfed.workloads.studies.step_budget import Budget, with_bounds, with_dire
 from veilfed.workloads.studies.steps import Answer, Step
 from veilfed.workloads.studies.study import Query
 
+STEP_NAMES = ("first", "approach", "settled", "last")
 SETTLED_SHARE = 0.35
 # The last two steps keep at least this share of the whole budget, and the last alone this.
 FINAL_SHARE, LAST_SHARE = 0.45, 0.3

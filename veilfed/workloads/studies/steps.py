@@ -13,7 +13,6 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from veilfed.plan.regression import MAX_INTERVALS
 from veilfed.workloads.studies.study import Query, Sum
 
 # What a step can ask. Each part has its own bound and its own share of the budget.
@@ -22,6 +21,8 @@ PARTS = ("counts", "spread", "skew", "tail", "score", "information", "variances"
 MOST_SQUARE = 4.0
 # A tail is what lies between the residuals' bound and this many times that bound.
 TAIL_REACH = 2.5
+# Of follow-up.
+MAX_INTERVALS = 48
 # What a row that had to be shortened adds to the third count, as a share of that part's bound.
 FLAG = 0.1
 # Of a sum without noise, as a share of the largest site's size times the bound.
@@ -34,14 +35,16 @@ class Step:
     centre: np.ndarray
     whitening: np.ndarray  # lower triangular. It leaves the waves as they are
     edges: np.ndarray = field(default_factory=lambda: np.zeros(1))  # where each interval starts
+    hazards: np.ndarray = field(default_factory=lambda: np.zeros(1))  # each one's rough log hazard
+    shapes: np.ndarray = field(default_factory=lambda: np.zeros((0, 1)))  # a line for each wave
     # For each term, how the score and the tail move its estimate, scaled to a score's length of 1.
     directions: np.ndarray = field(default_factory=lambda: np.zeros(0))
     # Of each part: its share of the whole budget, and its bound.
     shares: np.ndarray = field(default_factory=lambda: np.zeros(len(PARTS)))
     bounds: np.ndarray = field(default_factory=lambda: np.ones(len(PARTS)))
     level: float = 0.0
-    waves: int = 0
-    long_tail: bool = False  # the residuals are skewed or overdispersed
+    is_final: bool = False  # its sums may enter the result
+    long_reach: float = 0.0  # the least reach, if the residuals are skewed or overdispersed
     information: float = 1.0  # a guess of the mean record's
     spread: float = 1.0  # of the residuals, beyond what the family itself says
     reach: float = 1.0  # the residuals' bound in spreads, or 0 in a fit without privacy
@@ -55,11 +58,12 @@ class Step:
     def is_exact(self) -> bool:
         return not self.reach
 
+    @property
+    def waves(self) -> int:
+        return len(self.shapes)
+
     def centred_waves(self) -> np.ndarray:
-        """A line for each wave, and a place for each interval."""
-        places = (np.arange(len(self.edges)) + 0.5) / len(self.edges)
-        turns = np.pi * np.arange(1, self.waves + 1)
-        return math.sqrt(2) * np.cos(np.outer(turns, places)) - self.centre[: self.waves, None]
+        return self.shapes - self.centre[: self.waves, None]
 
     def bound(self, part: str) -> float:
         return float(self.bounds[PARTS.index(part)])
@@ -78,14 +82,15 @@ class Step:
         count = len(fields(cls))
         ends = accumulate(map(int, query.parameters[:count].tolist()), initial=count)
         arrays = [query.parameters[start:end] for start, end in pairwise(ends)]
-        slopes, centre, whitening, edges, directions, shares, bounds, *numbers = arrays
-        whitening = whitening.reshape(len(slopes), len(slopes))
-        directions = directions.reshape(-1, len(slopes) + 2)
-        level, waves, long_tail, *others = (number.item() for number in numbers)
-        if len(edges) > MAX_INTERVALS or waves > len(slopes):
+        slopes, centre, whitening, edges, hazards, shapes, directions, shares, bounds, *numbers = (
+            arrays
+        )
+        if len(edges) > MAX_INTERVALS:
             raise ValueError("a step asks more work of each row than any plan can")
-        lists = slopes, centre, whitening, edges, directions, shares, bounds
-        return cls(*lists, level, int(waves), bool(long_tail), *others)
+        whitening = whitening.reshape(len(slopes), len(slopes))
+        shapes, directions = shapes.reshape(-1, len(edges)), directions.reshape(-1, len(slopes) + 2)
+        lists = slopes, centre, whitening, edges, hazards, shapes, directions, shares, bounds
+        return cls(*lists, *(number.item() for number in numbers))
 
     def layout(self) -> dict[str, tuple[slice, float]]:
         """Each part's cells, and the factor that makes all parts together at most 1 long."""

@@ -76,20 +76,17 @@ def test_far_records_and_a_close_fit_keep_their_whole_weight():
     assert_equal(found, reference("pressure ~ age + dose", "gaussian", table), 0.01)
 
 
-@pytest.mark.parametrize("intervals", [4, None])
-def test_cox_equals_a_poisson_fit_of_split_follow_up(intervals):
-    keys = {"formula": "age + sex", "time": "days", "event": "died", "intervals": intervals}
-    found = fit(TABLE, EXACT, name="cox", **keys)
-    starts, waves = found["baseline"]["starts"], found["baseline"]["waves"]
+def test_cox_equals_a_poisson_fit_of_split_follow_up():
+    found = fit(TABLE, EXACT, name="cox", formula="age + sex", time="days", event="died")
+    starts, offsets, waves = found["baseline"].values()
     pieces = []
     for at, (start, end) in enumerate(zip(starts, [*starts[1:], np.inf], strict=True)):
-        piece = FRAME[FRAME["days"] > start].assign(interval=at, place=(at + 0.5) / len(starts))
+        own = {f"wave{n}": wave[at] for n, wave in enumerate(waves)}
+        piece = FRAME[FRAME["days"] > start].assign(**own)
         piece["died"] *= piece["days"] <= end
-        pieces.append(piece.assign(days=piece["days"].clip(upper=end) - start))
-    split = pd.concat(pieces, ignore_index=True)
-    baseline = [f"np.cos({n * np.pi} * place)" for n in range(1, waves + 1)]
-    formula = " + ".join(["died ~ age + sex", *(["C(interval)"] if intervals else baseline)])
-    assert_equal(table_of(found), reference(formula, "poisson", split, np.log(split["days"])))
+        pieces.append(piece.assign(log=offsets[at] + np.log(piece["days"].clip(upper=end) - start)))
+    split, formula = pd.concat(pieces, ignore_index=True), " + ".join(["died ~ age + sex", *own])
+    assert_equal(table_of(found), reference(formula, "poisson", split, split["log"]))
 
 
 def test_cox_is_close_to_the_partial_likelihood():
