@@ -92,6 +92,8 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     profile = PROFILES[plan.model.name or "module"]
     if plan.model.hidden and plan.model.name in ("scattering", "text"):
         profile = PROFILES["mlp"]
+    if plan.task.kind == "survival" and plan.clips_units:
+        plan = _unless_stated(plan, "privacy", clip=SURVIVAL_CLIP)
     if plan.model.name in ("linear", "mlp") and plan.task.columns:
         plan = _with_pieces(plan, sizes) if unchosen else plan
         plan, profile = _for_table(plan, profile, sizes)
@@ -111,8 +113,7 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
 
 
 def _for_additive(plan: Plan, sizes: Mapping[str, int]) -> Plan:
-    if "strategy" not in plan.aggregation.model_fields_set:
-        plan = plan.with_values("aggregation", strategy="fedavg")
+    plan = _unless_stated(plan, "aggregation", strategy="fedavg")
     if "rounds" not in plan.model_fields_set:
         rounds = MOST_ADDITIVE_ROUNDS
         if plan.privacy.enabled:
@@ -160,17 +161,14 @@ def _for_table(plan: Plan, profile: Profile, sizes: Mapping[str, int]) -> tuple[
         return plan, PROFILES["curved regression"]
     if task.kind == "regression" or not plan.clips_units:
         return plan, profile
-    if "clip" not in plan.privacy.model_fields_set:
-        plan = plan.with_values("privacy", clip=_table_clip(task, _signal(plan, sizes)))
     if task.kind == "survival":
         return plan, profile if is_mlp else PROFILES["linear survival"]
+    plan = _unless_stated(plan, "privacy", clip=_table_clip(task, _signal(plan, sizes)))
     return plan, PROFILES["table classifier"] if is_mlp else profile
 
 
 def _table_clip(task: TaskPlan, signal: float) -> float:
     """The plan's threshold is all that is public about how rare the outcome is."""
-    if task.kind == "survival":
-        return SURVIVAL_CLIP
     rate = min(usual := task.yes_from or 0.5, 1 - usual)
     if rate * signal >= CASES_TO_CALIBRATE:
         return TABLE_CLIP
@@ -263,10 +261,10 @@ def _noise_copies(plan: Plan, sites: Collection[str], cohort: int) -> float:
     return cohort / quorum_for(plan, sites).honest
 
 
-def _unless_stated(plan: Plan, **values: Any) -> Plan:
+def _unless_stated(plan: Plan, table: str = "training", **values: Any) -> Plan:
     """Values that are set here count as stated from then on."""
-    stated = plan.training.model_fields_set
-    return plan.with_values("training", **{k: v for k, v in values.items() if k not in stated})
+    stated = getattr(plan, table).model_fields_set
+    return plan.with_values(table, **{k: v for k, v in values.items() if k not in stated})
 
 
 def _rounded(rate: float) -> float:
