@@ -141,17 +141,17 @@ def test_an_interval_is_as_wide_as_the_estimates_scatter(name, id):
     keys = {"describe": {"columns": ["marker"], "narrow": False}, "kaplan_meier": {"times": [500]}}
     columns, privacy = COLUMNS | {"marker": {"range": [0, 30]}}, {"epsilon": 8 if id else 1}
     study, pools = unmasked(
-        study_plan(name, columns, id, privacy, **keys.get(name, {})), cohort(36_000)
+        study_plan(name, columns, id, privacy, **keys.get(name, {})), cohort(60_000)
     )
     random, figures = np.random.default_rng(1), []
-    for seed in range(80):
+    for seed in range(120):
         sites = {
             s: pool.select_units(random.choice(pool.units, 250, replace=False))
             for s, pool in pools.items()
         }
         figures.append(main_figure(name, study.result(sites, seed)))
     values, lows, highs = np.array(figures).T
-    assert np.mean(highs - lows) / (2 * Z * values.std()) == pytest.approx(1, abs=0.22)
+    assert np.mean(highs - lows) / (2 * Z * values.std()) == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("name", ["crosstab", "kaplan_meier"])
