@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dp.queries import RowVectors
-from veilfed.workloads.studies.scales import Scale
-from veilfed.workloads.studies.step_budget import Budget
+from veilfed.workloads.studies.scales import ColumnScale
+from veilfed.workloads.studies.step_budget import StepBudget
 from veilfed.workloads.studies.steps import MAX_INTERVALS
 from veilfed.workloads.studies.study import Query, Sum
 
@@ -22,7 +22,7 @@ BIN_EVENTS, BIN_NOISES = 10, 20
 CLEAR = 3.5
 
 
-def life_table_query(roots: Scale, events: float, budget: Budget) -> Query:
+def life_table_query(roots: ColumnScale, events: float, budget: StepBudget) -> Query:
     """`roots` is the scale of the times' cube roots. The parameters are where the bins start."""
     bins = int(events / max(BIN_NOISES * budget.noise, BIN_EVENTS))
     bins = min(max(bins, LEAST_BINS), MAX_INTERVALS)
@@ -46,7 +46,7 @@ class Baseline:
     shapes: np.ndarray  # a line for each wave
 
     @classmethod
-    def of(cls, table: Sum, budget: Budget) -> "Baseline":
+    def of(cls, table: Sum, budget: StepBudget) -> "Baseline":
         starts, noise = table.query.parameters, table.noise
         censored, events = table.values.reshape(-1, 2).T
         leaving = censored + events

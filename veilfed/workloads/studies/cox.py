@@ -22,14 +22,14 @@ from veilfed.text import count
 from veilfed.workloads.studies.baseline import Baseline, life_table_query, life_table_rows
 from veilfed.workloads.studies.design import number_variable
 from veilfed.workloads.studies.families import Hazard
-from veilfed.workloads.studies.regression import Regression
-from veilfed.workloads.studies.scales import Scale, Variable
-from veilfed.workloads.studies.step_budget import Budget
-from veilfed.workloads.studies.steps import Step
+from veilfed.workloads.studies.regression import RegressionStudy
+from veilfed.workloads.studies.scales import ColumnScale, Variable
+from veilfed.workloads.studies.step_budget import StepBudget
+from veilfed.workloads.studies.steps import NewtonStep
 from veilfed.workloads.studies.study import Query, Sum
 
 
-class Cox(Regression):
+class Cox(RegressionStudy):
     family, has_intercept = Hazard(), False
 
     def __init__(self, plan: Plan, sizes: Mapping[str, int], site: int = 0) -> None:
@@ -73,8 +73,13 @@ class Cox(Regression):
         return life_table_rows(query, outcomes[0], self._events(outcomes))
 
     def _start(
-        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
-    ) -> Step | Query:
+        self,
+        step: NewtonStep,
+        scales: list[ColumnScale],
+        rate: float,
+        budget: StepBudget,
+        last: Sum,
+    ) -> NewtonStep | Query:
         if last.query.name != "life table":
             return life_table_query(scales[0], rate * budget.units, budget)
         found = Baseline.of(last, budget)
@@ -84,12 +89,12 @@ class Cox(Regression):
             np.eye(waves + len(step.centre)),
         )
         whitening[waves:, waves:] = step.whitening
-        frame = Step(
+        frame = NewtonStep(
             np.zeros_like(centre), centre, whitening, found.edges, found.hazards, found.shapes
         )
         return replace(frame, information=rate)
 
-    def _model(self, step: Step) -> dict[str, Any]:
+    def _model(self, step: NewtonStep) -> dict[str, Any]:
         note = (
             f"The event is {self.asked.event} being {self.happened!r}. The baseline hazard is "
             f"constant within each of {count(len(step.edges), 'interval')} of {self.asked.time}."

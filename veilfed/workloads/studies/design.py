@@ -12,7 +12,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.formula import Factor, Term
 from veilfed.workloads.studies.built_in import BuiltInStudy
 from veilfed.workloads.studies.columns import Categories
-from veilfed.workloads.studies.scales import Scale, Variable, mean_and_deviation
+from veilfed.workloads.studies.scales import ColumnScale, Variable, mean_and_deviation
 
 MAX_COLUMNS, MAX_JOINED = 100, 6
 # The logarithm of a column whose range reaches 0 is looked for down to this share of its top.
@@ -84,7 +84,7 @@ class Design:
             column[:] = reduce(np.multiply, each)
         return matrix
 
-    def moments(self, scales: Sequence[Scale]) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, scales: Sequence[ColumnScale]) -> tuple[np.ndarray, np.ndarray]:
         """The columns' means, and a root of their covariance, were the parts independent.
 
         A product is the sum of its centred parts' products, so the root also holds how an
@@ -100,7 +100,7 @@ class Design:
                     line[column] = math.prod(of[part][part in varying] for part in parts)
         return means, np.array(list(loadings.values())).reshape(len(loadings), len(means)).T
 
-    def _part_moments(self, scales: Sequence[Scale]) -> dict[Part, tuple[float, float]]:
+    def _part_moments(self, scales: Sequence[ColumnScale]) -> dict[Part, tuple[float, float]]:
         """Each part's mean and deviation."""
         moments: dict[Part, tuple[float, float]] = {}
         shares = {len(self.variables): self._site_sizes / max(self._site_sizes.sum(), 1)}

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from veilfed.workloads.studies.steps import MOST_SQUARE, TAIL_REACH, Step, total
+from veilfed.workloads.studies.steps import MOST_SQUARE, TAIL_REACH, NewtonStep, total
 
 # The mean of min(Z², MOST_SQUARE) for a standard normal Z.
 NORMAL_SQUARE = 0.9205
@@ -39,18 +39,18 @@ class Family:
     # The least bound on a residual, in spreads.
     least_reach = 1.0
 
-    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+    def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         """`slopes` is the predictor without its level. A fit without privacy cuts nothing."""
         raise NotImplementedError
 
     def weighted(
-        self, step: Step, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
+        self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
     ) -> tuple[np.ndarray, Residuals]:
         """The greatest weights, up to 1, that keep any outcome within the step's bounds."""
         found, squares = self.residuals(step, slopes, outcome), 1 + squares
         return weights(step, found.reach * np.sqrt(squares), found.most_slope * squares), found
 
-    def unit(self, step: Step) -> float:
+    def unit(self, step: NewtonStep) -> float:
         """How far the predictor moves for a step of 1."""
         return 1.0
 
@@ -58,24 +58,24 @@ class Family:
         """Of a record, where this share of them have an event and no input matters."""
         return rate
 
-    def dispersion(self, step: Step) -> float:
+    def dispersion(self, step: NewtonStep) -> float:
         """A residual's variance as a multiple of its slope, if the model holds."""
         return step.spread**2
 
-    def curvature(self, step: Step) -> float:
+    def curvature(self, step: NewtonStep) -> float:
         """How fast the logarithm of the information grows with the predictor."""
         return 1.0
 
-    def coarseness(self, step: Step) -> float:
+    def coarseness(self, step: NewtonStep) -> float:
         """The share by which the model's own approximations may put a slope off."""
         return 0.0
 
-    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+    def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         """The reach and the slope of the records that tell most, given the predictor's variance."""
         raise NotImplementedError
 
 
-def weights(step: Step, score: np.ndarray, information: np.ndarray) -> np.ndarray:
+def weights(step: NewtonStep, score: np.ndarray, information: np.ndarray) -> np.ndarray:
     """From the lengths that each record's score and information could have."""
     over = np.maximum(score / step.bound("score"), information / step.bound("information"))
     return 1 / np.maximum(over, 1)
@@ -87,7 +87,7 @@ class Gaussian(Family):
     checks, exact_checks = ("spread", "skew", "tail"), ("spread",)
     least_reach = 1.15
 
-    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+    def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         plain, reach = (outcome - step.level - slopes) / step.spread, step.reach
         if step.is_exact:
             return Residuals(plain[None], np.ones((1, len(plain))), 1.0, 1.0, {"spread": plain**2})
@@ -102,23 +102,23 @@ class Gaussian(Family):
         slope = (abs(plain) < reach) * 1.0 if step.is_final else np.full(len(plain), (1 + kept) / 2)
         return Residuals(cut[None], slope[None], reach, 1.0, checks)
 
-    def unit(self, step: Step) -> float:
+    def unit(self, step: NewtonStep) -> float:
         return step.spread
 
-    def dispersion(self, step: Step) -> float:
+    def dispersion(self, step: NewtonStep) -> float:
         return 1.0
 
-    def curvature(self, step: Step) -> float:
+    def curvature(self, step: NewtonStep) -> float:
         return 0.0
 
-    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+    def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         return step.reach, 1.0
 
 
 class Binomial(Family):
     ratio = "odds ratio"
 
-    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+    def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         chance = 1 / (1 + _exp(-step.level - slopes))
         variance = chance * (1 - chance)
         reach = np.maximum(chance, 1 - chance)
@@ -127,10 +127,10 @@ class Binomial(Family):
     def information_at(self, rate: float) -> float:
         return rate * (1 - rate)
 
-    def curvature(self, step: Step) -> float:
+    def curvature(self, step: NewtonStep) -> float:
         return -math.tanh(step.level / 2)
 
-    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+    def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         slope = min(step.information * _unevenness(variance), 0.24)
         return 0.5 + math.sqrt(0.25 - min(slope, 1.15 * step.information)), slope
 
@@ -140,7 +140,7 @@ class Poisson(Family):
 
     ratio, checks, least_reach = "rate ratio", ("spread", "tail"), 1.25
 
-    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+    def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         predictor = step.level + slopes
         mean, reach = _exp(predictor), step.reach * step.spread
         if step.is_exact:
@@ -157,11 +157,11 @@ class Poisson(Family):
     def information_at(self, rate: float) -> float:
         return -math.log1p(-rate)
 
-    def yardstick(self, step: Step) -> float:
+    def yardstick(self, step: NewtonStep) -> float:
         """The spread that squares are measured in: 1 where it will do, as the table is for that."""
         return max(1.0, step.spread / 2)
 
-    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+    def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         mean = step.information * _unevenness(variance)
         return float(_limits(mean, math.sqrt(mean), step.reach * step.spread)[1]), 1.1 * mean
 
@@ -175,11 +175,11 @@ class Hazard(Family):
 
     ratio = "hazard ratio"
 
-    def residuals(self, step: Step, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
+    def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
         return self._until(step, _exp(slopes), outcome, math.inf)
 
     def weighted(
-        self, step: Step, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
+        self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
     ) -> tuple[np.ndarray, Residuals]:
         risks = _exp(slopes)
         squares = 1 + squares + np.sum(step.centred_waves() ** 2, axis=0).max()
@@ -190,16 +190,16 @@ class Hazard(Family):
         most = np.minimum(step.bound("score") / lengths, step.bound("information") / squares)
         return weight, self._until(step, risks, outcome, most / weight)
 
-    def typical(self, step: Step, variance: float) -> tuple[float, float]:
+    def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         slope = min(2 * step.information * _unevenness(variance), 1.0)
         return max(1.0, 1.1 * slope), slope
 
-    def coarseness(self, step: Step) -> float:
+    def coarseness(self, step: NewtonStep) -> float:
         """Measured on Weibull and bathtub hazards: it grows with the events in each interval."""
         return 0.4 * min(step.information, 1) / len(step.edges)
 
     def _until(
-        self, step: Step, risks: np.ndarray, outcome: np.ndarray, most: np.ndarray | float
+        self, step: NewtonStep, risks: np.ndarray, outcome: np.ndarray, most: np.ndarray | float
     ) -> Residuals:
         (times, events), count = outcome, len(step.edges)
         spans = np.diff(step.edges, append=np.inf)[:, None]
@@ -212,7 +212,7 @@ class Hazard(Family):
         return Residuals(values, hazards, 1.0, most)
 
 
-def _baseline(step: Step) -> np.ndarray:
+def _baseline(step: NewtonStep) -> np.ndarray:
     return np.exp(step.hazards) * _exp(
         step.level + step.slopes[: step.waves] @ step.centred_waves()
     )

@@ -13,16 +13,16 @@ from veilfed.plan.plan import Plan
 from veilfed.plan.regression import GlmPlan
 from veilfed.workloads.studies.design import number_variable
 from veilfed.workloads.studies.families import Binomial, Gaussian, Poisson
-from veilfed.workloads.studies.regression import Regression
-from veilfed.workloads.studies.scales import Scale, Variable, mean_and_deviation
-from veilfed.workloads.studies.step_budget import Budget
-from veilfed.workloads.studies.steps import Step
+from veilfed.workloads.studies.regression import RegressionStudy
+from veilfed.workloads.studies.scales import ColumnScale, Variable, mean_and_deviation
+from veilfed.workloads.studies.step_budget import StepBudget
+from veilfed.workloads.studies.steps import NewtonStep
 from veilfed.workloads.studies.study import Sum
 
 FAMILIES = {"gaussian": Gaussian, "binomial": Binomial, "poisson": Poisson}
 
 
-class Glm(Regression):
+class Glm(RegressionStudy):
     """The outcomes are the formula's own, and then any offset."""
 
     def __init__(self, plan: Plan, sizes: Mapping[str, int], site: int = 0) -> None:
@@ -76,8 +76,13 @@ class Glm(Regression):
         return values[self.kind == "binomial" :]
 
     def _start(
-        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
-    ) -> Step:
+        self,
+        step: NewtonStep,
+        scales: list[ColumnScale],
+        rate: float,
+        budget: StepBudget,
+        last: Sum,
+    ) -> NewtonStep:
         offset, offset_variance, information = 0.0, 0.0, self.family.information_at(rate)
         if self.asked.offset is not None:
             offset, offset_variance = scales[-1].mean, scales[-1].deviation ** 2
@@ -94,7 +99,7 @@ class Glm(Regression):
             spread = 2 ** round(math.log2(max(deviation * math.sqrt(information), 1)))
         return replace(step, level=level - offset, spread=spread, information=information)
 
-    def _model(self, step: Step) -> dict[str, Any]:
+    def _model(self, step: NewtonStep) -> dict[str, Any]:
         notes, outcome = [], self.outcomes[0].name
         if self.kind == "binomial":
             notes.append(f"Odds are those of {outcome} being {self.happened!r}.")

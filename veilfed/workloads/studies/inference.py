@@ -14,7 +14,7 @@ import numpy as np
 
 from veilfed.workloads.studies.families import Family
 from veilfed.workloads.studies.noisy_matrices import inverses, product_variances
-from veilfed.workloads.studies.steps import Answer, Step
+from veilfed.workloads.studies.steps import Answer, NewtonStep
 
 # A term gets no figure if its standard error is itself uncertain by more than this share. Without
 # privacy the doubt is from rounding alone, and shows a column that the others explain.
@@ -35,7 +35,7 @@ class Estimates:
     is_supported: np.ndarray
 
 
-class Pooled:
+class PooledSteps:
     """Steps that share a whitening and bounds. Their scores are linear in one estimate, so least
     squares gives it: a Newton step from their weighted mean point, with their weighted mean sums.
     """
@@ -143,5 +143,5 @@ class Pooled:
         return 1.0, math.inf
 
 
-def _terms(step: Step) -> np.ndarray:
+def _terms(step: NewtonStep) -> np.ndarray:
     return np.array([step.level - step.centre @ step.slopes, *step.slopes])

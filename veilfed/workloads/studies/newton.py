@@ -13,7 +13,7 @@ import numpy as np
 from veilfed.workloads.studies.families import NORMAL_SQUARE, Family, Poisson
 from veilfed.workloads.studies.noisy_matrices import without_repulsion
 from veilfed.workloads.studies.step_budget import coarse
-from veilfed.workloads.studies.steps import MOST_SQUARE, Answer, Step
+from veilfed.workloads.studies.steps import MOST_SQUARE, Answer, NewtonStep
 
 # Deviations of the change in the predictor: the most that one step makes where there is a link,
 # and the most, apart from noise, that a settled fit makes.
@@ -30,8 +30,8 @@ EVIDENCE = 3.0
 class Move:
     """`fresh` has a new whitening and spread. `kept` has the step's own, and can be pooled."""
 
-    fresh: Step
-    kept: Step
+    fresh: NewtonStep
+    kept: NewtonStep
     length: float  # the deviation of the change in the predictor
     is_settled: bool
 

@@ -17,14 +17,14 @@ from veilfed.plan.regression import QUERIES, RegressionPlan
 from veilfed.workloads.studies.built_in import BuiltInStudy, declined
 from veilfed.workloads.studies.design import Design, Variable
 from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.inference import Estimates, Pooled
+from veilfed.workloads.studies.inference import Estimates, PooledSteps
 from veilfed.workloads.studies.intervals import CONFIDENCE
 from veilfed.workloads.studies.newton import whitening_of
-from veilfed.workloads.studies.scales import Scale, Scales
-from veilfed.workloads.studies.step_budget import Budget
+from veilfed.workloads.studies.scales import ColumnScale, Scales
+from veilfed.workloads.studies.step_budget import StepBudget
 from veilfed.workloads.studies.step_rows import step_rows
 from veilfed.workloads.studies.step_sequence import STEP_NAMES, StepSequence
-from veilfed.workloads.studies.steps import Answer, Step
+from veilfed.workloads.studies.steps import Answer, NewtonStep
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
 
 COUNT_SHARE = 0.008
@@ -42,7 +42,7 @@ NOT_CONVERGED = (
 SITES_CHANGED = "Sites dropped out or came back too late for the fit to settle. Run it again."
 
 
-class Regression(BuiltInStudy, ABC):
+class RegressionStudy(BuiltInStudy, ABC):
     """A row's values are those of the design's variables, and then those of the `outcomes`."""
 
     family: Family
@@ -78,12 +78,17 @@ class Regression(BuiltInStudy, ABC):
 
     @abstractmethod
     def _start(
-        self, step: Step, scales: list[Scale], rate: float, budget: Budget, last: Sum
-    ) -> Step | Query:
+        self,
+        step: NewtonStep,
+        scales: list[ColumnScale],
+        rate: float,
+        budget: StepBudget,
+        last: Sum,
+    ) -> NewtonStep | Query:
         """The first step with its level, and a guess of its spread, or what to ask before it."""
 
     @abstractmethod
-    def _model(self, step: Step) -> dict[str, Any]:
+    def _model(self, step: NewtonStep) -> dict[str, Any]:
         """The "notes" that a reader needs of this model, and anything else for the result."""
 
     def selects(self, records: Records) -> np.ndarray:
@@ -106,7 +111,7 @@ class Regression(BuiltInStudy, ABC):
             return RowVectors(np.ones((len(records), 1)), self._events(outcomes)[:, None] * 1)
         if query.name == "scales":
             return self._scales.contributions(query, np.vstack([inputs, self._sketch(outcomes)]))
-        step, matrix = Step.of(query), self.design.matrix(inputs, self.site)
+        step, matrix = NewtonStep.of(query), self.design.matrix(inputs, self.site)
         return RowVectors(step_rows(step, self.family, matrix, *self._outcome(outcomes), records).T)
 
     def ask(self, sums: Sequence[Sum]) -> Query | None:
@@ -128,7 +133,7 @@ class Regression(BuiltInStudy, ABC):
 
         scales, count = self._scales.found(histograms), len(self.design.variables)
         centre, root = self.design.moments(scales[:count])
-        step = Step(np.zeros_like(centre), centre, whitening_of(root, sequence.floor))
+        step = NewtonStep(np.zeros_like(centre), centre, whitening_of(root, sequence.floor))
         others, events = np.maximum(sums[0].values, sums[0].noise + 0.5)
         start = self._start(step, scales[count:], events / (others + events), budget, sums[-1])
         return start if isinstance(start, Query) else sequence.first(start)
@@ -142,7 +147,7 @@ class Regression(BuiltInStudy, ABC):
         # Other sites may have other estimates, so only the steps of the last one's sites count.
         before, last = self._answers(sums)[-2:]
         can_pool = before.name == "settled" and before.sites == last.sites
-        pooled = Pooled([before, last] if can_pool else [last], self.family)
+        pooled = PooledSteps([before, last] if can_pool else [last], self.family)
         found = pooled.estimates(has_persons=bool(self.plan.task.id))
         if reason := self._objection(pooled, found, before.sites == last.sites):
             return declined(reason)
@@ -175,10 +180,10 @@ class Regression(BuiltInStudy, ABC):
         values, noises = np.array([each[1:] for each in counts if each[0] == counts[-1][0]]).T
         return float(np.average(values, weights=noises**-2)), float(np.sum(noises**-2) ** -0.5)
 
-    def _budget(self, sums: Sequence[Sum]) -> Budget:
+    def _budget(self, sums: Sequence[Sum]) -> StepBudget:
         (units, doubt), last = self._count(sums), sums[-1]
         noise = last.noise / last.query.bound * math.sqrt(last.query.share)
-        return Budget(noise, max(units, doubt, 1))
+        return StepBudget(noise, max(units, doubt, 1))
 
     def _too_few(self, sums: Sequence[Sum]) -> str | None:
         (units, doubt), terms = self._count(sums), len(self.design.names) + self.has_intercept
@@ -190,7 +195,7 @@ class Regression(BuiltInStudy, ABC):
             f"{_rounded(units, doubt):,}. {REMEDY}"
         )
 
-    def _objection(self, pooled: Pooled, found: Estimates, same_sites: bool) -> str | None:
+    def _objection(self, pooled: PooledSteps, found: Estimates, same_sites: bool) -> str | None:
         asked = found.is_supported[1 + pooled.step.waves :][: self.design.own_terms]
         supported = np.mean(asked if len(asked) else found.is_supported[0])
         if pooled.step.is_exact:

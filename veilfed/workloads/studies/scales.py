@@ -46,7 +46,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColumnScale:
     """`shares` of the records lie in the bins from `low` to `high`, or in a variable's levels."""
 
     low: float
@@ -111,14 +111,14 @@ class Scales:
             start += count
         return RowVectors(amounts.T, cells.T)
 
-    def found(self, sums: Sequence[Sum]) -> list[Scale]:
+    def found(self, sums: Sequence[Sum]) -> list[ColumnScale]:
         latest = {at: scale for each in sums for at, scale in self._read(each).items()}
         return [latest[at] for at in range(len(self.variables))]
 
     def _cells(self, at: int) -> int:
         return len(self.variables[at].levels) or BINS
 
-    def _read(self, summed: Sum) -> dict[int, Scale]:
+    def _read(self, summed: Sum) -> dict[int, ColumnScale]:
         scales, start = {}, 0
         for at, low, high in summed.query.parameters.tolist():
             counts = summed.values[start : (start := start + self._cells(int(at)))]
@@ -126,11 +126,11 @@ class Scales:
                 counts = np.maximum(counts, summed.noise + 1e-9)
             else:
                 counts = _without_noise(counts, summed.noise) + 1e-9
-            scales[int(at)] = Scale(low, high, counts / counts.sum())
+            scales[int(at)] = ColumnScale(low, high, counts / counts.sum())
         return scales
 
 
-def mean_and_deviation(variable: Variable, scale: Scale) -> tuple[float, float]:
+def mean_and_deviation(variable: Variable, scale: ColumnScale) -> tuple[float, float]:
     """Where nearly all records have one value, the others may lie anywhere in the range."""
     fallback = (variable.high - variable.low) / 4
     return scale.mean, scale.deviation if scale.is_resolved else fallback

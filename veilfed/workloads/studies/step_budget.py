@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.steps import MOST_SQUARE, PARTS, TAIL_REACH, Step
+from veilfed.workloads.studies.steps import MOST_SQUARE, PARTS, TAIL_REACH, NewtonStep
 
 # Where noise matters, the bounds of the score and the information, as shares of a usual record's.
 SCORE_BOUND, INFORMATION_BOUND = 0.82, 0.94
@@ -30,7 +30,7 @@ TAIL_SHARE, VARIANCES_SHARE = 0.03, 0.04
 
 
 @dataclass(frozen=True)
-class Budget:
+class StepBudget:
     """`noise` is that of a sum with a bound of 1 that takes the whole budget."""
 
     noise: float
@@ -49,7 +49,7 @@ class Budget:
         return share * min(max(math.sqrt(self.strain(columns)), 0.4), 1.5)
 
 
-def with_bounds(step: Step, family: Family, budget: Budget) -> Step:
+def with_bounds(step: NewtonStep, family: Family, budget: StepBudget) -> NewtonStep:
     columns, information = step.size + step.waves, step.information
     if not budget.noise:
         room, usual = step.room * EXACT_ROOM, max(information, 1)
@@ -80,7 +80,7 @@ def with_bounds(step: Step, family: Family, budget: Budget) -> Step:
     return replace(step, bounds=_in_order(bounds))
 
 
-def with_directions(step: Step, directions: np.ndarray) -> Step:
+def with_directions(step: NewtonStep, directions: np.ndarray) -> NewtonStep:
     """The variances' bound takes a score of full length along any term's direction."""
     bounds = dict(zip(PARTS, step.bounds.tolist(), strict=True))
     if not step.is_exact:
@@ -89,7 +89,9 @@ def with_directions(step: Step, directions: np.ndarray) -> Step:
     return replace(step, directions=directions, bounds=_in_order(bounds))
 
 
-def with_shares(step: Step, family: Family, budget: Budget, name: str, share: float) -> Step:
+def with_shares(
+    step: NewtonStep, family: Family, budget: StepBudget, name: str, share: float
+) -> NewtonStep:
     """The score takes what the other parts leave of `share`. `name` is the query's."""
     shares = dict.fromkeys(PARTS, 0.0)
     if step.is_exact:
@@ -119,7 +121,7 @@ def coarse(factor: float) -> float:
     return 2 ** (round(4 * math.log2(factor)) / 4)
 
 
-def _information_share(step: Step, family: Family, budget: Budget) -> float:
+def _information_share(step: NewtonStep, family: Family, budget: StepBudget) -> float:
     """Where a little more for the information would narrow an interval as much as for the score."""
     held = budget.units * step.information
     error = budget.noise * step.bound("information") / held

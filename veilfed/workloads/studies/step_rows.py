@@ -7,11 +7,11 @@ import numpy as np
 from veilfed.data.records import Records
 from veilfed.workloads.studies.built_in import person_means
 from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.steps import FLAG, Step, total
+from veilfed.workloads.studies.steps import FLAG, NewtonStep, total
 
 
 def step_rows(
-    step: Step,
+    step: NewtonStep,
     family: Family,
     inputs: np.ndarray,
     outcome: np.ndarray,
@@ -56,7 +56,7 @@ def step_rows(
     return out
 
 
-def _moves(step: Step, scores: list[np.ndarray], records: Records) -> np.ndarray:
+def _moves(step: NewtonStep, scores: list[np.ndarray], records: Records) -> np.ndarray:
     """How each row's whole person moves each estimate."""
     moves = total(step.directions[:, at, None] * line for at, line in enumerate(scores))
     return person_means(moves.T, records).T

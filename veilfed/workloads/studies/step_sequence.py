@@ -12,10 +12,15 @@ import numpy as np
 
 from veilfed.plan.regression import QUERIES
 from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.inference import Pooled
+from veilfed.workloads.studies.inference import PooledSteps
 from veilfed.workloads.studies.newton import move_from
-from veilfed.workloads.studies.step_budget import Budget, with_bounds, with_directions, with_shares
-from veilfed.workloads.studies.steps import Answer, Step
+from veilfed.workloads.studies.step_budget import (
+    StepBudget,
+    with_bounds,
+    with_directions,
+    with_shares,
+)
+from veilfed.workloads.studies.steps import Answer, NewtonStep
 from veilfed.workloads.studies.study import Query
 
 STEP_NAMES = ("first", "approach", "settled", "last")
@@ -32,10 +37,10 @@ class StepSequence:
     """`floor` is the least variance that whitening assumes of each column."""
 
     family: Family
-    budget: Budget
+    budget: StepBudget
     floor: np.ndarray
 
-    def first(self, step: Step) -> Query:
+    def first(self, step: NewtonStep) -> Query:
         share = self.budget.approach_share(len(step.slopes), is_first=True)
         return self._query(with_bounds(step, self.family, self.budget), "first", share)
 
@@ -51,7 +56,7 @@ class StepSequence:
         spent = sum(each.step.share("score") for each in earlier)
         move = move_from(answer, self.family, self.floor, spent, stretch)
         if answer.name == "settled" and (move.is_settled or left / stretch < LAST_SHARE):
-            directions = Pooled([answer], self.family).directions()
+            directions = PooledSteps([answer], self.family).directions()
             return self._query(with_directions(move.kept, directions), "last", left)
         step = with_bounds(move.fresh, self.family, self.budget)
         share = self.budget.approach_share(len(step.slopes), is_first=False)
@@ -63,7 +68,10 @@ class StepSequence:
         """Plain Newton steps, whose bounds grow until they touch no record."""
         if answer.name == "last" and not answer.shortened:
             return None
-        move, pooled = move_from(answer, self.family, self.floor, 0), Pooled([answer], self.family)
+        move, pooled = (
+            move_from(answer, self.family, self.floor, 0),
+            PooledSteps([answer], self.family),
+        )
         if pooled.move_length < CONVERGED_MOVE and move.is_settled and not answer.shortened:
             return self._query(with_directions(move.kept, pooled.directions()), "last", 0)
         step = move.fresh
@@ -72,6 +80,6 @@ class StepSequence:
             step = replace(step, room=4 * step.room)
         return self._query(with_bounds(step, self.family, self.budget), "approach", 0)
 
-    def _query(self, step: Step, name: str, share: float) -> Query:
+    def _query(self, step: NewtonStep, name: str, share: float) -> Query:
         share = EXACT_SHARE if step.is_exact else share
         return with_shares(step, self.family, self.budget, name, share).query(name)

@@ -30,7 +30,7 @@ ROUNDING = 2e-7
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class NewtonStep:
     slopes: np.ndarray
     centre: np.ndarray
     whitening: np.ndarray  # lower triangular. It leaves the waves as they are
@@ -78,7 +78,7 @@ class Step:
         return Query(size, 1.0, float(self.shares.sum()), name, parameters)
 
     @classmethod
-    def of(cls, query: Query) -> "Step":
+    def of(cls, query: Query) -> "NewtonStep":
         count = len(fields(cls))
         ends = accumulate(map(int, query.parameters[:count].tolist()), initial=count)
         arrays = [query.parameters[start:end] for start, end in pairwise(ends)]
@@ -116,7 +116,7 @@ class Answer:
     """
 
     name: str
-    step: Step
+    step: NewtonStep
     parts: Mapping[str, np.ndarray]
     noise: Mapping[str, float]
     sites: tuple[str, ...]
@@ -124,7 +124,7 @@ class Answer:
     @classmethod
     @lru_cache(maxsize=64)
     def of(cls, summed: Sum, largest_site: int) -> "Answer":
-        step, noise = Step.of(summed.query), summed.noise or ROUNDING * largest_site
+        step, noise = NewtonStep.of(summed.query), summed.noise or ROUNDING * largest_site
         layout = step.layout().items()
         parts = {part: summed.values[place] / factor for part, (place, factor) in layout}
         noises = {part: noise / factor for part, (_, factor) in layout}

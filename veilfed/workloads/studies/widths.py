@@ -14,7 +14,7 @@ from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
 from veilfed.workloads.studies.built_in import built_in_study
 from veilfed.workloads.studies.families import Gaussian
-from veilfed.workloads.studies.regression import Regression
+from veilfed.workloads.studies.regression import RegressionStudy
 from veilfed.workloads.studies.state import site_noise
 from veilfed.workloads.studies.study import Query, Sum
 
@@ -43,7 +43,7 @@ class Width:
 def expected_widths(terms: RunTerms) -> list[Width]:
     assert terms.plan.study
     kind = built_in_study(terms.plan.study.name)
-    assert issubclass(kind, Regression)
+    assert issubclass(kind, RegressionStudy)
     study, sizes = kind(terms.plan, terms.sizes, 0), list(terms.sizes.values())
     sizes = sizes if study.design.sites else [sum(sizes)]
     sites = [(kind(terms.plan, terms.sizes, at), size) for at, size in enumerate(sizes)]
@@ -53,7 +53,7 @@ def expected_widths(terms: RunTerms) -> list[Width]:
 
 class _Rehearsal:
     def __init__(
-        self, terms: RunTerms, sites: list[tuple[Regression, int]], event_share: float | None
+        self, terms: RunTerms, sites: list[tuple[RegressionStudy, int]], event_share: float | None
     ) -> None:
         self._terms, self._sites, self._event_share = terms, sites, event_share
         self._study, self._random = sites[0][0], np.random.default_rng(0)
