@@ -16,7 +16,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> Any:
     found = _load(name)
-    from veilfed.errors import one_kind_of_error
+    from veilfed.errors import public
 
-    globals()[name] = found = found if isinstance(found, type) else one_kind_of_error()(found)
+    globals()[name] = found = found if isinstance(found, type) else public(found)
     return found

@@ -1,12 +1,18 @@
 """The error that users see."""
 
-from collections.abc import Iterator
+import inspect
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
 
 from dp.errors import DpError
 from feddaaw.errors import FeddaawError
 from protocol.errors import ProtocolError
 from secure_agg.errors import SecureAggError
+
+_FOLDERS = {"run", "out", "folder"}
 
 
 class VeilfedError(Exception):
@@ -25,3 +31,23 @@ def one_kind_of_error() -> Iterator[None]:
         raise VeilfedError(
             f"{error.filename}: {error.strerror}." if named else str(error)
         ) from error
+
+
+def public(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the Python interface, where a data frame is easily given in a folder's place."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(signature.parameters, arguments, strict=False)) | keywords
+        for name in _FOLDERS & given.keys():
+            if not isinstance(given[name], str | os.PathLike | None):
+                raise VeilfedError(
+                    f"{function.__name__} takes a folder as {name}, and got a "
+                    f"{type(given[name]).__name__}. Its arguments are: "
+                    f"{', '.join(signature.parameters)}."
+                )
+        with one_kind_of_error():
+            return function(*arguments, **keywords)
+
+    return checked

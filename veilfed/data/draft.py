@@ -40,6 +40,7 @@ UNBALANCED = 0.4
 # Odds this much stricter keep nearly all of it, and raise the accuracy.
 COMMON_CLASS_BONUS = 1.4
 
+_NO_AND_YES = {"no", "yes", "n", "y", "false", "true", "negative", "positive", "-", "+"}
 _PREFACE = """\
 # Drafted from a sample. Every party to a run reads this plan, so the sample must be public or
 # synthetic. Check each range and list against what the sites' records can hold: a number outside
@@ -200,9 +201,12 @@ def _target(
             keys["other_labels"] = "skip"
             notes["other_labels"] = ["the sample has rarer labels, which are not named here"]
         if len(counts) == 2 and min(counts.values()) < UNBALANCED * max(counts.values()):
-            keys["decision_threshold"] = _threshold(*counts.values())
+            # The second class is the outcome. Only numbers, no and yes say which that is.
+            if all(isinstance(c, str) and c.casefold() not in _NO_AND_YES for c in counts):
+                keys["classes"] = sorted(counts, key=counts.__getitem__, reverse=True)
+            keys["decision_threshold"] = _threshold(*(counts[name] for name in keys["classes"]))
             notes["decision_threshold"] = [
-                "the answer is the second class from this chance on, so that the rare one is found"
+                f"the answer is {keys['classes'][1]!r} from this chance of it on"
             ]
     return keys, notes
 

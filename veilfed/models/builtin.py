@@ -83,6 +83,7 @@ class AdditiveModel(nn.Module):
         self.intercept = nn.Parameter(torch.zeros(layout.logits))
         self.values = nn.Parameter(torch.zeros(layout.nodes, layout.logits))
         self.register_buffer("counts", torch.zeros(layout.nodes))
+        self.register_buffer("evidence", torch.zeros(len(layout.terms)))
 
     def forward(self, features: Tensor) -> Tensor:
         places = self._layout.places(features, torch)

@@ -67,6 +67,8 @@ class _Fitted(BaseEstimator):
         return tags
 
     def _read(self, X: Any, task: TaskPlan, folder: Path = Path()) -> Inputs:
+        if isinstance(X, pd.Series):  # one record
+            X = X.to_frame().T
         if task.columns and isinstance(X, np.ndarray | list):
             rows = _matrix(X, len(task.columns), "the plan's columns, in its order", object)
             X = pd.DataFrame(rows, columns=list(task.columns))

@@ -99,6 +99,10 @@ def with_threshold(task: TaskPlan, threshold: float | None) -> TaskPlan:
 
 def trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tuple[Plan, Path]:
     """The run's own plan, with any code taken from the user's plan instead; and the weights."""
+    if path.is_file() and path.suffix != ".safetensors":
+        raise VeilfedError(
+            f"{path} is not a run folder or a model. The run comes first, then the records."
+        )
     place = path.parent if path.is_file() else path
     file = path if path.is_file() else RunFolder(path).find_result()
     # A simulated site's models lie in sites/NAME under the run folder.

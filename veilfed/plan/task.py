@@ -265,6 +265,12 @@ class TaskPlan(FileKeys):
         return self.kind == "multilabel" or len(self.classes or ()) == 2
 
     @property
+    def outcome(self) -> Value | None:
+        """Of two classes, the one whose risk is meant."""
+        is_binary = self.kind == "classification" and len(self.classes or ()) == 2
+        return self.classes[1] if self.classes and is_binary else None
+
+    @property
     def yes_from(self) -> float | None:
         """The chance from which the answer is yes, if the plan's rule has a single one."""
         if not self.has_yes_or_no or (self.decision_weights and self.kind == "multilabel"):

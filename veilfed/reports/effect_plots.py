@@ -23,12 +23,20 @@ def plot_curves(explanation: Fields) -> Figure:
     terms = explanation["terms"][:MOST_PANELS]
     columns = min(len(terms), PANELS_A_ROW)
     rows = math.ceil(len(terms) / columns)
+    least = max(np.abs(list(term["effects"].values())).max() for term in terms) / 3
     with drawing(max(3.1 * columns, 4), 2.3 * rows + 0.4) as figure:
         for number, term in enumerate(terms, 1):
             axes = figure.add_subplot(rows, columns, number)
             draw = _draw_curve if term["curve_points"] else _draw_levels
             (_draw_pair if len(term["columns"]) > 1 else draw)(axes, term)
-            axes.set_title(_label(term["term"], 2 * LONGEST_LABEL), fontsize=10)
+            title = _label(term["term"], 2 * LONGEST_LABEL) + " (not clear)" * (not term["clear"])
+            axes.set_title(title, fontsize=10, color="black" if term["clear"] else "grey")
+            if len(term["columns"]) == 1:  # or a small effect would look as large as any
+                ends = (
+                    [(0, -least), (0, least)] if term["curve_points"] else [(-least, 0), (least, 0)]
+                )
+                axes.update_datalim(ends, not term["curve_points"], bool(term["curve_points"]))
+                axes.autoscale_view()
             axes.tick_params(labelsize=8)
         figure.suptitle(_label(f"Effects, in {explanation['scale']}", 80), fontsize=11)
         drawn = next((each for each in figure.axes if each.lines), None)

@@ -29,6 +29,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
+# A term is clear if the sums are this many times likelier with an effect than without one.
+CLEAR_ODDS = 20
+UNCLEAR = (
+    "A column that is not clear cannot be told from noise and chance at this budget and with so "
+    "many cases: do not read its shape or its direction."
+)
 # A table shows a curve at these shares of its records, and at most so many levels and classes.
 SHOWN_SHARES, MOST_LEVELS, MOST_OUTPUTS = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99), 12, 10
 
@@ -64,7 +70,7 @@ class Explanation(Shown, dict[str, Any]):
         """A row for each value of each term, and a column of effects for each output."""
         import pandas as pd
 
-        shared = ("term", "importance")
+        shared = ("term", "importance", "clear")
         return pd.concat(
             [
                 pd.DataFrame(
@@ -86,13 +92,14 @@ class Explanation(Shown, dict[str, Any]):
         total = sum(term["importance"] for term in self["terms"]) or 1
         rows = [
             [term["term"], f"{term['importance']:.3g}", f"{term['importance'] / total:.0%}"]
+            + ["yes" if term["clear"] else "no"]
             for term in self["terms"]
         ]
         caption = (
             f"Importance is the mean size of a column's effect, in {self['scale']}. Effects are "
             "associations, and columns that are alike share theirs."
-        )
-        return TextTable("Importance", ["Column", "Importance", "Share"], rows, caption)
+        ) + f" {UNCLEAR}" * (not all(term["clear"] for term in self["terms"]))
+        return TextTable("Importance", ["Column", "Importance", "Share", "Clear"], rows, caption)
 
     def _blocks(self) -> Sequence[Block]:
         outputs = list(self["baseline"])[:MOST_OUTPUTS]
@@ -101,7 +108,7 @@ class Explanation(Shown, dict[str, Any]):
             rows = [["(average record)", "", *(f"{self['baseline'][o]:.4g}" for o in outputs)]]
             rows += [
                 [
-                    each["term"],
+                    each["term"] + " (not clear)" * (not each["clear"]),
                     readable(each["value"]),
                     *(_signed(each["effect"][o]) for o in outputs),
                 ]
@@ -115,11 +122,12 @@ class Explanation(Shown, dict[str, Any]):
             [term["term"] * (at == 0), readable(term["value"][point])]
             + [_signed(term["effects"][output][point]) for output in outputs]
             for term in self["terms"]
+            if term["clear"]
             for at, point in enumerate(_telling_points(term))
         ]
-        caption = "Against the average record. --json and .table give every value."
+        caption = "Against the average record. --json and .table give every value and column."
         effects = TextTable(f"Effects, in {self['scale']}", headings, rows, caption)
-        return [self.importance_table(), effects]
+        return [self.importance_table(), *[effects] * bool(rows)]
 
 
 def _signed(effect: float) -> str:
@@ -146,7 +154,7 @@ class _Curves:
 
     def __init__(self, plan: Plan, path: Path) -> None:
         self._plan, self._task, self.layout = plan, task_for(plan.task), AdditiveLayout(plan)
-        self._values, self._intercept, self._counts = self._read(path)
+        self._values, self._intercept, self._evidence, self._counts = self._read(path)
         classes, label = [str(name) for name in plan.task.classes or []], plan.task.label
         self._outputs = classes[-self.layout.logits :] or [str(label)]
         unit, middle, self.scale = 1.0, 0.0, f"log odds of {self._outputs[0]}"
@@ -173,6 +181,7 @@ class _Curves:
             "term": term.name,
             "columns": [axis.name for axis in term.axes],
             "importance": float(np.average(np.abs(effects).mean(axis=1), weights=counts)),
+            "clear": self._is_clear(term),
             "curve_points": int(np.count_nonzero(kept < term.curve_nodes)),
             "log": bool(term.curve_nodes) and term.axes[0].column.log,
             "value": [values[node] for node in kept],
@@ -194,9 +203,8 @@ class _Curves:
             term = self.layout.terms[at]
             values = [columns[axis.name].values_in(record)[0] for axis in term.axes]
             value = values if len(values) > 1 else values[0]
-            reasons.append(
-                {"term": term.name, "value": value, "effect": self.by_output(effects[at])}
-            )
+            reason = {"term": term.name, "value": value, "clear": self._is_clear(term)}
+            reasons.append(reason | {"effect": self.by_output(effects[at])})
         outputs = self.layout.outputs_at(self._values, self._intercept, places)
         predicted = self._task.predictions(outputs)
         return {
@@ -206,9 +214,13 @@ class _Curves:
             "prediction": {name: column.tolist()[0] for name, column in predicted.items()},
         }
 
+    def _is_clear(self, term: Term) -> bool:
+        return bool(self._evidence[self.layout.terms.index(term)] > math.log(CLEAR_ODDS))
+
     def _read(self, path: Path) -> list[np.ndarray]:
         nodes, logits = self.layout.nodes, self.layout.logits
-        shapes = {"values": (nodes, logits), "intercept": (logits,), "counts": (nodes,)}
+        shapes: dict[str, tuple[int, ...]] = {"values": (nodes, logits), "intercept": (logits,)}
+        shapes |= {"evidence": (len(self.layout.terms),), "counts": (nodes,)}
         try:
             stored = safetensors.numpy.load_file(path)
             found = [stored[name].astype(float).reshape(shape) for name, shape in shapes.items()]

@@ -138,7 +138,7 @@ def summary_lines(summary: Mapping[str, Any], folder: Path) -> list[str]:
     lines = [
         f"Finished {summary['rounds']} rounds." if finished else f"The run {summary['reason']}."
     ]
-    lines += _test_lines(summary["test"] or {}, summary.get("decision_threshold"))
+    lines += _test_lines(summary)
     for key, title in (("site_tests", "Global model"), ("personal_tests", "Personal models")):
         if across := summary.get(key):
             figures = ", ".join(
@@ -171,11 +171,13 @@ def summary_lines(summary: Mapping[str, Any], folder: Path) -> list[str]:
     return [*lines, f"Results are in {folder}"]
 
 
-def _test_lines(test: Mapping[str, float], threshold: float | None) -> Iterator[str]:
+def _test_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    test, threshold = summary["test"] or {}, summary.get("decision_threshold")
+    risks = "Risks" if summary.get("outcome") is None else f"Risks of {summary['outcome']!r}"
     answers = f"Yes from a chance of {threshold:.3g}" if threshold else "Answers"
     groups = {
         "Test": [name for name in test if name not in RISK_METRICS + THRESHOLD_METRICS],
-        "Risks": RISK_METRICS,
+        risks: RISK_METRICS,
         answers: THRESHOLD_METRICS,
     }
     for title, names in groups.items():

@@ -74,11 +74,15 @@ def after_training(terms: RunTerms, summary: Mapping[str, Any]) -> Iterator[str]
     # With personal models, the global one may lack the layers that stay at the sites.
     if summary["rounds"] and not summary["personal_tests"] and _only_guesses(plan, summary["test"]):
         yield f"On the test records the model does no better than guessing. {_remedy(plan)}"
-    elif plan.task.yes_from == 0.5 and summary["test"].get("sensitivity", 1) < SELDOM_FOUND:
-        yield (
-            "The model seldom gives the outcome a chance of over a half, so it seldom answers "
-            "yes. To find more cases, lower task.decision_threshold or use predict --threshold."
-        )
+    elif plan.task.yes_from and plan.task.kind == "classification":
+        no, yes = plan.task.classes or ()
+        for name, metric, remedy in (yes, "sensitivity", "lower"), (no, "specificity", "raise"):
+            if summary["test"].get(metric, 1) < SELDOM_FOUND:
+                yield (
+                    f"The model seldom answers {name!r}. To find more such cases, {remedy} "
+                    f"task.decision_threshold, which is the chance of {yes!r} from which that is "
+                    "the answer, or use predict --threshold."
+                )
 
 
 def _looks_channels_last(shape: object) -> bool:

@@ -111,7 +111,7 @@ class Simulation:
         if plan.study_table:
             self.data = counted_data(plan, self.data, has_test=test is not None)
         plan = plan.with_values("task", shape=self.data.task.shape)
-        if model is not None and not plan.study_table:
+        if model is not None and (plan.evaluation or not plan.study_table):
             plan = plan.model_copy(update={"model": for_module(plan.model)})
         self.identities = {site: Identity.generate(site) for site in self.data.sites}
         speeds = plan.simulation.speeds or []
@@ -228,6 +228,7 @@ class Simulation:
             "seed": self.job.agreement.seed,
             "test": summary["test"] or (self._test(self.final) if self._outputs else {}),
             "decision_threshold": self.plan.task.yes_from,
+            "outcome": self.plan.task.outcome,
             "calibration": self._calibration(),
             "site_tests": _across_sites(by_site),
             "personal_tests": _across_sites(personal),

@@ -1,6 +1,7 @@
 """Statistics, evaluation and the user's own studies, with simulated sites."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ def evaluate(
     out: Path | str | None = None,
     *,
     model: Path | str | None = None,
+    module: Any = None,
     by: str | None = None,
     seed: int | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -67,8 +69,11 @@ def evaluate(
     """Measure a model on simulated sites' held-out records, and return the estimates.
 
     `model` is a run folder or a weights file, and by default the plan's `model.weights`. With a
-    simulated run's folder the seed defaults to that run's, which holds out the same records.
+    simulated run's folder the seed defaults to that run's, which holds out the same records. A run
+    that trained an `nn.Module` from Python needs it again, as `module`.
     """
+    if not isinstance(model, str | os.PathLike | None):
+        raise VeilfedError("model is the trained run's folder. Give an nn.Module as module=.")
     changes, trained = dict(overrides or {}), None
     if model is not None and Path(model).is_dir():
         trained, model = _trained_run(RunFolder(Path(model)))
@@ -78,6 +83,15 @@ def evaluate(
     if by is not None:
         changes["evaluation.by"] = by
     loaded = load_plan(plan, changes, with_table="evaluation")
+    if (
+        trained
+        and trained.plan.model.name == "module"
+        and module is None
+        and not loaded.model.factory
+    ):
+        raise VeilfedError(
+            "This run trained an nn.Module that was given in Python. Pass it again, as module=..."
+        )
     if trained:
         _check_same_encoding(model_task(loaded), trained.plan.task)
         loaded = load_plan(loaded, _filled_in(loaded, trained.plan))
@@ -86,7 +100,7 @@ def evaluate(
             "With no simulation.test, a fifth of the data is drawn to evaluate on. If the model "
             "was trained on this data under another seed, the figures flatter it."
         )
-    results = _simulate(loaded, out, seed=seed, data=data, test=test)
+    results = _simulate(loaded, out, seed=seed, data=data, test=test, model=module)
     return Evaluation(results, results.folder)
 
 

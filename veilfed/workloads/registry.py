@@ -33,7 +33,7 @@ def workload_for(
         # share a machine then slow each other down several times over.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if agreement.plan.study_table:
-        return StudyWorkload(terms_of(agreement), deployed=site is not None)
+        return StudyWorkload(terms_of(agreement), site is not None, model)
     if agreement.plan.model.name == "additive":
         if model is not None or loss is not None:
             raise VeilfedError("An additive model takes no module or loss. Leave them out.")

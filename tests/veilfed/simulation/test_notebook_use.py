@@ -128,3 +128,14 @@ def test_the_manuals_notebook_runs(capsys):
     page = (Path(__file__).parents[3] / "docs/notebooks.md").read_text("utf-8")
     exec("".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)), {})
     assert float(capsys.readouterr().out) > 0.75
+
+
+def test_a_table_in_a_folders_place_is_named():
+    with pytest.raises(veilfed.VeilfedError, match="a folder as run, and got a DataFrame"):
+        veilfed.predict(patients(5), "runs/first")
+
+
+def test_a_draft_takes_the_rare_class_for_the_outcome():
+    table = patients(400).assign(ill=["died"] * 20 + ["survived"] * 380)
+    task = veilfed.load_plan(veilfed.draft_plan(table, "ill")).task
+    assert task.classes == ["survived", "died"] and task.decision_threshold < 0.1

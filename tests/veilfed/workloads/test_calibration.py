@@ -170,3 +170,13 @@ def test_no_row_needs_clipping_whatever_its_label(tmp_path, task):
 def test_rounds_that_cannot_calibrate_are_refused(tmp_path, overrides, cause):
     with pytest.raises(VeilfedError, match=cause):
         Federation(tmp_path, small_plan(**overrides))
+
+
+def test_an_own_module_is_evaluated_with_its_calibration(tmp_path):
+    module, data = Unusual("squashed one"), outcomes(20_000, 1)
+    summary, plan = train(tmp_path / "run", model=module), {"task": {"classes": 2}}
+    options = {"model": summary.folder, "data": data, "test": data}
+    with pytest.raises(VeilfedError, match="as module="):
+        veilfed.evaluate(plan, tmp_path / "e", **options)
+    found = veilfed.evaluate(plan, tmp_path / "e", module=module, **options)["overall"]
+    assert found["mean_risk"]["value"] == pytest.approx(summary["test"]["mean_risk"], abs=0.002)

@@ -55,6 +55,7 @@ class Boosting:
             "asked": np.array([Asked.COUNTS], np.uint8),
             "reach": np.array([SPAN if self._regression else 1.0]),
             **dict.fromkeys(("counts", "filled"), np.zeros(len(lines))),
+            "evidence": np.zeros(len(layout.terms)),
             # `seen` is what all sums so far suggest, before smoothing.
             **dict.fromkeys(("model", "average", "step", "seen", "curvature"), lines),
             # `blur` is the noise's variance in `curvature`, and `left` its share in `seen`.
@@ -155,16 +156,21 @@ class Boosting:
         # A level without records has only noise to show.
         precisions *= state["filled"][:, None]
 
-        target = suggested.copy()
-        for term in self._layout.terms:
+        target, evidence = suggested.copy(), np.empty_like(state["evidence"])
+        for at, term in enumerate(self._layout.terms):
             parts = (x[term.span] for x in (seen / unit, suggested, precisions, curvature))
-            target[term.span] = self._smoothed(state, term, *parts)
+            target[term.span], evidence[at] = self._smoothed(state, term, *parts)
         move = (target - model).clip(-MOST_STEP, MOST_STEP)
         step = self._momentum * state["step"] + self._rate * move
         model, averaged = model + step, state["averaged"] + averages
         average = state["average"] + (model - state["average"]) / np.maximum(averaged, 1)
         found = {"model": model, "step": step, "average": average, "averaged": averaged}
-        return found | {"seen": seen, "left": left, "steps": state["steps"] + 1}
+        return found | {
+            "evidence": evidence,
+            "seen": seen,
+            "left": left,
+            "steps": state["steps"] + 1,
+        }
 
     def _smoothed(
         self,
@@ -174,7 +180,9 @@ class Boosting:
         suggested: np.ndarray,
         precisions: np.ndarray,
         curvature: np.ndarray,
-    ) -> np.ndarray:
+    ) -> tuple[np.ndarray, float]:
+        """The term's values at all of its nodes, and the evidence that it has an effect."""
+        evidence = []
         flags, values = state["knots"][term.span] > 0, np.empty_like(seen)
         counts, kept = state["counts"][term.span], np.flatnonzero(flags)
         shapes = covariances(term, flags, counts)
@@ -183,11 +191,12 @@ class Boosting:
             own = kept, logit
             smoother = Smoother(shapes, seen[own], precisions[own], len(self._layout.terms))
             found = smoother(suggested[own])
+            evidence.append(smoother.evidence)
             # A level that may have no records is taken for an average one.
             found[unseen] = np.average(found, weights=counts[kept])
             found -= found @ curvature[own] / curvature[own].sum()
             values[:, logit] = np.interp(np.arange(len(flags)), kept, found)
-        return values
+        return values, np.logaddexp.reduce(evidence) - np.log(len(evidence))
 
     def _next_reach(self, state: State, errors: float, noise: float) -> State:
         """`errors` is the weighted sum of their sizes, in units of the last reach."""

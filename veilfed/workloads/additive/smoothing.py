@@ -8,11 +8,14 @@ from functools import reduce
 
 import numpy as np
 
+from veilfed.data.metrics import sigmoid
 from veilfed.models.additive import Axis, Term
 
 # The standard deviations that a term's values may have, and the usual one of all terms together.
 SIZES = np.array([0.02, 0.05, 0.1, 0.2, 0.35, 0.6, 1.0, 1.6, 2.5])
 USUAL_SIZE = 2.0
+# The log odds beforehand that a term has any effect.
+EFFECT_ODDS = 1.0
 # How much of a curve's variance goes to a straight line, to bends, to kinks and to spikes.
 CURVE_SHAPES = (
     (0.8, 0.6, 0.0, 0.0),
@@ -62,16 +65,23 @@ class Smoother:
     def __init__(
         self, shapes: list[np.ndarray], seen: np.ndarray, precisions: np.ndarray, terms: int
     ) -> None:
-        self._roots, self._shares, best = np.sqrt(precisions), precisions / precisions.sum(), None
+        self._roots, self._shares = np.sqrt(precisions), precisions / precisions.sum()
         beforehand = -(np.log(SIZES * np.sqrt(terms) / USUAL_SIZE) ** 2) / 2
+        beforehand -= np.logaddexp.reduce(beforehand)
+        choices = []
         for lengths, axes in list(map(self._spectrum, shapes)) or [(precisions, None)]:
             ratios = np.outer(SIZES**2, np.maximum(lengths, 0))
-            misfit = np.log1p(ratios) + self._whitened(seen, axes) ** 2 / (1 + ratios)
-            odds = beforehand - misfit.sum(axis=1) / 2
+            kept = ratios / (1 + ratios)
+            # The log odds of each size, against a term that is flat.
+            odds = (
+                beforehand + (kept @ self._whitened(seen, axes) ** 2 - np.log1p(ratios).sum(1)) / 2
+            )
             total = np.logaddexp.reduce(odds)
-            if best is None or total > best:
-                best, self._axes = total, axes
-                self._kept = np.exp(odds - total) @ (ratios / (1 + ratios))
+            choices.append((total, axes, np.exp(odds - total) @ kept))
+        _, self._axes, kept = max(choices, key=lambda choice: choice[0])
+        # The log of how much likelier the values seen are if the term has an effect.
+        self.evidence = np.logaddexp.reduce([each[0] for each in choices]) - np.log(len(choices))
+        self._kept = kept * sigmoid(self.evidence + EFFECT_ODDS)
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         shrunk = self._kept * self._whitened(values, self._axes)

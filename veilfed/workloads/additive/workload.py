@@ -107,6 +107,7 @@ class AdditiveTraining(Workload):
             values = line.slope * values
             intercept = line.slope * intercept + line.offsets_for(len(intercept))
         tensors = {"values": values, "intercept": intercept, "counts": state["counts"][:-1]}
+        tensors["evidence"] = state["evidence"]
         return {name: array.astype(np.float32) for name, array in tensors.items()}
 
     def save(

@@ -48,7 +48,7 @@ class BuiltInStudy(Study):
         self.sizes, self.site = sizes, site
         self.columns = readable_columns(plan.task)
 
-    def features(self, deployed: bool) -> Callable[[Records], Records]:
+    def features(self, deployed: bool, module: Any) -> Callable[[Records], Records]:
         """They change nothing, but make one choice of a person's rows serve the whole run."""
         return lambda records: records
 

@@ -46,7 +46,7 @@ class _ByGroup(Tally):
             plan, [NoisedCells((len(self._groups), *t.shape), t.bound) for t in tables]
         )
 
-    def features(self, deployed: bool) -> Callable[[Records], Records]:
+    def features(self, deployed: bool, module: Any) -> Callable[[Records], Records]:
         """The model's outputs and each row's subgroup. Of all studies, only this needs torch."""
         from veilfed.models.learner import TorchLearner
 
@@ -54,7 +54,7 @@ class _ByGroup(Tally):
         # No gradient is taken, so the checks that private training needs can be left out.
         scored = plan.with_values("privacy", enabled=False).with_values("training", engine="tuned")
         scored = scored.model_copy(update={"task": task})
-        model = TorchLearner(scored, 0, rows_a_round=0 if deployed else None)
+        model = TorchLearner(scored, 0, module, rows_a_round=0 if deployed else None)
         self.notes = model.notes
 
         def features(records: Records) -> Records:

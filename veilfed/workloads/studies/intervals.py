@@ -58,6 +58,9 @@ def is_clear(count: np.ndarray) -> np.ndarray:
 def estimate(redrawn: np.ndarray, least: float, most: float) -> Interval:
     """From a figure computed on each redrawn table, and the range that it must lie in."""
     low, high = np.quantile(redrawn[1:], [_TAIL, 1 - _TAIL])
+    # Noise can carry a whole interval out of the range, and its end would then look exact.
+    if low >= most or high <= least:
+        low, high = np.array([-1, 1]) * (high - low) / 2 + (most if low >= most else least)
     return _within(redrawn[0], low, high, least, most)
 
 

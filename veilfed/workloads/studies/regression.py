@@ -94,7 +94,7 @@ class RegressionStudy(BuiltInStudy, ABC):
     def selects(self, records: Records) -> np.ndarray:
         return super().selects(records) & np.isfinite(self._values(records)).all(axis=0)
 
-    def features(self, deployed: bool) -> Callable[[Records], Records]:
+    def features(self, deployed: bool, module: Any) -> Callable[[Records], Records]:
         return lambda records: replace(records, inputs={"values": self._values(records).T})
 
     def width(self, query: Query) -> int:

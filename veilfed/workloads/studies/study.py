@@ -94,7 +94,7 @@ class Study:
         where = self.plan.study.where if self.plan.study else None
         return selector(where, readable_columns(self.plan.task))(records)
 
-    def features(self, deployed: bool) -> Callable[[Records], Records] | None:
+    def features(self, deployed: bool, module: Any) -> Callable[[Records], Records] | None:
         """What turns each row into the inputs of `contributions`, once."""
         return None
 

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -101,20 +102,20 @@ class StudyWorkload(Workload):
 
     most_values, most_bytes = MAX_SIZE, MAX_BYTES
 
-    def __init__(self, terms: RunTerms, deployed: bool) -> None:
+    def __init__(self, terms: RunTerms, deployed: bool, module: Any = None) -> None:
         super().__init__(terms)
         self.weighting = BySize(task_for(self.plan.task), self.plan.rounds)
-        self.use(study_maker(self.plan, terms.sizes), deployed)
+        self.use(study_maker(self.plan, terms.sizes), deployed, module)
         self.notes, self._warned = self._study.notes, set[str]()
         self._example = made_up_records(self.plan.task)
         self._study.selects(self._example)  # a filter that does not fit the columns raises
         if self.plan.own_study:
             self._rehearse()
 
-    def use(self, make: Callable[..., Study], deployed: bool = False) -> None:
+    def use(self, make: Callable[..., Study], deployed: bool = False, module: Any = None) -> None:
         """An attack puts its own study in the place of the plan's."""
         self._make, self._study = make, make()
-        self._features = self._study.features(deployed)
+        self._features = self._study.features(deployed, module)
 
     def at_site(
         self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced

@@ -85,7 +85,7 @@ def test_explain_recovers_known_curves_in_their_own_units(runs, label, unit):
         assert term["importance"] / unit == pytest.approx(truth.abs().mean(), abs=0.08)
     (levels,) = terms["ward"]["effects"].values()
     assert np.divide(levels[:3], unit) == pytest.approx([0.7, -0.1, -0.6], abs=0.1)
-    assert found["terms"][-1]["term"] == "noise"
+    assert [name for name in terms if not terms[name]["clear"]] == ["noise"]
 
 
 def test_the_risks_are_right_and_the_run_verifies(runs):
