@@ -76,7 +76,9 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if unchosen:
         plan = plan.with_values("model", name=builtin_for(plan.task))
     if plan.study_table:
-        return plan
+        # An older run's own lack of a rule arrives as stated.
+        unstated = plan.evaluation and "decision_weights" not in plan.task.model_fields_set
+        return _with_decision(plan) if unstated else plan
     if plan.model.name == "additive":
         return _for_additive(plan, sizes)
     if plan.one_step_rounds and "rounds" not in plan.model_fields_set:
@@ -86,14 +88,14 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.one_step_rounds:
         plan = _unless_stated(plan, local_steps=1)
     plan = _with_draw(_with_score_share(plan, statistics.median(sizes.values())))
+    if plan.task.kind == "survival" and plan.clips_units:
+        plan = _unless_stated(plan, "privacy", clip=SURVIVAL_CLIP)
     # Whoever gives a learning rate has tuned it for the plain values of the other settings.
     if "learning_rate" in plan.training.model_fields_set:
         return plan
     profile = PROFILES[plan.model.name or "module"]
     if plan.model.hidden and plan.model.name in ("scattering", "text"):
         profile = PROFILES["mlp"]
-    if plan.task.kind == "survival" and plan.clips_units:
-        plan = _unless_stated(plan, "privacy", clip=SURVIVAL_CLIP)
     if plan.model.name in ("linear", "mlp") and plan.task.columns:
         plan = _with_pieces(plan, sizes) if unchosen else plan
         plan, profile = _for_table(plan, profile, sizes)

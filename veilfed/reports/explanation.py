@@ -91,8 +91,12 @@ class Explanation(Shown, dict[str, Any]):
     def importance_table(self) -> TextTable:
         total = sum(term["importance"] for term in self["terms"]) or 1
         rows = [
-            [term["term"], f"{term['importance']:.3g}", f"{term['importance'] / total:.0%}"]
-            + ["yes" if term["clear"] else "no"]
+            [
+                term["term"],
+                f"{term['importance']:.3g}",
+                f"{term['importance'] / total:.0%}",
+                "yes" if term["clear"] else "no",
+            ]
             for term in self["terms"]
         ]
         caption = (

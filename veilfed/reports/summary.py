@@ -150,6 +150,8 @@ def summary_lines(summary: Mapping[str, Any], folder: Path) -> list[str]:
         lines.append(privacy_line(summary["simulated"], summary["guarantee"], spent[0]["delta"]))
     else:
         lines.append("Privacy: none. This run added no noise.")
+    if summary.get("calibrated") is False:
+        lines.append("Its calibration rounds did not finish, so do not rely on its risks.")
     if summary["overflowed"]:
         lines.append(
             f"In the last round, {summary['overflowed']} sites had values beyond the fixed-point "

@@ -75,7 +75,7 @@ def after_training(terms: RunTerms, summary: Mapping[str, Any]) -> Iterator[str]
     if summary["rounds"] and not summary["personal_tests"] and _only_guesses(plan, summary["test"]):
         yield f"On the test records the model does no better than guessing. {_remedy(plan)}"
     elif plan.task.yes_from and plan.task.kind == "classification":
-        no, yes = plan.task.classes or ()
+        no, yes = plan.task.classes or []
         for name, metric, remedy in (yes, "sensitivity", "lower"), (no, "specificity", "raise"):
             if summary["test"].get(metric, 1) < SELDOM_FOUND:
                 yield (
@@ -101,7 +101,8 @@ def _only_guesses(plan: Plan, test: Mapping[str, float]) -> bool:
 
 
 def _remedy(plan: Plan) -> str:
-    remedies = ["Check the learning rate, the number of rounds and each site's labels."]
+    settings = "the ranges" if plan.model.name == "additive" else "the learning rate"
+    remedies = [f"Check {settings}, the number of rounds and each site's labels."]
     if plan.privacy.enabled:
         remedies.append("`veilfed budget` says whether the noise is too much for these sites.")
     return " ".join(remedies)

@@ -16,10 +16,14 @@ from secure_agg.fixed_point import MAX_BOUND
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.metrics import sigmoid
 from veilfed.models.output_line import OutputLine
-from veilfed.workloads.base import SERVER, State
+from veilfed.workloads.base import SERVER, RoundSum, State
 
 LINE, CENTRE, BEGUN = (f"calibration/{name}" for name in ("line", "centre", "begun"))
-INFORMATION = SERVER + "calibration/information"
+INFORMATION, POOLED, HEARD = (
+    f"{SERVER}calibration/{name}" for name in ("information", "pooled", "heard")
+)
+# A few sites' outcomes can be far from the whole's. A step waits for this share, or for so many.
+HEARD_SHARE, HEARD_SITES = 0.75, 20
 # For the slope, a logit counts up to this far from the centre.
 REACH = 2.5
 # A row's derivatives are small where its residual can be large, so they cost little of its length.
@@ -76,6 +80,8 @@ class Calibration:
             CENTRE: np.zeros(self._logits),
             BEGUN: np.zeros(1),
             INFORMATION: np.zeros(self._logits + 1),
+            POOLED: np.zeros(self.size),
+            HEARD: np.zeros(len(self._terms.sizes)),
         }
 
     def begun(self, state: State, rounds_done: int, model: np.ndarray) -> State:
@@ -119,7 +125,19 @@ class Calibration:
         rows /= np.sqrt(longest + _row_sums(each**2) + spread**2)
         return np.pad(rows, ((0, 0), (0, self.size - rows.shape[1])))
 
-    def apply(self, state: State, mean_row: np.ndarray, sites: list[str]) -> State:
+    def apply(self, state: State, mean_row: np.ndarray, summed: RoundSum) -> State:
+        sizes = self._terms.sizes
+        heard = state[HEARD] + np.isin(list(sizes), summed.sites)
+        pooled = state[POOLED] + mean_row * sum(sizes[site] for site in summed.sites)
+        enough = np.count_nonzero(heard) >= min(HEARD_SHARE * len(sizes), HEARD_SITES)
+        if not (enough or summed.round == self._terms.plan.rounds):
+            return state | {POOLED: pooled, HEARD: heard}
+        sites = np.repeat(list(sizes), heard.astype(int)).tolist()
+        state = self._stepped(state, pooled / (heard @ list(sizes.values())), sites)
+        return state | {POOLED: np.zeros_like(pooled), HEARD: np.zeros_like(heard)}
+
+    def _stepped(self, state: State, mean_row: np.ndarray, sites: list[str]) -> State:
+        """A site is listed once for each of its sums."""
         means, (noise, draws) = self._means(mean_row), self._noise(sites)
         blur = noise / DERIVATIVE_SCALE
         curvature = np.maximum(means.curvature - blur, 0)
@@ -135,9 +153,9 @@ class Calibration:
         gains = np.append(curvature, spread)
         doubts = np.append(OFFSET_DOUBT + DOUBT_PER_LOGIT * np.abs(centre), SLOPE_DOUBT)
         # Beside the noise, chance picks the records of a step and the sites of a cohort.
-        unseen = 1 / len(sites) - 1 / len(self._terms.sizes)
-        variances = np.append(noise**2 + unseen * curvature**2, noise**2 * (1 + leak @ leak))
-        variances += gains / draws + (blur * doubts) ** 2 + 1e-18
+        unseen = 1 / len(set(sites)) - 1 / len(self._terms.sizes)
+        variances = noise**2 * np.append(np.ones(self._logits), 1 + leak @ leak)
+        variances += unseen * gains**2 + gains / draws + (blur * doubts) ** 2 + 1e-18
         information = state[INFORMATION] + gains**2 / variances
         steps = gains * np.append(means.residuals, tilt) / variances / (information + doubts**-2)
         # Far from the answer, Newton's method overshoots. For a rare class this step is exact.

@@ -9,6 +9,7 @@ from torch import nn
 
 import veilfed
 from tests.support.federation import FEATURES, blobs, small_plan
+from tests.support.patients import patients
 from veilfed.display import Shown, TextTable
 from veilfed.errors import VeilfedError
 from veilfed.reports.summary import Summary

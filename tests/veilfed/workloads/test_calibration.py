@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 import veilfed
-from tests.support.federation import Federation, entries, small_plan
+from tests.support.federation import Federation, entries, site_data, small_plan
 from veilfed.errors import VeilfedError
+from veilfed.workloads.base import RoundSum
 from veilfed.workloads.calibration import BEGUN, CENTRE, LINE
 
 EFFECTS = np.array([[1.5, -1.0, 0.5, 0.0], [0.0, 1.5, -1.0, 1.0], [0.0, 0.0, 0.0, 0.0]])
@@ -180,3 +181,19 @@ def test_an_own_module_is_evaluated_with_its_calibration(tmp_path):
         veilfed.evaluate(plan, tmp_path / "e", **options)
     found = veilfed.evaluate(plan, tmp_path / "e", module=module, **options)["overall"]
     assert found["mean_risk"]["value"] == pytest.approx(summary["test"]["mean_risk"], abs=0.002)
+
+
+def test_no_step_is_taken_on_the_word_of_a_few_sites(tmp_path):
+    plan = small_plan(rounds=9, training__calibration_rounds=3, aggregation__cohort=3)
+    workload = Federation(tmp_path, plan, site_data([300] * 8)).job.workload
+    state, lines = workload.first_state() | {BEGUN: np.ones(1)}, []
+    for number, sites in (7, ["s0", "s1", "s2"]), (8, ["s3", "s4", "s5"]):
+        values = np.array([0.1, 0.4, 0, 0, 0, 0.2])
+        state = workload.apply(state, RoundSum(number, sites, values, 1.0, (), None))
+        lines.append(state[LINE][-1])
+    assert lines[0] == 0 < lines[1]
+
+
+def test_a_run_that_ends_early_says_that_it_is_not_calibrated(tmp_path):
+    summary = train(tmp_path, privacy__max_releases=6)
+    assert summary["calibrated"] is False and "do not rely on its risks" in repr(summary)

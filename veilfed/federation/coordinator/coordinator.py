@@ -173,6 +173,8 @@ class Coordinator:
             "sites": {s: {"epsilon": m.epsilon, "delta": delta} for s, m in self.members.items()},
             "without_model": sites.open_sites(),
         }
+        if job.plan.training.calibration_rounds:
+            summary["calibrated"] = rounds == job.plan.rounds
         if self.withdrawn:
             summary["withdrawn"] = self.withdrawn
         last = {site: member.release for site, member in self.members.items()}

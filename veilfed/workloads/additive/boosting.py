@@ -12,7 +12,7 @@ from veilfed.data.tasks import SPAN
 from veilfed.models.additive import AdditiveLayout, Term
 from veilfed.plan.plan import Plan
 from veilfed.workloads.additive import knots
-from veilfed.workloads.additive.queries import Asked, Histograms, asked_in
+from veilfed.workloads.additive.queries import TAIL_POWER, Asked, Histograms, asked_in
 from veilfed.workloads.additive.smoothing import Smoother, covariances
 from veilfed.workloads.base import State
 
@@ -28,8 +28,10 @@ PLENTY_NOISES, PLENTY_SHARE = 3.0, 0.01
 INTERCEPT_EMPHASIS = 0.5
 # The part of its Newton step that a term takes in a round, once momentum has built up.
 PACE, MOST_MOMENTUM, MOST_STEP = 0.45, 0.85, 1.5
-# A number's error counts up to this many times the mean one.
-REACH = 3.0
+# A number's error counts up to at least this many times the mean one. To cut a skewed label's
+# errors that short would bias it, so the reach grows until their tail is this share of their size.
+# That share is kept within so many noises, as noise decides what a longer reach is worth.
+REACH, TAIL_SHARE, TAIL_NOISES, LEAST_TAIL = 2.5, 0.15, np.array([4, 15]), 0.001
 
 
 class Boosting:
@@ -55,6 +57,7 @@ class Boosting:
             "asked": np.array([Asked.COUNTS], np.uint8),
             "reach": np.array([SPAN if self._regression else 1.0]),
             **dict.fromkeys(("counts", "filled"), np.zeros(len(lines))),
+            "error": np.array([SPAN / 3]),  # a number's usual one
             "evidence": np.zeros(len(layout.terms)),
             # `seen` is what all sums so far suggest, before smoothing.
             **dict.fromkeys(("model", "average", "step", "seen", "curvature"), lines),
@@ -73,7 +76,8 @@ class Boosting:
             changes = self._curvature(state, total, noise, first=number == min(self._curvature_at))
         else:
             changes = self._stepped(state, total, noise, averages=number > self._averaged_from)
-            changes |= self._next_reach(state, total[-1], noise) if self._regression else {}
+            if self._regression:
+                changes |= self._next_reach(state | changes, total[-2:], noise)
         following = Asked.CURVATURE if number + 1 in self._curvature_at else Asked.RESIDUALS
         following = Asked.COUNTS if number < self._counting else following
         return state | changes | {"asked": np.array([following], np.uint8)}
@@ -146,12 +150,13 @@ class Boosting:
         model, curvature, reach = state["model"], _likely_curvature(state), state["reach"]
         suggested = model + _on_lines(state, total) / curvature
         # Later rounds count more, as the other terms have settled by then.
-        gain = 2 / (state["steps"] + 2)
+        gain = np.maximum(2 / (state["steps"] + 2), state["left"] / (state["left"] + 1))
         seen = state["seen"] + gain * (suggested - state["seen"])
         left = (1 - gain) ** 2 * state["left"] + gain**2
         # Values are smoothed in logits, or in about twice a number's usual error.
-        unit = 2 * reach / REACH if self._regression else 1.0
-        scatter = 1.5 * curvature / state["length"] / (REACH**2 / reach if self._regression else 1)
+        unit = 2 * state["error"] if self._regression else 1.0
+        scatter = 1.5 * curvature / state["length"]
+        scatter *= state["error"] ** 2 / reach if self._regression else 1
         precisions = (unit * curvature) ** 2 / (scatter + left * (noise / _emphasis(state)) ** 2)
         # A level without records has only noise to show.
         precisions *= state["filled"][:, None]
@@ -162,8 +167,10 @@ class Boosting:
             target[term.span], evidence[at] = self._smoothed(state, term, *parts)
         move = (target - model).clip(-MOST_STEP, MOST_STEP)
         step = self._momentum * state["step"] + self._rate * move
-        model, averaged = model + step, state["averaged"] + averages
-        average = state["average"] + (model - state["average"]) / np.maximum(averaged, 1)
+        model, weight = model + step, averages / reach**2
+        averaged = state["averaged"] + weight
+        share = weight / averaged if averages else 1
+        average = state["average"] + share * (model - state["average"])
         found = {"model": model, "step": step, "average": average, "averaged": averaged}
         return found | {
             "evidence": evidence,
@@ -198,15 +205,19 @@ class Boosting:
             values[:, logit] = np.interp(np.arange(len(flags)), kept, found)
         return values, np.logaddexp.reduce(evidence) - np.log(len(evidence))
 
-    def _next_reach(self, state: State, errors: float, noise: float) -> State:
-        """`errors` is the weighted sum of their sizes, in units of the last reach."""
-        count = state["counts"][-1] / state["length"] * state["knots"][-1]
-        trust = 0.7 / (1 + (15 * noise / count) ** 2)
-        factor = np.clip(REACH * errors / count, 0.3, 2) ** trust
-        reach = (state["reach"] * factor).clip(1e-3, 2 * SPAN)
+    def _next_reach(self, state: State, sizes: np.ndarray, noise: float) -> State:
+        """`sizes` are the weighted sums of the errors' sizes and of their tail, as last bounded."""
+        count = state["counts"][-1] / state["length"][0] * state["knots"][-1]
+        (size, tail), noise = sizes / count, noise / count
+        allowed = np.clip(TAIL_SHARE * size, *(TAIL_NOISES * noise)) + LEAST_TAIL
+        tail = max(tail / allowed, 0) ** (1 / TAIL_POWER)
+        trust = 0.7 / (1 + (15 * noise) ** 2)
+        factor = np.clip(np.maximum(REACH * size, tail), 0.1, 2) ** trust
+        reach = (state["reach"] * factor).clip(1e-5, 2 * SPAN)
         ratio = state["reach"] / reach
-        curvature, blur = state["curvature"] * ratio, state["blur"] * ratio**2
-        return {"reach": reach, "curvature": curvature, "blur": blur}
+        usual = np.clip(size + noise, 0.05, 1 / 3) * np.minimum(state["reach"], 2 * reach)
+        scaled = {key: state[key] * ratio**2 for key in ("blur", "left")}
+        return scaled | {"reach": reach, "curvature": state["curvature"] * ratio, "error": usual}
 
 
 def _emphasis(state: State) -> np.ndarray:

@@ -17,6 +17,8 @@ from veilfed.models.additive import AdditiveLayout, Places
 from veilfed.plan.task import TaskPlan
 from veilfed.workloads.base import State
 
+TAIL_POWER = 4
+
 
 class Asked(IntEnum):
     COUNTS, CURVATURE, RESIDUALS = range(3)
@@ -37,7 +39,7 @@ class Histograms:
         knots, logits = int(np.count_nonzero(state["knots"])), self._layout.logits
         if asked_in(state) is Asked.COUNTS:
             return knots + logits
-        return knots * logits + (self._kind == "regression")
+        return knots * logits + 2 * (self._kind == "regression")
 
     def rows(self, state: State, places: Places, targets: np.ndarray) -> RowVectors:
         cells, shares = _between_knots(state["knots"], places)
@@ -53,10 +55,11 @@ class Histograms:
         own = residuals if asked_in(state) is Asked.RESIDUALS else self.curvature_scale * curvature
         shares *= state["knots"][state["knots"] != 0][cells]
         squares = np.einsum("ij,ij->i", shares, shares)
-        if self._kind == "regression":  # the mean size of the errors sets their bound
-            amounts = np.hstack([shares * own, shares[:, -1:] * np.abs(residuals)])
-            amounts /= np.sqrt(squares + shares[:, -1] ** 2)[:, None]
-            return RowVectors(amounts, np.hstack([cells, cells[:, -1:] + 1]))
+        if self._kind == "regression":  # the errors' sizes and their tail set their bound
+            sizes = shares[:, -1:] * np.abs(residuals) ** [1, TAIL_POWER]
+            amounts = np.hstack([shares * own, sizes])
+            amounts /= np.sqrt(squares + 2 * shares[:, -1] ** 2)[:, None]
+            return RowVectors(amounts, np.hstack([cells, cells[:, -1:] + [1, 2]]))
         amounts = shares[:, :, None] * (own / np.sqrt(squares)[:, None])[:, None]
         cells = cells[:, :, None] * logits + np.arange(logits) if logits > 1 else cells
         return RowVectors(amounts.reshape(len(own), -1), cells.reshape(len(own), -1))

@@ -76,7 +76,7 @@ class AdditiveTraining(Workload):
         sizes = self.terms.sizes
         seen, declared = sum(sizes[site] for site in summed.sites), sum(sizes.values())
         if has_begun(state):
-            return self.calibration.apply(state, summed.values / seen, summed.sites)
+            return self.calibration.apply(state, summed.values / seen, summed)
         # Sums of different rounds are compared, so each is scaled up to all sites.
         noise = self.terms.any_site.train.noise_std * math.sqrt(len(summed.sites))
         total, noise = summed.values * (declared / seen), noise * declared / seen

@@ -16,6 +16,7 @@ from veilfed.workloads.studies.columns import readable_columns
 from veilfed.workloads.studies.intervals import (
     CellNoise,
     estimate,
+    rate,
     ratio,
 )
 from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
@@ -175,17 +176,17 @@ class TwoClassEvaluation(_OfChances):
         count, events = answers.sum(axis=(1, 2)), wrong_no + right_yes
         return {
             "count": estimate(count, 0, np.inf),
-            "accuracy": ratio(right_no + right_yes, count),
+            "accuracy": rate(right_no + right_yes, count),
             "auc": binned.auc(),
             "auprc": binned.average_precision(),
-            "mean_risk": ratio(risks + count / 2, count),
-            "observed_rate": ratio(events, count),
-            "brier": ratio(errors + count / 2, count),
+            "mean_risk": rate(risks + count / 2, count),
+            "observed_rate": rate(events, count),
+            "brier": rate(errors + count / 2, count),
             "calibration_slope": binned.calibration_slope(),
-            "sensitivity": ratio(right_yes, events),
-            "specificity": ratio(right_no, count - events),
-            "ppv": ratio(right_yes, right_yes + wrong_yes),
-            "npv": ratio(right_no, right_no + wrong_no),
+            "sensitivity": rate(right_yes, events),
+            "specificity": rate(right_no, count - events),
+            "ppv": rate(right_yes, right_yes + wrong_yes),
+            "npv": rate(right_no, right_no + wrong_no),
             "calibration": binned.calibration(),
         }
 

@@ -58,9 +58,6 @@ def is_clear(count: np.ndarray) -> np.ndarray:
 def estimate(redrawn: np.ndarray, least: float, most: float) -> Interval:
     """From a figure computed on each redrawn table, and the range that it must lie in."""
     low, high = np.quantile(redrawn[1:], [_TAIL, 1 - _TAIL])
-    # Noise can carry a whole interval out of the range, and its end would then look exact.
-    if low >= most or high <= least:
-        low, high = np.array([-1, 1]) * (high - low) / 2 + (most if low >= most else least)
     return _within(redrawn[0], low, high, least, most)
 
 
@@ -70,6 +67,12 @@ def ratio(
     if not is_clear(count):
         return None
     return estimate(amount / np.maximum(count, LEAST_COUNT), least, most)
+
+
+def rate(part: np.ndarray, count: np.ndarray) -> Interval | None:
+    """Noise can carry a whole interval past 0 or 1, and that end would then look exact."""
+    beyond = part[0] - np.clip(part[0], 0, max(count[0], 0))
+    return ratio(part - beyond, count)
 
 
 def around(

@@ -146,7 +146,7 @@ class Training(Workload):
     def apply(self, state: State, summed: RoundSum) -> State:
         if has_begun(state):
             mean = summed.values / summed.divisor / self.terms.demand.sensitivity
-            return self.calibration.apply(state, mean, summed.sites)
+            return self.calibration.apply(state, mean, summed)
         state = self._trained(state, summed)
         return self.calibration.begun(state, summed.round, self.final(state)["model"])
 

@@ -244,3 +244,19 @@ def test_deployed_sites_all_get_the_coordinators_model(tmp_path):
         hub = parties.run(COORDINATOR)
         assert veilfed.audit_folder(hub.path).verdict == "verified"
         assert veilfed.explain(parties.run("a").path) == veilfed.explain(hub.path)
+
+
+def test_a_label_that_is_mostly_zero_keeps_its_mean(tmp_path):
+    """A bound of a few mean errors would slide towards the median."""
+    table, rng = made_up(20_000), np.random.default_rng(0)
+    table["cost"] = (rng.random(len(table)) < table["age"] / 300) * rng.exponential(50, len(table))
+    overrides = {"task.range": [0, 1000], "privacy.epsilon": 8, "rounds": 24}
+    veilfed.simulate(plan_for("cost"), tmp_path, seed=1, data=table, overrides=overrides)
+    (baseline,) = veilfed.explain(tmp_path)["baseline"].values()
+    assert baseline == pytest.approx(table["cost"].mean(), rel=0.2)
+
+
+def test_a_label_range_that_is_far_too_wide_costs_little(tmp_path, runs):
+    wide, table = {"task.range": [-200_000, 200_000]}, made_up(25_000)
+    summary = veilfed.simulate(plan_for("cost"), tmp_path, seed=1, data=table, overrides=wide)
+    assert summary["test"]["mse"] < 1.05 * runs["cost"]["test"]["mse"]
