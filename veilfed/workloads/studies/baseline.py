@@ -15,6 +15,7 @@ from veilfed.workloads.studies.step_budget import StepBudget
 from veilfed.workloads.studies.steps import MAX_INTERVALS
 from veilfed.workloads.studies.study import Query, Sum
 
+SHARE = 0.022
 LEAST_BINS, MOST_WAVES = 4, 5
 # A bin has about this many events, and this many times the noise of a whole budget.
 BIN_EVENTS, BIN_NOISES = 10, 20
@@ -30,8 +31,7 @@ def life_table_query(roots: ColumnScale, events: float, budget: StepBudget) -> Q
     shares = np.arange(bins) / bins
     starts = ((roots.quantiles(shares) + shares * roots.quantiles(np.array(0.95))) / 2) ** 3
     starts[0] = 0
-    share = max(budget.share_for(0.01, 1, 0.025), 0.004)
-    return Query(2 * bins, 1.0, share, "life table", starts)
+    return Query(2 * bins, 1.0, SHARE, "life table", starts)
 
 
 def life_table_rows(query: Query, times: np.ndarray, events: np.ndarray) -> RowVectors:

@@ -30,7 +30,7 @@ from veilfed.workloads.studies.study import Query, Sum
 
 
 class Cox(RegressionStudy):
-    family, has_intercept = Hazard(), False
+    family, has_intercept, hidden_columns = Hazard(), False, 3
 
     def __init__(self, plan: Plan, sizes: Mapping[str, int], site: int = 0) -> None:
         assert isinstance(plan.study, CoxPlan)

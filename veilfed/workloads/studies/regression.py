@@ -30,8 +30,8 @@ from veilfed.workloads.studies.study import OnFailure, Query, Sum
 COUNT_SHARE = 0.008
 # The first histograms take from the least to the most share, for this noise on a bin's share.
 LEAST_SCALES_SHARE, MOST_SCALES_SHARE, SCALES_PRECISION = 0.004, 0.1, 0.05
-# No fit is tried beyond this strain, which is 1 for 5,000 records and 10 columns at epsilon 1.
-MOST_STRAIN = 6.0
+# A strain of 1 is that of 5,000 records and 10 columns at epsilon 1.
+MOST_STRAIN = 4.5
 # The result's own Newton step may change the predictor by this deviation, or without privacy this.
 MOST_LAST_MOVE, MOST_EXACT_MOVE = 1.0, 0.001
 
@@ -48,6 +48,8 @@ class RegressionStudy(BuiltInStudy, ABC):
     family: Family
     outcomes: list[Variable]
     has_intercept = True
+    # How many columns the rest of the model costs as much as.
+    hidden_columns = 0
 
     def __init__(self, plan: Plan, sizes: Mapping[str, int], site: int) -> None:
         super().__init__(plan, sizes, site)
@@ -187,8 +189,12 @@ class RegressionStudy(BuiltInStudy, ABC):
 
     def _too_few(self, sums: Sequence[Sum]) -> str | None:
         (units, doubt), terms = self._count(sums), len(self.design.names) + self.has_intercept
-        most = replace(self._budget(sums), units=max(units + 2 * doubt, 1))
-        if most.strain(len(self.design.names)) < MOST_STRAIN and most.units > terms + 0.5:
+        # Beyond this strain the information that happens to look large is mostly noise, and its
+        # intervals are too narrow. A fit gets the benefit of the doubt only until its last step.
+        most = max(units + 2 * doubt * (sums[-1].query.name != "last"), 1)
+        columns = len(self.design.names) + self.hidden_columns
+        strain = replace(self._budget(sums), units=most).strain(columns)
+        if strain < MOST_STRAIN and most > terms + 0.5:
             return None
         return (
             f"The sums show too few complete {self.units} for {terms} terms: about "
