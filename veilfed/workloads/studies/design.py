@@ -75,6 +75,12 @@ class Design:
             [all(level is not None for _, level in parts) for parts in self.parts], bool
         )
 
+    @property
+    def stands_alone(self) -> np.ndarray:
+        """The indicators that are part of no other column, so that each is one group's effect."""
+        sets = [set(parts) for parts in self.parts]
+        return self.is_indicator & np.array([not any(one < o for o in sets) for one in sets], bool)
+
     def matrix(self, values: np.ndarray, site: int) -> np.ndarray:
         """With a line for each column."""
         lines = [*values[: len(self.variables)], np.float64(site)]

@@ -71,9 +71,13 @@ class PooledSteps:
         """The deviation of the change in the predictor, over the records that tell most."""
         return math.sqrt(max(self._move @ self._information @ self._move, 0) / self._total)
 
+    @property
+    def moves(self) -> np.ndarray:
+        return self._contrasts @ self._move
+
     def estimates(self, has_persons: bool) -> Estimates:
         start = self._weights("score")[0] @ [_terms(each.step) for each in self.answers]
-        values = start + self._contrasts @ self._move + self._tail_levers * self._tail
+        values = start + self.moves + self._tail_levers * self._tail
         model = np.sum(self._levers * self._contrasts, axis=1)
         if self.step.is_exact:
             ratios, freedom = self._textbook(has_persons)

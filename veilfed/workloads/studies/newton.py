@@ -128,7 +128,7 @@ def _geometry(answer: Answer) -> tuple[float, np.ndarray, np.ndarray, bool]:
 
 def _gain(square: float, noise: float, least: float) -> float:
     """James and Stein's share of a noised vector, from its squared length and the noise's."""
-    return max(1 - noise / square, least) if square > 0 else least
+    return max(1 - noise / square, least) if square > noise else least
 
 
 def _spread(answer: Answer, family: Family, moved: float, level: float) -> tuple[float, float]:

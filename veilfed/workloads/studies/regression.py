@@ -34,6 +34,8 @@ LEAST_SCALES_SHARE, MOST_SCALES_SHARE, SCALES_PRECISION = 0.004, 0.1, 0.05
 MOST_STRAIN = 4.5
 # The result's own Newton step may change the predictor by this deviation, or without privacy this.
 MOST_LAST_MOVE, MOST_EXACT_MOVE = 1.0, 0.001
+# And one category's effect by this much, or by two standard errors.
+MOST_GROUP_MOVE = 0.5
 
 REMEDY = "Use fewer terms, more records or a larger epsilon."
 NOT_CONVERGED = (
@@ -151,6 +153,11 @@ class RegressionStudy(BuiltInStudy, ABC):
         can_pool = before.name == "settled" and before.sites == last.sites
         pooled = PooledSteps([before, last] if can_pool else [last], self.family)
         found = pooled.estimates(has_persons=bool(self.plan.task.id))
+        if self.family.ratio:
+            # A group with no events has no finite effect. Each step moves it by about 1.
+            slopes = slice(1 + pooled.step.waves, None)
+            runs_off = abs(pooled.moves) > np.maximum(MOST_GROUP_MOVE, 2 * found.errors)
+            found.is_supported[slopes] &= ~(runs_off[slopes] & self.design.stands_alone)
         if reason := self._objection(pooled, found, before.sites == last.sites):
             return declined(reason)
         table, model = self._table(found, pooled.step.waves), self._model(pooled.step)

@@ -143,6 +143,14 @@ def test_a_few_hundred_records_give_no_figure(model):
     assert "too few" in result["declined"] and not result["table"]
 
 
+def test_a_category_without_events_gets_no_figure():
+    table = TABLE.assign(ill=TABLE["ill"] * (TABLE["ward"] != "east"))
+    keys = {"name": "glm", "formula": "ill ~ age + ward", "family": "binomial"}
+    tables = [table_of(fit(table, {"epsilon": 3}, seed, **keys)) for seed in range(10)]
+    assert sum(np.isnan(each.loc["ward[T.east]", "estimate"]) for each in tables) >= 8
+    assert not any(np.isnan(each.loc["age", "estimate"]) for each in tables)
+
+
 def test_a_site_that_leaves_is_left_out_of_the_estimate():
     """Its effect is the reverse of the others', so any of its score in the result would show."""
     table = cohort(8000)

@@ -1,11 +1,14 @@
 """With privacy off, the regressions equal statsmodels."""
 
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
+import veilfed
 from tests.support.regressions import COLUMNS, cohort, fit, table_of
 
 TABLE = cohort(1500)
@@ -110,3 +113,19 @@ def test_a_perfect_predictor_gives_no_figures():
     table = TABLE.assign(ill=(TABLE["age"] > 55) * 1)
     found = fit(table, EXACT, name="glm", formula="ill ~ age", family="binomial")
     assert found["declined"] and not found["table"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "id"),
+    [
+        ("pressure ~ age * sex + dose", "gaussian", None),
+        ("pressure ~ age * sex + dose", "gaussian", "person"),
+        ("visits ~ age + ward", "poisson", "person"),
+    ],
+)
+def test_the_rounding_of_masked_sums_changes_nothing(tmp_path, formula, family, id):
+    fed = veilfed.local(dict(list(TABLE.groupby("site"))), COLUMNS, id=id)
+    table = fed.glm(formula, family, epsilon=math.inf, out=tmp_path).table
+    rows = FRAME.dropna() if "dose" in formula else FRAME
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": rows["person"]}} if id else {}
+    assert_equal(table, reference(formula, family, rows, **options))
