@@ -2,8 +2,9 @@
 
     python benchmarks/risks.py data [--sets adult,bank] [--models default] [--seeds 5]
 
-Four sites add local noise. Each seed holds out another fifth. The Brier score is given against
-that of pooled logistic regression without privacy, on the same split and encoding.
+Four sites add local noise. Each seed holds out another fifth. The mean risk is given against the
+rate in all of the data, and is near it within 15% or the test set's 95% error. The Brier score is
+given against that of pooled logistic regression without privacy, on the same split and encoding.
 """
 
 import argparse
@@ -61,7 +62,7 @@ SETS: dict[str, tuple[Callable[[Path], Any], str]] = {
     "adult-3%": (thinned, "income"),
     "bank": (lambda data: pd.read_csv(data / "bank/bank.csv", sep=";"), "y"),
     "hospitals": (hospitals, "disease"),
-    "wine": (lambda data: pd.read_csv(data / "wine/red.csv"), "quality"),
+    "wine": (lambda data: pd.read_csv(data / "wine/red.csv", sep=";"), "quality"),
     "housing": (
         lambda data: pd.read_csv(data / "california-housing/housing.csv"),
         "median_house_value",
@@ -78,7 +79,7 @@ def one_run(plan: veilfed.Plan, data: Any, seed: int) -> dict[str, float]:
     train, test = join_records(list(simulation.data.sites.values())), simulation.data.test
     pooled = LogisticRegression(max_iter=1000).fit(train.inputs, train.targets)
     brier = np.mean((pooled.predict_proba(test.inputs)[:, 1] - test.targets) ** 2)
-    rate = figures["observed_rate"]
+    rate = np.concatenate([train.targets, test.targets]).mean()
     error = 1.96 * np.sqrt(rate * (1 - rate) / len(test))
     near = abs(figures["mean_risk"] - rate) <= max(0.15 * rate, error)
     ratios = {"risk/rate": figures["mean_risk"] / rate, "brier/pooled": figures["brier"] / brier}

@@ -37,6 +37,8 @@ LEAST_SCORE_SHARE, MOST_SCORE_SHARE = 0.04, 0.15
 USUAL_SCORES = 6
 # A classifier calibrates in a tenth of its rounds. Past this many, a twentieth is enough.
 USUAL_CALIBRATION_ROUNDS, LEAST_ROUNDS_TO_CALIBRATE = 4, 5
+# It takes a sixth for an outcome this rare, whose cases are not many times their noise.
+RARE, FEW_CASES = 0.25, 100
 # An additive model takes more rounds with more signal, as each must stand out from its own noise.
 LEAST_ADDITIVE_ROUNDS, MOST_ADDITIVE_ROUNDS = 10, 40
 # The default model for a table cuts each number's range into as many pieces as the signal can fit.
@@ -83,7 +85,7 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
         return _for_additive(plan, sizes)
     if plan.one_step_rounds and "rounds" not in plan.model_fields_set:
         plan = plan.model_copy(update={"rounds": ONE_STEP_ROUNDS})
-    plan = _with_calibration(plan)
+    plan = _with_calibration(plan, sizes)
     plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / EVALUATIONS))
     if plan.one_step_rounds:
         plan = _unless_stated(plan, local_steps=1)
@@ -122,15 +124,18 @@ def _for_additive(plan: Plan, sizes: Mapping[str, int]) -> Plan:
             rounds = min(max(round(math.sqrt(_signal(plan, sizes))), LEAST_ADDITIVE_ROUNDS), rounds)
         plan = plan.model_copy(update={"rounds": rounds})
     plan = _unless_stated(plan, evaluate_every=math.ceil(plan.rounds / ADDITIVE_EVALUATIONS))
-    return _with_draw(_with_calibration(plan))
+    return _with_draw(_with_calibration(plan, sizes))
 
 
-def _with_calibration(plan: Plan) -> Plan:
+def _with_calibration(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     if plan.task.kind not in CLASSIFIERS:
         return plan
     count = 0
     if plan.clips_units and plan.rounds >= LEAST_ROUNDS_TO_CALIBRATE:
         count = max(1, min(plan.rounds // 10, USUAL_CALIBRATION_ROUNDS), plan.rounds // 20)
+        rate = _rarer_rate(plan.task)
+        if rate < RARE and rate * _signal(plan, sizes) < FEW_CASES:
+            count = max(count, plan.rounds // 6)
     if plan.training.calibration_rounds is None:
         plan = plan.with_values("training", calibration_rounds=count)
     return _with_decision(plan)
@@ -150,8 +155,8 @@ def _with_pieces(plan: Plan, sizes: Mapping[str, int]) -> Plan:
         return plan
     # Without privacy, the records' own chance limits the detail about as a shift of 1 does.
     signal = _signal(plan, sizes) if plan.privacy.enabled else sum(sizes.values()) / 2
-    usual = plan.task.yes_from or 0.5  # a rare outcome has less to tell
-    signal *= 2 * math.sqrt(usual * (1 - usual))
+    rate = _rarer_rate(plan.task)  # a rare outcome has less to tell
+    signal *= 2 * math.sqrt(rate * (1 - rate))
     pieces = min(round(math.sqrt(signal / numbers)), MOST_PIECES, MOST_CURVE_INPUTS // numbers)
     usable = pieces >= LEAST_PIECES and plan.unit != "site" and plan.task.kind != "survival"
     return plan.with_values("model", pieces=pieces if usable else 0)
@@ -170,11 +175,15 @@ def _for_table(plan: Plan, profile: Profile, sizes: Mapping[str, int]) -> tuple[
 
 
 def _table_clip(task: TaskPlan, signal: float) -> float:
-    """The plan's threshold is all that is public about how rare the outcome is."""
-    rate = min(usual := task.yes_from or 0.5, 1 - usual)
+    rate = _rarer_rate(task)
     if rate * signal >= CASES_TO_CALIBRATE:
         return TABLE_CLIP
     return float(round(min(max(1.5 + 2 * math.log(1 / rate - 1), TABLE_CLIP), 2 * TABLE_CLIP)))
+
+
+def _rarer_rate(task: TaskPlan) -> float:
+    """The plan's threshold is all that is public about how rare the outcome is."""
+    return min(usual := task.yes_from or 0.5, 1 - usual)
 
 
 def _with_score_share(plan: Plan, median_size: float) -> Plan:

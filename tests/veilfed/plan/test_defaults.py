@@ -85,4 +85,4 @@ def test_naming_task_and_data_gives_a_good_model(tmp_path, privacy):
 def test_a_tables_clip_and_curves_follow_from_public_facts(size, changes, clip, pieces):
     plan = with_defaults(load_plan({"task": patients_task()}, changes), dict.fromkeys("abcd", size))
     assert (plan.privacy.clip, plan.model.pieces) == (clip, pieces)
-    assert plan.training.calibration_rounds == 4
+    assert plan.training.calibration_rounds == (6 if clip == 8 else 4)
