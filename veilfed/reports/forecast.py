@@ -16,7 +16,7 @@ from veilfed.reports.description import Description, describe
 from veilfed.reports.tables import TextTable, evenly_spaced
 from veilfed.reports.widths import widths_table
 from veilfed.text import count, listed, rounded_up
-from veilfed.workloads.studies.widths import Width, expected_widths
+from veilfed.workloads.studies.regression.widths import Width, expected_widths
 
 FORMAT_VERSION = 1
 MOST_ROWS = 12

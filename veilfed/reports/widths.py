@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from veilfed.display import TextTable
-from veilfed.workloads.studies.widths import Width
+from veilfed.workloads.studies.regression.widths import Width
 
 
 def widths_table(widths: Sequence[Width]) -> TextTable:

@@ -12,7 +12,7 @@ from dp.mechanism import Mechanism
 from dp.queries import RowVectors
 from tests.support.studies import COLUMNS, STUDIES, cohort, dealt, study_plan
 from veilfed.workloads.studies import workload
-from veilfed.workloads.studies.crosstab import Crosstab
+from veilfed.workloads.studies.descriptive.crosstab import Crosstab
 
 SITES = dealt(cohort(2400))
 

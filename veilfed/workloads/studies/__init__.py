@@ -1,1 +1,1 @@
-"""Questions other than training. One file a study."""
+"""Questions other than training."""

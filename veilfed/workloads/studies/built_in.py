@@ -101,7 +101,8 @@ class BuiltInStudy(Study):
 
 def built_in_study(name: str) -> type[BuiltInStudy]:
     """Each is in the file of its name, which is loaded only for a run that needs it."""
-    module = importlib.import_module(f"{__package__}.{name}")
+    family = "regression" if name in ("glm", "cox") else "descriptive"
+    module = importlib.import_module(f"{__package__}.{family}.{name}")
     return getattr(module, name.title().replace("_", ""))
 
 

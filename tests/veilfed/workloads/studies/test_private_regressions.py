@@ -10,8 +10,8 @@ import veilfed
 from dp.queries import bounded_sum, row_masses
 from tests.support.regressions import COLUMNS, EFFECTS, cohort, fit, study_of, table_of
 from veilfed.errors import VeilfedError
-from veilfed.workloads.studies.families import Binomial, Poisson
-from veilfed.workloads.studies.steps import NewtonStep
+from veilfed.workloads.studies.regression.families import Binomial, Poisson
+from veilfed.workloads.studies.regression.steps import NewtonStep
 
 TABLE, PRIVATE, EXACT = cohort(4000), {"epsilon": 1}, {"enabled": False}
 MODELS = {

@@ -8,10 +8,10 @@ import numpy as np
 from veilfed.data.records import Records
 from veilfed.plan.descriptive import MOST_ZOOMS, DescribePlan
 from veilfed.workloads.studies.columns import Numbers
+from veilfed.workloads.studies.descriptive.zoom import CELLS, FILLED_TOTAL, Whereabouts
 from veilfed.workloads.studies.intervals import LEAST_COUNT, stands_clear
 from veilfed.workloads.studies.study import Query, Sum
 from veilfed.workloads.studies.tally import CellLayout, Entries, NoisedCells
-from veilfed.workloads.studies.zoom import CELLS, FILLED_TOTAL, Whereabouts
 
 FIRST, LATER = "first zoom", "zoom"
 # A zoom takes the share at which the count is this many deviations of its noise, within limits.

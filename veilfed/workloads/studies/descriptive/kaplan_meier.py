@@ -12,12 +12,12 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.descriptive import KaplanMeierPlan
 from veilfed.plan.plan import Plan
 from veilfed.text import listed
-from veilfed.workloads.studies import clustering
 from veilfed.workloads.studies.built_in import declined
-from veilfed.workloads.studies.counting import TOO_FEW, CountingStudy
+from veilfed.workloads.studies.descriptive import clustering
+from veilfed.workloads.studies.descriptive.counting import TOO_FEW, CountingStudy
+from veilfed.workloads.studies.descriptive.survival_curves import LifeTable, log_rank
 from veilfed.workloads.studies.intervals import LEAST_COUNT
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
-from veilfed.workloads.studies.survival_curves import LifeTable, log_rank
 
 FOLLOW_UP_SHARE = 0.06
 # Each is a factor of sqrt(2) shorter than the next, so a range may be 16,000 times too long.

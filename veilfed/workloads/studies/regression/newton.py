@@ -10,10 +10,10 @@ from functools import cache
 
 import numpy as np
 
-from veilfed.workloads.studies.families import NORMAL_SQUARE, Family, Poisson
-from veilfed.workloads.studies.noisy_matrices import without_repulsion
-from veilfed.workloads.studies.step_budget import coarse
-from veilfed.workloads.studies.steps import MOST_SQUARE, Answer, NewtonStep
+from veilfed.workloads.studies.regression.families import NORMAL_SQUARE, Family, Poisson
+from veilfed.workloads.studies.regression.noisy_matrices import without_repulsion
+from veilfed.workloads.studies.regression.step_budget import coarse
+from veilfed.workloads.studies.regression.steps import MOST_SQUARE, Answer, NewtonStep
 
 # Deviations of the change in the predictor: the most that one step makes where there is a link,
 # and the most, apart from noise, that a settled fit makes.

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.steps import MOST_SQUARE, PARTS, TAIL_REACH, NewtonStep
+from veilfed.workloads.studies.regression.families import Family
+from veilfed.workloads.studies.regression.steps import MOST_SQUARE, PARTS, TAIL_REACH, NewtonStep
 
 # Where noise matters, the bounds of the score and the information, as shares of a usual record's.
 SCORE_BOUND, INFORMATION_BOUND = 0.82, 0.94

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dp.queries import RowVectors
-from veilfed.workloads.studies.scales import ColumnScale
-from veilfed.workloads.studies.step_budget import StepBudget
-from veilfed.workloads.studies.steps import MAX_INTERVALS
+from veilfed.workloads.studies.regression.scales import ColumnScale
+from veilfed.workloads.studies.regression.step_budget import StepBudget
+from veilfed.workloads.studies.regression.steps import MAX_INTERVALS
 from veilfed.workloads.studies.study import Query, Sum
 
 SHARE = 0.022

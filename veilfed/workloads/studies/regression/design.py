@@ -12,7 +12,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.formula import Factor, Term
 from veilfed.workloads.studies.built_in import BuiltInStudy
 from veilfed.workloads.studies.columns import Categories
-from veilfed.workloads.studies.scales import ColumnScale, Variable, mean_and_deviation
+from veilfed.workloads.studies.regression.scales import ColumnScale, Variable, mean_and_deviation
 
 MAX_COLUMNS, MAX_JOINED = 100, 6
 # The logarithm of a column whose range reaches 0 is looked for down to this share of its top.

@@ -9,9 +9,9 @@ import numpy as np
 
 from veilfed.errors import VeilfedError
 from veilfed.text import listed
-from veilfed.workloads.studies import clustering
 from veilfed.workloads.studies.built_in import BuiltInStudy
 from veilfed.workloads.studies.columns import Categories
+from veilfed.workloads.studies.descriptive import clustering
 from veilfed.workloads.studies.intervals import Interval
 from veilfed.workloads.studies.study import Query, Sum
 

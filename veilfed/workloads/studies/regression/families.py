@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from veilfed.workloads.studies.steps import MOST_SQUARE, TAIL_REACH, NewtonStep, total
+from veilfed.workloads.studies.regression.steps import MOST_SQUARE, TAIL_REACH, NewtonStep, total
 
 # The mean of min(Z², MOST_SQUARE) for a standard normal Z.
 NORMAL_SQUARE = 0.9205

@@ -10,9 +10,9 @@ from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.plan.descriptive import CrosstabPlan
 from veilfed.plan.plan import Plan
-from veilfed.workloads.studies import clustering
 from veilfed.workloads.studies.built_in import declined
-from veilfed.workloads.studies.counting import TOO_FEW, CountingStudy, figures
+from veilfed.workloads.studies.descriptive import clustering
+from veilfed.workloads.studies.descriptive.counting import TOO_FEW, CountingStudy, figures
 from veilfed.workloads.studies.intervals import (
     LEAST_COUNT,
     chi_square_tail,

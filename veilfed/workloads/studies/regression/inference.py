@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.noisy_matrices import inverses, product_variances
-from veilfed.workloads.studies.steps import Answer, NewtonStep
+from veilfed.workloads.studies.regression.families import Family
+from veilfed.workloads.studies.regression.noisy_matrices import inverses, product_variances
+from veilfed.workloads.studies.regression.steps import Answer, NewtonStep
 
 # A term gets no figure if its standard error is itself uncertain by more than this share. Without
 # privacy the doubt is from rounding alone, and shows a column that the others explain.

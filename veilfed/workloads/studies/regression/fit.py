@@ -15,16 +15,16 @@ from veilfed.plan.formula import parse_formula
 from veilfed.plan.plan import Plan
 from veilfed.plan.regression import QUERIES, RegressionPlan
 from veilfed.workloads.studies.built_in import BuiltInStudy, declined
-from veilfed.workloads.studies.design import Design, Variable
-from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.inference import Estimates, PooledSteps
 from veilfed.workloads.studies.intervals import CONFIDENCE
-from veilfed.workloads.studies.newton import whitening_of
-from veilfed.workloads.studies.scales import ColumnScale, Scales
-from veilfed.workloads.studies.step_budget import StepBudget
-from veilfed.workloads.studies.step_rows import step_rows
-from veilfed.workloads.studies.step_sequence import STEP_NAMES, StepSequence
-from veilfed.workloads.studies.steps import Answer, NewtonStep
+from veilfed.workloads.studies.regression.design import Design, Variable
+from veilfed.workloads.studies.regression.families import Family
+from veilfed.workloads.studies.regression.inference import Estimates, PooledSteps
+from veilfed.workloads.studies.regression.newton import whitening_of
+from veilfed.workloads.studies.regression.scales import ColumnScale, Scales
+from veilfed.workloads.studies.regression.step_budget import StepBudget
+from veilfed.workloads.studies.regression.step_rows import step_rows
+from veilfed.workloads.studies.regression.step_sequence import STEP_NAMES, StepSequence
+from veilfed.workloads.studies.regression.steps import Answer, NewtonStep
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
 
 COUNT_SHARE = 0.008

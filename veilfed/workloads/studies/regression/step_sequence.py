@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from veilfed.plan.regression import QUERIES
-from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.inference import PooledSteps
-from veilfed.workloads.studies.newton import move_from
-from veilfed.workloads.studies.step_budget import (
+from veilfed.workloads.studies.regression.families import Family
+from veilfed.workloads.studies.regression.inference import PooledSteps
+from veilfed.workloads.studies.regression.newton import move_from
+from veilfed.workloads.studies.regression.step_budget import (
     StepBudget,
     with_bounds,
     with_directions,
     with_shares,
 )
-from veilfed.workloads.studies.steps import Answer, NewtonStep
+from veilfed.workloads.studies.regression.steps import Answer, NewtonStep
 from veilfed.workloads.studies.study import Query
 
 STEP_NAMES = ("first", "approach", "settled", "last")

@@ -19,13 +19,17 @@ from veilfed.plan.formula import Factor
 from veilfed.plan.plan import Plan
 from veilfed.plan.regression import CoxPlan
 from veilfed.text import count
-from veilfed.workloads.studies.baseline import Baseline, life_table_query, life_table_rows
-from veilfed.workloads.studies.design import number_variable
-from veilfed.workloads.studies.families import Hazard
-from veilfed.workloads.studies.regression import RegressionStudy
-from veilfed.workloads.studies.scales import ColumnScale, Variable
-from veilfed.workloads.studies.step_budget import StepBudget
-from veilfed.workloads.studies.steps import NewtonStep
+from veilfed.workloads.studies.regression.baseline import (
+    Baseline,
+    life_table_query,
+    life_table_rows,
+)
+from veilfed.workloads.studies.regression.design import number_variable
+from veilfed.workloads.studies.regression.families import Hazard
+from veilfed.workloads.studies.regression.fit import RegressionStudy
+from veilfed.workloads.studies.regression.scales import ColumnScale, Variable
+from veilfed.workloads.studies.regression.step_budget import StepBudget
+from veilfed.workloads.studies.regression.steps import NewtonStep
 from veilfed.workloads.studies.study import Query, Sum
 
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from veilfed.data.records import Records
 from veilfed.workloads.studies.columns import Categories, Numbers
-from veilfed.workloads.studies.counting import figures
-from veilfed.workloads.studies.intervals import LEAST_COUNT, Interval, around, proportion
-from veilfed.workloads.studies.summaries import (
+from veilfed.workloads.studies.descriptive.counting import figures
+from veilfed.workloads.studies.descriptive.summaries import (
     MOMENT_WEIGHTS,
     Spread,
     moment_terms,
     quantile,
     standardised_difference,
 )
+from veilfed.workloads.studies.intervals import LEAST_COUNT, Interval, around, proportion
 from veilfed.workloads.studies.tally import Entries, NoisedCells
 
 # So many deviations of the noise beyond a limit show that the limit cuts values off.

@@ -11,12 +11,12 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.formula import parse_factor
 from veilfed.plan.plan import Plan
 from veilfed.plan.regression import GlmPlan
-from veilfed.workloads.studies.design import number_variable
-from veilfed.workloads.studies.families import Binomial, Gaussian, Poisson
-from veilfed.workloads.studies.regression import RegressionStudy
-from veilfed.workloads.studies.scales import ColumnScale, Variable, mean_and_deviation
-from veilfed.workloads.studies.step_budget import StepBudget
-from veilfed.workloads.studies.steps import NewtonStep
+from veilfed.workloads.studies.regression.design import number_variable
+from veilfed.workloads.studies.regression.families import Binomial, Gaussian, Poisson
+from veilfed.workloads.studies.regression.fit import RegressionStudy
+from veilfed.workloads.studies.regression.scales import ColumnScale, Variable, mean_and_deviation
+from veilfed.workloads.studies.regression.step_budget import StepBudget
+from veilfed.workloads.studies.regression.steps import NewtonStep
 from veilfed.workloads.studies.study import Sum
 
 FAMILIES = {"gaussian": Gaussian, "binomial": Binomial, "poisson": Poisson}

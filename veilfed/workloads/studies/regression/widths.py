@@ -13,8 +13,8 @@ from dp.queries import bounded_sum
 from veilfed.agreement.terms import RunTerms
 from veilfed.data.records import Records
 from veilfed.workloads.studies.built_in import built_in_study
-from veilfed.workloads.studies.families import Gaussian
-from veilfed.workloads.studies.regression import RegressionStudy
+from veilfed.workloads.studies.regression.families import Gaussian
+from veilfed.workloads.studies.regression.fit import RegressionStudy
 from veilfed.workloads.studies.state import site_noise
 from veilfed.workloads.studies.study import Query, Sum
 

@@ -11,20 +11,20 @@ from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 from veilfed.plan.descriptive import MAX_DESCRIBED, DescribePlan
 from veilfed.plan.plan import Plan
-from veilfed.workloads.studies import clustering
-from veilfed.workloads.studies.binning import Binning
 from veilfed.workloads.studies.built_in import SITES_CHANGED, declined
 from veilfed.workloads.studies.columns import Categories, Numbers
-from veilfed.workloads.studies.counting import EVERYONE, TOO_FEW, CountingStudy, figures
-from veilfed.workloads.studies.described_columns import (
+from veilfed.workloads.studies.descriptive import clustering
+from veilfed.workloads.studies.descriptive.binning import Binning
+from veilfed.workloads.studies.descriptive.counting import EVERYONE, TOO_FEW, CountingStudy, figures
+from veilfed.workloads.studies.descriptive.described_columns import (
     DescribedCategory,
     DescribedColumn,
     DescribedNumber,
     GroupSums,
 )
+from veilfed.workloads.studies.descriptive.summaries import MOMENT_WEIGHTS
 from veilfed.workloads.studies.intervals import around, stands_clear
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
-from veilfed.workloads.studies.summaries import MOMENT_WEIGHTS
 from veilfed.workloads.studies.tally import CellLayout, Entries, NoisedCells
 
 MAX_CATEGORIES = 200

@@ -6,8 +6,8 @@ import numpy as np
 
 from veilfed.data.records import Records
 from veilfed.workloads.studies.built_in import person_means
-from veilfed.workloads.studies.families import Family
-from veilfed.workloads.studies.steps import FLAG, NewtonStep, total
+from veilfed.workloads.studies.regression.families import Family
+from veilfed.workloads.studies.regression.steps import FLAG, NewtonStep, total
 
 
 def step_rows(

@@ -1,0 +1,1 @@
+"""`describe`, `crosstab` and `kaplan_meier`."""
