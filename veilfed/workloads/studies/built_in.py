@@ -114,6 +114,14 @@ def same_sites(sums: Sequence[Sum]) -> bool:
     return len({each.sites for each in sums}) <= 1
 
 
+def bins_of(values: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """A bin holds its upper cut. Use this for cuts that come with a query: numpy starts each search
+    where the last one ended, so among cuts that are out of order one row would move the next."""
+    if (cuts[1:] < cuts[:-1]).any():
+        raise ValueError("a query's cuts must rise")
+    return np.searchsorted(cuts, values)
+
+
 def person_means(values: np.ndarray, records: Records) -> np.ndarray:
     """For each row, the mean of `values` over its person's rows: what that person adds to a sum."""
     if records.owners is None:

@@ -238,6 +238,22 @@ def test_a_changed_query_is_refused_or_fails_on_no_record(name):
     assert answered > 10
 
 
+@pytest.mark.parametrize("name", ["describe", "kaplan_meier"])
+def test_cuts_that_are_out_of_order_are_refused(name):
+    study, sites = unmasked(study_plan(name), TABLE)
+    query = study.sums(sites, 0)[-1].query
+    swapped = query.parameters.copy()
+    swapped[[4, 5]] = swapped[[5, 4]]
+    assert study.study.asks(query) and not study.study.asks(replace(query, parameters=swapped))
+
+
+def test_a_query_that_would_fail_on_a_late_time_alone_is_refused():
+    study, sites = unmasked(study_plan("kaplan_meier", id="person", by=None), TABLE)
+    short = np.ones((4, 1, 8))
+    short[0, 0, ::2] = 0, 3999.8, 3999.9, 4000
+    assert not study.study.asks(replace(study.sums(sites, 0)[-1].query, parameters=short))
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [

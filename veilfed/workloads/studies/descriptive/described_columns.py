@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from veilfed.data.records import Records
+from veilfed.workloads.studies.built_in import bins_of
 from veilfed.workloads.studies.columns import Categories, Numbers
 from veilfed.workloads.studies.descriptive.counting import figures
 from veilfed.workloads.studies.descriptive.summaries import (
@@ -123,7 +124,7 @@ class DescribedNumber(DescribedColumn):
 
     def entries(self, records: Records, groups: np.ndarray) -> Iterator[Entries]:
         values, cells = self.column.numbers(records), len(self._cuts) + 2
-        bins = np.where(np.isnan(values), cells - 1, np.searchsorted(self._cuts, values))
+        bins = np.where(np.isnan(values), cells - 1, bins_of(values, self._cuts))
         yield groups * cells + bins, 1.0
         for terms in moment_terms(self._scaled(values, missing=0.0)):
             yield groups, terms

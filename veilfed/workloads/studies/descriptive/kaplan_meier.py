@@ -12,7 +12,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.descriptive import KaplanMeierPlan
 from veilfed.plan.plan import Plan
 from veilfed.text import listed
-from veilfed.workloads.studies.built_in import declined
+from veilfed.workloads.studies.built_in import bins_of, declined
 from veilfed.workloads.studies.descriptive import clustering
 from veilfed.workloads.studies.descriptive.counting import TOO_FEW, CountingStudy
 from veilfed.workloads.studies.descriptive.survival_curves import LifeTable, log_rank
@@ -53,10 +53,12 @@ class KaplanMeier(CountingStudy):
     def query(self, name: str, parameters: np.ndarray, share: float) -> Query:
         if name == "follow-up":
             return Query(FOLLOW_UP_BINS, 1.0, share, name)
+        groups = len(self._groups.values)
         if name == "counts":
-            return Query(
-                len(self._groups.values) * (2 * len(parameters) - 1), 1, share, name, parameters
-            )
+            return Query(groups * (2 * len(parameters) - 1), 1.0, share, name, parameters)
+        # A line that is too short would fail only at a site with a record in its last bin.
+        if parameters.shape[:-1] != (len(MEASURED_AT) + 2, groups) or parameters.shape[2] % 2 == 0:
+            raise ValueError("the parameters are not lines like those of the counts")
         return clustering.clustering_query(len(MEASURED_AT) + 1, parameters)
 
     def ask(self, sums: Sequence[Sum]) -> Query | None:
@@ -132,7 +134,7 @@ class KaplanMeier(CountingStudy):
     def _counted(self, edges: np.ndarray, records: Records) -> RowVectors:
         """A time at the top of its range may be a later one that was clamped, so it is censored."""
         times = self._time.numbers(records)
-        bins = np.searchsorted(edges[1:-1], times)
+        bins = bins_of(times, edges[1:-1])
         seen = ((times - edges[bins]) / (edges[bins + 1] - edges[bins])).clip(0, 1)
         event = (self._event(records) == 1) & (times <= edges[-1]) & (times < self._time.high)
         amounts = np.stack([(1 - seen) * ~event, event, seen * ~event], axis=1)
