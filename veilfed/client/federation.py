@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.data.column_draft import leak_by_name
 from veilfed.errors import VeilfedError, one_kind_of_error
 from veilfed.plan.loading import PlanSource, load_plan, plain, read_toml
 from veilfed.plan.plan import Plan
@@ -189,6 +190,10 @@ class Federation(ABC):
             if task.get("kind") == "multilabel" and not task.get("label"):
                 outcomes += task.get("classes") or []
             keys["columns"] = {n: c for n, c in self.columns.items() if n not in outcomes}
+            for name in list(keys["columns"]) if task.get("label") else ():
+                if leak := leak_by_name(name, str(task["label"])):
+                    log.warning("%r is left out, as it %s.", name, leak)
+                    del keys["columns"][name]
         return {f"task.{key}": value for key, value in keys.items() if not task.get(key)}
 
 

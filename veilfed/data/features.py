@@ -14,10 +14,13 @@ from veilfed.data.records import Inputs
 from veilfed.data.table import Table
 from veilfed.data.tasks import SPAN
 from veilfed.data.text import hash_words, tokenize
+from veilfed.errors import VeilfedError
 from veilfed.plan.task import Column, TaskPlan, written
 
 # Far outside its typical interval, one value would take up a record's whole clipping bound.
 MAX_FEATURE = 6.0
+# A strict column may have this many values that do not fit, or this share.
+STRAY_VALUES, STRAY_SHARE = 2, 0.01
 _BLOCK_ROWS, _MOST_THREADS = 32_768, 4
 
 
@@ -92,16 +95,28 @@ def encode_inputs(
             counts[f"missing in {name!r}"] += _count(found == MISSING)
             unlisted = f"not among the categories of {name!r} (taken as missing)"
             counts[unlisted] += _count(found == UNKNOWN)
+            _check_strict(table, name, column, found == UNKNOWN)
             read.append((column, found))
         elif column.range:
             values = numbers.read(name, column.missing, column.range)
             counts[f"missing in {name!r}"] += _count(np.isnan(values))
-            outside = _count(values < column.range[0]) + _count(values > column.range[1])
-            counts[f"outside the range of {name!r} (clamped)"] += outside
+            outside = (values < column.range[0]) | (values > column.range[1])
+            counts[f"outside the range of {name!r} (clamped)"] += _count(outside)
+            _check_strict(table, name, column, outside)
             read.append((column, values))
     if width:
         inputs["features"] = _side_by_side(read, len(table), width)
     return inputs if len(inputs) > 1 else next(iter(inputs.values()))
+
+
+def _check_strict(table: Table, name: str, column: Column, misfits: np.ndarray) -> None:
+    if column.strict and (many := _count(misfits)) > max(STRAY_VALUES, STRAY_SHARE * len(misfits)):
+        allowed = f"categories {column.categories}" if column.categories else "range"
+        raise VeilfedError(
+            f"{table.describe(name, int(misfits.argmax()))} is outside the column's {allowed}, "
+            f"and so are {many - 1:,} more. Give the codes that the data has, or map them; list "
+            "a code that means no value under missing."
+        )
 
 
 def _side_by_side(read: list[tuple[Column, np.ndarray]], rows: int, width: int) -> np.ndarray:

@@ -5,8 +5,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from veilfed.errors import VeilfedError
+from veilfed.plan.descriptive import KaplanMeierPlan
 from veilfed.plan.model import ModelPlan
 from veilfed.plan.plan import Plan
+from veilfed.plan.regression import CoxPlan, GlmPlan
 from veilfed.plan.studies import MAX_GROUPS, EvaluationPlan
 from veilfed.plan.task import Column, TaskPlan
 
@@ -38,7 +40,10 @@ def as_study(plan: Plan) -> Plan:
         changes["task"] = _with_subgroup(plan.task, plan.evaluation)
         changes["model"] = plan.model.model_copy(update={"fresh": ()})
     else:
-        changes |= {"task": invertible(plan.task), "model": ModelPlan.model_validate({})}
+        changes |= {
+            "task": _with_strict_outcome(invertible(plan.task), plan),
+            "model": ModelPlan.model_validate({}),
+        }
     return plan.model_copy(update=changes).with_values("simulation", validation=0.0)
 
 
@@ -67,6 +72,20 @@ def invertible(task: TaskPlan) -> TaskPlan:
         for name, column in task.columns.items()
     }
     return task.model_copy(update={"columns": columns})
+
+
+def _with_strict_outcome(task: TaskPlan, plan: Plan) -> TaskPlan:
+    """Events that are coded 1 and 2, and read as 0 and 1, would give a sure and wrong answer."""
+    study, name = plan.study, None
+    if isinstance(study, CoxPlan | KaplanMeierPlan):
+        name = study.event
+    elif isinstance(study, GlmPlan) and study.family == "binomial":
+        name = study.named_columns()[0]
+    column = task.columns.get(name or "")
+    if column is None or "strict" in column.model_fields_set:
+        return task
+    strict = column.model_copy(update={"strict": True})
+    return task.model_copy(update={"columns": task.columns | {name: strict}})
 
 
 def _with_subgroup(task: TaskPlan, evaluation: EvaluationPlan) -> TaskPlan:

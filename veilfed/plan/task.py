@@ -68,6 +68,7 @@ class Column(Section):
     categories: Annotated[list[Value], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     missing: list[Value] = Field(default=[], max_length=MAX_CATEGORIES)
     flag_missing: bool = False
+    strict: bool = False  # a file is refused if many of its values are not the column's
     decimal: Literal[".", ","] | None = None
     text: bool = False
     length: int = Field(default=512, ge=1, le=MAX_TOKENS)

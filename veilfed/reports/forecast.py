@@ -12,9 +12,10 @@ from veilfed.agreement.agreement import Agreement, plan_digest
 from veilfed.agreement.terms import RunTerms
 from veilfed.display import Block, Shown
 from veilfed.plan.regression import RegressionPlan
+from veilfed.plan.studies import BuiltInStudyPlan
 from veilfed.reports.description import Description, describe
 from veilfed.reports.tables import TextTable, evenly_spaced
-from veilfed.reports.widths import widths_table
+from veilfed.reports.widths import margins_table, widths_table
 from veilfed.text import count, listed, rounded_up
 from veilfed.workloads.studies.regression.widths import Width, expected_widths
 
@@ -110,8 +111,11 @@ class Forecast(Shown):
         tables = [self._noise_table(), self._epsilon_table()] if self.plan.privacy.enabled else []
         if self.plan.shares_noise:
             tables.append(self._threshold_table())
-        if self.widths:
-            tables.append(widths_table(self.widths))
+        if isinstance(study := self.plan.study, BuiltInStudyPlan):
+            where, widths = study.where, self.widths
+            tables.insert(
+                0, widths_table(widths, where) if widths else margins_table(self._terms, where)
+            )
         return [*tables, self._traffic_table()]
 
     def _blocks(self) -> list[Block]:

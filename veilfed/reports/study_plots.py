@@ -47,6 +47,7 @@ def _forest(study: Row, found: Row) -> Figure:
                 axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,)))
             else:
                 axes.xaxis.set_major_locator(MaxNLocator(6))
+            axes.set_xticks(_with_one(axes.get_xticks(), *axes.get_xlim()))
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())
         beside = axes.secondary_yaxis("right")
@@ -55,6 +56,12 @@ def _forest(study: Row, found: Row) -> Figure:
         beside.tick_params(length=0)
         beside.spines["right"].set_visible(False)
     return figure
+
+
+def _with_one(ticks: np.ndarray, low: float, high: float) -> list[float]:
+    """The line of no effect gets a label, with room around it."""
+    room = math.log(high / low) / 12
+    return [1, *(at for at in ticks if low <= at <= high and abs(math.log(at)) > room)]
 
 
 def _curves(study: Row, found: Row) -> Figure:
