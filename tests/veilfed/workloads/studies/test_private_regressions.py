@@ -199,6 +199,16 @@ def test_any_sums_give_a_query_or_a_result(model):
         assert result["declined"] or np.isfinite(table_of(result).dropna()).all(axis=None)
 
 
+def test_intervals_out_of_order_are_refused():
+    """A search among them would let one row change the interval of the next."""
+    run, sites = study_of(TABLE, PRIVATE, **MODELS["cox"])
+    queries = {each.query.name: each.query for each in run.sums(sites, 0)}
+    table, step = queries["life table"], NewtonStep.of(queries["last"])
+    assert run.study.asks(table) and run.study.asks(step.query("last"))
+    assert not run.study.asks(replace(table, parameters=table.parameters[::-1]))
+    assert not run.study.asks(replace(step, edges=step.edges[::-1]).query("last"))
+
+
 def test_a_crafted_step_adds_at_most_one_unit_for_a_person():
     run, sites = study_of(TABLE, PRIVATE, "person", **MODELS["poisson"])
     query, records = run.sums(sites, 0)[-1].query, sites["a"]

@@ -12,7 +12,7 @@ import numpy as np
 from dp.queries import RowVectors
 from veilfed.workloads.studies.regression.scales import ColumnScale
 from veilfed.workloads.studies.regression.step_budget import StepBudget
-from veilfed.workloads.studies.regression.steps import MAX_INTERVALS
+from veilfed.workloads.studies.regression.steps import MAX_INTERVALS, interval_of
 from veilfed.workloads.studies.study import Query, Sum
 
 SHARE = 0.022
@@ -35,7 +35,7 @@ def life_table_query(roots: ColumnScale, events: float, budget: StepBudget) -> Q
 
 
 def life_table_rows(query: Query, times: np.ndarray, events: np.ndarray) -> RowVectors:
-    cells = 2 * np.searchsorted(query.parameters[1:], times) + events
+    cells = 2 * interval_of(times, query.parameters) + events
     return RowVectors(np.ones((len(times), 1)), cells[:, None])
 
 

@@ -10,7 +10,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from veilfed.workloads.studies.regression.steps import MOST_SQUARE, TAIL_REACH, NewtonStep, total
+from veilfed.workloads.studies.regression.steps import (
+    MOST_SQUARE,
+    TAIL_REACH,
+    NewtonStep,
+    interval_of,
+    total,
+)
 
 # The mean of min(Z², MOST_SQUARE) for a standard normal Z.
 NORMAL_SQUARE = 0.9205
@@ -207,7 +213,7 @@ class Hazard(Family):
         events, left = events * (total(hazards) <= most), most
         for line in hazards:
             left = left - np.minimum(line, left, out=line)
-        ended_in = np.searchsorted(step.edges[1:], times)
+        ended_in = interval_of(times, step.edges)
         values = (ended_in == np.arange(count)[:, None]) * events - hazards
         return Residuals(values, hazards, 1.0, most)
 

@@ -152,6 +152,13 @@ class Answer:
         return matrix
 
 
+def interval_of(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """A search among unsorted starts begins at the last row's place, so rows would meet."""
+    if not (np.diff(starts) > 0).all():
+        raise ValueError("the intervals of a query must be in rising order")
+    return np.searchsorted(starts[1:], times)
+
+
 def total(lines: Iterable[np.ndarray]) -> np.ndarray:
     """A sum that rounds each record alike wherever it lies, which a matrix product need not."""
     return reduce(np.add, lines)
