@@ -2,8 +2,8 @@
 
     python benchmarks/asynchronous.py DATA [--seeds 5] [--validation] [--set KEY=VALUE ...]
 
-Both sides have MNIST, epsilon 3, masks and the default training settings. `--set` changes the
-asynchronous side alone. Times are simulated, in updates of a fast site.
+Both sides have MNIST, epsilon 3, masks and the default training settings, without calibration.
+`--set` changes the asynchronous side alone. Times are simulated, in updates of a fast site.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def main() -> None:
         "speeds": [0.1] * len(SLOW) + [1] * (10 - len(SLOW)),
     }
     plan = {"task": {"classes": 10}, "model": {"name": arguments.model}, "simulation": simulation}
-    plan["privacy"] = {"epsilon": 3.0}
+    plan |= {"privacy": {"epsilon": 3.0}, "training": {"calibration_rounds": 0}}
     changes = {"aggregation.asynchronous": True} | overrides(arguments.set)
     seeds = range(1, arguments.seeds + 1)
     in_step, ahead = ([run(plan, each, seed) for seed in seeds] for each in ({}, changes))

@@ -33,7 +33,11 @@ SITES = {
     "shifted-large": (1000, "shifted", 1.0),
     "shifted-small": (400, "shifted", 1.0),
 }
-PLAN = {"task": {"classes": 10}, "model": {"name": "mlp"}, "training": {"evaluate_every": 1000}}
+PLAN = {
+    "task": {"classes": 10},
+    "model": {"name": "mlp"},
+    "training": {"evaluate_every": 1000, "calibration_rounds": 0},
+}
 
 Arrays = tuple[np.ndarray, np.ndarray]
 

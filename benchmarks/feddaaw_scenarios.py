@@ -38,7 +38,13 @@ PLAN = {
     "rounds": 40,
     "task": {"classes": list(range(10))},
     "model": {"name": "mlp", "hidden": [32]},
-    "training": {"local_steps": 5, "batch_size": 256, "learning_rate": 2.5, "averaging": 0.75},
+    "training": {
+        "local_steps": 5,
+        "batch_size": 256,
+        "learning_rate": 2.5,
+        "averaging": 0.75,
+        "calibration_rounds": 0,
+    },
     "privacy": {"epsilon": 3.0},
     # Masks change no weight, and take longer.
     "aggregation": {"cohort": 10, "protection": "none"},

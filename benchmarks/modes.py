@@ -39,7 +39,7 @@ def accuracy(mode: str, epsilon: float, seed: int, train: Arrays, test: Arrays) 
     noise = "shared" if mode == "Shared noise" else "local"
     plan = {
         "task": {"classes": 10},
-        "training": {"evaluate_every": 1000},
+        "training": {"evaluate_every": 1000, "calibration_rounds": 0},
         "privacy": {"epsilon": epsilon, "noise": noise, "validation_share": 0},
         "aggregation": {"strategy": "fedavg", **MODES[mode]},
     }

@@ -116,7 +116,7 @@ def main() -> None:
 
     folder = options.data.absolute() / "mnist"
     files = {"simulation.data": folder / "train.npz", "simulation.test": folder / "test.npz"}
-    plan = load_plan(PLAN, {**files, "task.shape": SHAPE})
+    plan = load_plan(PLAN, {**files, "task.shape": SHAPE, "training.calibration_rounds": 0})
     with np.load(plan.simulation.data) as arrays:
         rate = plan.training.sampling_rate(len(arrays["y"]) / plan.simulation.site_count)
     noise = calibrate(plan.privacy.epsilon, plan.privacy.delta, rate, plan.rounds)

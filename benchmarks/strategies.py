@@ -33,6 +33,7 @@ PLAN = {
         "schedule": "constant",
         "averaging": 0,
         "evaluate_every": 1000,
+        "calibration_rounds": 0,
     },
     "privacy": {"epsilon": 3, "clip": 1},
     "aggregation": {"strategy": "fedavg"},

@@ -33,7 +33,7 @@ def main() -> None:
     logging.getLogger("veilfed").setLevel(logging.ERROR)
     files = (np.load(options.data / "mnist" / f"{name}.npz") for name in ("train", "test"))
     (x, y), test = ((arrays["x"], arrays["y"]) for arrays in files)
-    plan = {"task": {"classes": 10}, "training": {"evaluate_every": 1000}}
+    plan = {"task": {"classes": 10}, "training": {"evaluate_every": 1000, "calibration_rounds": 0}}
     for case in options.cases:
         (sites, settings), accuracies, medians, rounds = CASES[case], [], [], []
         for seed in range(1, options.seeds + 1):

@@ -72,8 +72,10 @@ def lay_out(task: str, data: Path, seed: int, folder: Path) -> None:
         "rounds": job["rounds"],
         "task": {"classes": job["classes"]},
         "model": {"factory": f"job_models:{job['model']}"},
-        "training": training | plain_sgd | {"evaluate_every": job["rounds"]},
-        # Flower holds nothing out and keeps no margin for failed rounds, so neither do we.
+        "training": training
+        | plain_sgd
+        | {"evaluate_every": job["rounds"], "calibration_rounds": 0},
+        # Flower neither calibrates, holds out nor keeps a margin for failed rounds. Nor do we.
         "privacy": PRIVACY | {"validation_share": 0, "max_releases": job["rounds"]},
         "aggregation": {"strategy": "fedavg"},
         "simulation": {"data": [f"{name}.npz" for name in sizes], "test": "test.npz"},

@@ -47,6 +47,8 @@ LEAST_PIECES, MOST_PIECES, MOST_CURVE_INPUTS = 11, 24, 512
 # cases are too few for calibration to make up for that, the clip is larger.
 TABLE_CLIP, SURVIVAL_CLIP = 4.0, 3.0
 CASES_TO_CALIBRATE = 30
+# With this little signal, weights stay small, and so do their gradients.
+SMALL_TABLE_SIGNAL, SMALL_TABLE_CLIP = 300, 3.0
 
 
 @dataclass(frozen=True)
@@ -176,9 +178,11 @@ def _for_table(plan: Plan, profile: Profile, sizes: Mapping[str, int]) -> tuple[
 
 def _table_clip(task: TaskPlan, signal: float) -> float:
     rate = _rarer_rate(task)
-    if rate * signal >= CASES_TO_CALIBRATE:
+    if rate * signal >= CASES_TO_CALIBRATE and signal >= SMALL_TABLE_SIGNAL:
         return TABLE_CLIP
-    return float(round(min(max(1.5 + 2 * math.log(1 / rate - 1), TABLE_CLIP), 2 * TABLE_CLIP)))
+    return float(
+        round(min(max(1.5 + 2 * math.log(1 / rate - 1), SMALL_TABLE_CLIP), 2 * TABLE_CLIP))
+    )
 
 
 def _rarer_rate(task: TaskPlan) -> float:

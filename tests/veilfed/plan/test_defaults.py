@@ -74,7 +74,7 @@ def test_naming_task_and_data_gives_a_good_model(tmp_path, privacy):
     "size, changes, clip, pieces",
     [
         (5000, {}, 4, 24),
-        (100, {}, 4, 0),
+        (100, {}, 3, 0),
         (100, {"task.decision_threshold": 0.04}, 8, 0),
         (5000, {"task.decision_threshold": 0.04}, 4, 24),
         (5000, {"privacy.clip": 1, "model.pieces": 0}, 1, 0),
