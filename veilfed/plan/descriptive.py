@@ -55,7 +55,7 @@ class KaplanMeierPlan(BuiltInStudyPlan):
 
     @property
     def queries(self) -> int:
-        return 3
+        return 4
 
     def in_words(self) -> str:
         return (

@@ -124,8 +124,37 @@ def test_the_event_is_the_yes_in_whichever_order(categories):
 
 
 def test_a_curve_is_given_at_the_times_that_are_asked_for():
-    found = result_of(study_plan("kaplan_meier", times=[365, 730.5]))
-    assert [row["time"] for row in found["table"]] == [365, 730.5] * 2
+    found = result_of(study_plan("kaplan_meier", times=[0, 365, 730.5]))
+    assert [row["time"] for row in found["table"]] == [0, 365, 730.5] * 2
+    assert found["table"][0]["survival"] > 0.97
+
+
+def follow_up(lifetime, censored):
+    table = pd.DataFrame({"days": np.minimum(lifetime, censored), "died": lifetime <= censored})
+    return table.astype({"died": int}).assign(arm="control")
+
+
+@pytest.mark.parametrize("shape", ["tied at visits", "steep at the start"])
+def test_a_curve_is_centred_where_events_crowd_within_a_bin(shape):
+    random = np.random.default_rng(0)
+    table = follow_up(*np.exp(random.normal(4, [[2.5], [2]], (2, 8000))))
+    if shape == "tied at visits":
+        table = follow_up(*182 * np.ceil([random.exponential(3, 8000), 8 * random.random(8000)]))
+    columns, exact = {name: COLUMNS[name] for name in table}, SurvfuncRight(table.days, table.died)
+    study, sites = unmasked(study_plan("kaplan_meier", columns, privacy={"epsilon": 0.7}), table)
+    rows = pd.DataFrame([row for seed in range(10) for row in study.result(sites, seed)["table"]])
+    truth = np.append(1, exact.surv_prob)[np.searchsorted(exact.surv_times, rows.time, "right")]
+    assert abs(((rows.survival - truth) / (rows.high - rows.low)).mean()) < 0.1
+
+
+def test_numbers_at_risk_fall_and_are_those_at_each_time():
+    study, sites = unmasked(study_plan("kaplan_meier", by=None), TABLE)
+    errors = []
+    for seed in range(10):
+        rows = pd.DataFrame(study.result(sites, seed)["table"])
+        assert rows.at_risk.is_monotonic_decreasing
+        errors += [row.at_risk - (TABLE.days >= row.time).sum() for row in rows.itertuples()]
+    assert abs(np.mean(errors)) < 10
 
 
 def main_figure(name, found):
@@ -176,6 +205,39 @@ def test_a_range_that_is_a_thousand_times_too_wide_costs_little():
 
     assert width(120_000) < 1.5 * width(120)
     assert width(120_000, narrow=False) > 100 * width(120)
+
+
+def described_markers(values, top):
+    """Each figure from 20 runs on the same values."""
+    plan = {"task": {"columns": {"marker": {"range": [0, top]}}}, "privacy": {"epsilon": 1}}
+    study, sites = unmasked(
+        plan | {"study": {"name": "describe"}}, pd.DataFrame({"marker": values})
+    )
+    rows = pd.DataFrame([row for seed in range(20) for row in study.result(sites, seed)["table"]])
+    return rows.dropna(subset="estimate").set_index("statistic")
+
+
+@pytest.mark.parametrize("shape", ["mostly zeros", "heavy tail"])
+def test_a_mean_and_a_deviation_allow_for_values_that_no_count_shows(shape):
+    random = np.random.default_rng(0)
+    values = (random.random(6000) < 0.007) * random.exponential(50, 6000)
+    if shape == "heavy tail":
+        tail = (random.random(6000) < 0.035) * np.exp(random.normal(-0.9, 1.2, 6000)).clip(max=10)
+        values = (random.normal(1, 0.17, 6000) + tail).round(1)
+    found = described_markers(values, 900)
+    for statistic, truth in (("mean", values.mean()), ("sd", values.std())):
+        rows = found.loc[statistic]
+        assert len(rows) > 5 and ((rows.low <= truth) & (truth <= rows.high)).mean() >= 0.85
+
+
+def test_a_small_group_in_the_tail_gets_a_quantile_near_its_own():
+    values = np.exp(np.random.default_rng(0).normal(0, 0.5, 8000))
+    table = pd.DataFrame({"marker": values, "arm": np.where(values > 2, "treated", "control")})
+    columns = {"marker": {"range": [0, 30]}, "arm": COLUMNS["arm"]}
+    study, sites = unmasked(study_plan("describe", columns, columns=["marker"]), table)
+    results = (indexed(study.result(sites, seed)["table"]) for seed in range(8))
+    found = [each["marker", None, "75%", "treated"]["estimate"] for each in results]
+    assert found == pytest.approx([np.quantile(values[values > 2], 0.75)] * 8, rel=0.15)
 
 
 def test_whole_numbers_have_whole_quantiles():

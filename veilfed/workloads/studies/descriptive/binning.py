@@ -109,7 +109,8 @@ class Binning:
         low = max(low, column.low) if found.limits[0] > 0 else column.low
         high = min(high, column.high) if found.limits[1] < 1 else column.high
         worthwhile = 0 < high - low < WORTH_NARROWING * (column.high - column.low)
-        return (low, high) if worthwhile and self._asked.narrow else (column.low, column.high)
+        narrow = worthwhile and self._asked.narrow and not found.has_spike
+        return (low, high) if narrow else (column.low, column.high)
 
     def _places(self, found: Whereabouts, bins: int) -> np.ndarray:
         """Of cuts that should leave each bin as many values."""
@@ -118,22 +119,41 @@ class Binning:
         first, last = min(asked) / 2, (1 + max(asked)) / 2
         outer = [first] * (first < 1 / bins) + [last] * (last > 1 - 1 / bins)
         places = found.cuts(np.append(shares, outer))
+        if found.curve:
+            places = np.append(places, _tail_cuts(places, found.curve[0], found.limits))
         if bins > MOST_NOISED_BINS:  # cells are free, so some serve for where the curve is wrong
             places = np.append(places, found.view[0] + shares * np.ptp(found.view))
         return places
 
     def _unpacked(self, parameters: np.ndarray) -> list[Whereabouts]:
-        lines = parameters.reshape(len(self._numbers), 8).tolist()
+        lines = parameters.reshape(len(self._numbers), 9).tolist()
         return [
             Whereabouts(
-                (low, high), (first, last), (median, scale, skew) if scale else None, done > 0
+                (low, high),
+                (first, last),
+                (median, scale, skew) if scale else None,
+                done > 0,
+                spike > 0,
             )
-            for low, high, first, last, median, scale, skew, done in lines
+            for low, high, first, last, median, scale, skew, done, spike in lines
         ]
 
 
 def _packed(found: Sequence[Whereabouts]) -> np.ndarray:
-    return np.array([[*f.limits, *f.view, *(f.curve or (0, 0, 0)), f.settled] for f in found])
+    return np.array(
+        [[*f.limits, *f.view, *(f.curve or (0, 0, 0)), f.settled, f.has_spike] for f in found]
+    )
+
+
+def _tail_cuts(cuts: np.ndarray, median: float, limits: tuple[float, float]) -> list[float]:
+    """Bins that grow from the outer cuts to the limits. They show how heavy each tail is, and
+    serve a group that lies in one."""
+    return [
+        median + (cut - median) * ((limit - median) / (cut - median)) ** step
+        for cut, limit in zip((cuts.min(), cuts.max()), limits, strict=True)
+        if (limit - cut) * (cut - median) > 0
+        for step in (1 / 3, 2 / 3)
+    ]
 
 
 def _unit_noise(summed: Sum) -> float:

@@ -24,8 +24,11 @@ from veilfed.workloads.studies.tally import Entries, NoisedCells
 
 # So many deviations of the noise beyond a limit show that the limit cuts values off.
 CUT_OFF = 3.5
-# Fewer are taken to lie this many times as far from the mean as the limit does.
-OUTLYING = 2.5
+# Fewer are taken to lie this many times as far from the mean as the limit does, and to number this
+# many deviations of the noise more than their count. The second of each is for a heavy tail.
+OUTLYING, UNSEEN = (2.5, 4.0), (0.5, 1.25)
+# A tail is heavy if its outermost bins together hold so many deviations of their noise.
+TAIL_BINS, HEAVY = 3, 1.25
 
 Row = dict[str, Any]
 
@@ -159,21 +162,24 @@ class DescribedNumber(DescribedColumn):
         if first:
             yield _row("smd", standardised_difference(spread, self._spread(first)))
 
-    def _beyond(self, sums: GroupSums) -> tuple[float, float]:
-        """The noised counts below and above the limits."""
-        (low, high), counts = self.limits, sums.tables[0]
-        return counts[0] * (low > self.column.low), counts[-2] * (high < self.column.high)
+    def _beyond(self, sums: GroupSums, bins: int = 1) -> np.ndarray:
+        """The noised counts below and above the limits. More `bins` take in some from within."""
+        counts = sums.tables[0][:-1]
+        narrowed = self.limits[0] > self.column.low, self.limits[1] < self.column.high
+        return np.array([counts[:bins].sum(), counts[-bins:].sum()]) * narrowed
 
     def _with_room_for_outliers(self, spread: Spread, sums: GroupSums) -> Spread:
         """For as many beyond the limits as the counts suggest. A variance gets more, as a few
         outliers that no count shows can make up much of it."""
         ends = (np.array([self.column.low, self.column.high]) - self._middle) / self._half
         centre, present = min(max(spread.mean, -1), 1), sums.rows[0] - sums.tables[0][-1]
+        noise, beyond = math.sqrt(sums.noise), self._beyond(sums)
+        heavy = self._beyond(sums, TAIL_BINS) > HEAVY * noise * TAIL_BINS**0.5
         to_limits = np.array([-1, 1]) - centre
-        to_outliers = (OUTLYING * to_limits).clip(*ends - centre)
-        beyond, doubt = np.array(self._beyond(sums)), math.sqrt(sums.noise) / 2
-        lower, higher = (beyond - doubt).clip(0) / present * (to_outliers - to_limits)
-        unseen = (beyond + doubt).clip(0) / present @ (to_outliers**2 - to_limits**2)
+        to_outliers = (np.take(OUTLYING, heavy) * to_limits).clip(*ends - centre)
+        most = beyond + np.take(UNSEEN, heavy) * noise
+        lower, higher = (most - noise).clip(0) / present * (to_outliers - to_limits)
+        unseen = most.clip(0) / present @ (to_outliers**2 - to_limits**2)
         return replace(spread, mean_room=(lower, higher), variance_room=max(unseen, 0))
 
     def _quantile(self, sums: GroupSums, share: float) -> Interval | None:

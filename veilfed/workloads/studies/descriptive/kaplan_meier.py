@@ -1,4 +1,4 @@
-"""Survival curves by group: how far follow-up goes, then events and censoring in bins of time."""
+"""Survival curves by group: how far follow-up goes, where events crowd, then counts by time."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,15 +15,22 @@ from veilfed.text import listed
 from veilfed.workloads.studies.built_in import bins_of, declined
 from veilfed.workloads.studies.descriptive import clustering
 from veilfed.workloads.studies.descriptive.counting import TOO_FEW, CountingStudy
-from veilfed.workloads.studies.descriptive.survival_curves import LifeTable, log_rank
+from veilfed.workloads.studies.descriptive.survival_curves import (
+    PARTS,
+    LifeTable,
+    log_rank,
+    shares_seen,
+)
 from veilfed.workloads.studies.intervals import LEAST_COUNT
 from veilfed.workloads.studies.study import OnFailure, Query, Sum
 
-FOLLOW_UP_SHARE = 0.06
+FOLLOW_UP_SHARE, EVENTS_SHARE = 0.06, 0.05
 # Each is a factor of sqrt(2) shorter than the next, so a range may be 16,000 times too long.
 FOLLOW_UP_BINS = 29
 FOLLOW_UP_DEVIATIONS = 3.2
 LEAST_BINS, MOST_NOISED_BINS = 8, 100
+# The first bin is split while more than this share of all records end in its last three quarters.
+STEEP = 0.2
 # Without noise, bins are so fine that whole times each have their own.
 MOST_EXACT_BINS, MOST_EXACT_CELLS = 40_000, 80_000
 # Per person, the design effect is measured after these shares of a curve, and for the test.
@@ -38,9 +45,9 @@ class KaplanMeier(CountingStudy):
         self._time = time = self.number(asked.time, "study.time")
         self._event_value, self._event = self.event(asked.event, "study.event")
         self._groups = self.groups(asked.by, "study.by")
-        if not all(time.low < each <= time.high for each in asked.times or []):
+        if not all(time.low <= each <= time.high for each in asked.times or []):
             raise VeilfedError(
-                f"study.times must lie above {time.low:g} and up to {time.high:g}, which is the "
+                f"study.times must lie from {time.low:g} up to {time.high:g}, which is the "
                 f"range of {asked.time!r}."
             )
         steps = np.arange(1 - FOLLOW_UP_BINS, 1) / 2
@@ -53,8 +60,11 @@ class KaplanMeier(CountingStudy):
     def query(self, name: str, parameters: np.ndarray, share: float) -> Query:
         if name == "follow-up":
             return Query(FOLLOW_UP_BINS, 1.0, share, name)
+        if name == "events":
+            return Query(PARTS * (len(parameters) - 1), 1.0, share, name, parameters)
         groups = len(self._groups.values)
-        if name == "counts":
+        if name == "counts":  # a line for each edge: its time, then the next bin's `shares_seen`
+            parameters = parameters.reshape(len(parameters), 2 + PARTS)
             return Query(groups * (2 * len(parameters) - 1), 1.0, share, name, parameters)
         # A line that is too short would fail only at a site with a record in its last bin.
         if parameters.shape[:-1] != (len(MEASURED_AT) + 2, groups) or parameters.shape[2] % 2 == 0:
@@ -64,11 +74,17 @@ class KaplanMeier(CountingStudy):
     def ask(self, sums: Sequence[Sum]) -> Query | None:
         if not sums:
             return self.query("follow-up", np.zeros(0), FOLLOW_UP_SHARE)
-        if len(sums) == 1:
-            share = self.share_for_counts(sums)
-            return self.query("counts", self._edges(sums[0], share), share)
-        if len(sums) == 2 and self.per_person:
-            return self.query(clustering.QUERY, self._influences(sums[1]), clustering.SHARE)
+        last, share = sums[-1], self.share_for_counts(sums)
+        if last.query.name == "follow-up" and last.noise:
+            return self.query("events", self._edges(last, share - EVENTS_SHARE), EVENTS_SHARE)
+        if last.query.name == "follow-up":
+            return self.query("counts", _with_even_events(self._edges(last, share)), share)
+        if last.query.name == "events":
+            bins = _with_even_events(last.query.parameters)
+            bins[:-1, 1:] = shares_seen(last.values.reshape(-1, PARTS), last.noise)
+            return self.query("counts", bins, share)
+        if last.query.name == "counts" and self.per_person:
+            return self.query(clustering.QUERY, self._influences(last), clustering.SHARE)
         return None
 
     def width(self, query: Query) -> int:
@@ -78,10 +94,13 @@ class KaplanMeier(CountingStudy):
         if query.name == "follow-up":
             bins = np.searchsorted(self._follow_up[:-1], self._time.numbers(records))
             return RowVectors(np.ones((len(records), 1)), bins[:, None])
+        if query.name == "events":
+            bins, _, parts, event = self._placed(query.parameters, records)
+            return RowVectors(event[:, None], (PARTS * bins + parts)[:, None])
         if query.name == "counts":
             return self._counted(query.parameters, records)
         edges, groups = query.parameters[0, 0, ::2], self._groups.read(records)
-        amounts, cells = self._counted(edges, records)
+        amounts, cells = self._counted(_with_even_events(edges), records)
         residuals = (
             query.parameters[1:].reshape(len(MEASURED_AT) + 1, -1)[:, cells] * amounts
         ).sum(2)
@@ -93,7 +112,7 @@ class KaplanMeier(CountingStudy):
         )
 
     def report(self, counts: Sum, sums: Sequence[Sum]) -> Mapping[str, Any]:
-        lines, edges, table = self._lines(counts), counts.query.parameters, []
+        lines, edges, table = self._lines(counts), counts.query.parameters[:, 0], []
         *effects, test_effect = clustering.design_effects(
             sums, len(MEASURED_AT) + 1, self.plan.most_rows
         )
@@ -111,6 +130,11 @@ class KaplanMeier(CountingStudy):
             "are left out. Each band holds for one time at a time, and a curve ends where too few "
             "are left."
         ]
+        if counts.noise:
+            notes.append(
+                "The numbers at risk are noised too: the first may be off by about "
+                f"{2 * counts.noise * lines.shape[1] ** 0.5:,.0f}."
+            )
         if not enough.all():
             small = [str(g) for g, has in zip(self._groups.values, enough, strict=True) if not has]
             notes.append(f"Too few records for a curve or the test: {listed(small)}.")
@@ -128,17 +152,27 @@ class KaplanMeier(CountingStudy):
         if self._asked.times:
             shown = np.isin(times, self._asked.times)
         names = ("time", "survival", "low", "high", "at_risk")
-        rows = np.stack([times, *life.curve(effects), life.at_risk], axis=1)[shown].tolist()
+        rows = np.stack([times, *life.curve(effects), life.at_risk_at_ends], axis=1)[shown].tolist()
         return [{"group": group, **dict(zip(names, row, strict=True))} for row in rows]
 
-    def _counted(self, edges: np.ndarray, records: Records) -> RowVectors:
-        """A time at the top of its range may be a later one that was clamped, so it is censored."""
+    def _placed(self, edges: np.ndarray, records: Records) -> tuple[np.ndarray, ...]:
+        """Each row's bin, how far along that it ends, in which part, and whether with an event.
+
+        A time at the top of its range may be a later one that was clamped, so it is censored.
+        """
         times = self._time.numbers(records)
         bins = bins_of(times, edges[1:-1])
-        seen = ((times - edges[bins]) / (edges[bins + 1] - edges[bins])).clip(0, 1)
+        along = np.nan_to_num((times - edges[bins]) / (edges[bins + 1] - edges[bins])).clip(0, 1)
+        parts = (along * PARTS).astype(np.int64).clip(max=PARTS - 1)
         event = (self._event(records) == 1) & (times <= edges[-1]) & (times < self._time.high)
+        return bins, along, parts, event
+
+    def _counted(self, parameters: np.ndarray, records: Records) -> RowVectors:
+        lines = parameters.reshape(len(parameters), 2 + PARTS)
+        bins, along, parts, event = self._placed(lines[:, 0], records)
+        seen = lines[bins, 1] * along + lines[bins, 2 + parts]
         amounts = np.stack([(1 - seen) * ~event, event, seen * ~event], axis=1)
-        first = self._groups.read(records) * (2 * len(edges) - 1) + 2 * bins
+        first = self._groups.read(records) * (2 * len(lines) - 1) + 2 * bins
         return RowVectors(amounts, first[:, None] + np.arange(3))
 
     def _lines(self, counts: Sum) -> np.ndarray:
@@ -160,10 +194,20 @@ class KaplanMeier(CountingStudy):
             variance = noise**2 * FOLLOW_UP_SHARE / share
             bins = np.clip(counts.sum() / groups / (2 * variance), LEAST_BINS, MOST_NOISED_BINS)
         step = _round_step((end - low) / bins)
-        # Without noise, events at the very start get a bin of their own.
-        multiples = np.arange(math.floor(low / step) - (not noise), math.ceil(end / step) + 1)
+        # Events at the very start get a bin of their own, where that is free or asked for.
+        before = not noise or low in (self._asked.times or [])
+        multiples = np.arange(math.floor(low / step) - before, math.ceil(end / step) + 1)
         edges = np.round(multiples * step, 3 - math.floor(math.log10(step)))
+        steep = max(STEEP * counts.sum(), 8 * noise)
+        while noise and self._ending(counts, step / 4, step) > steep:
+            step = _round_step(step / 4)
+            edges = np.append(edges, low + step)
         return np.union1d(edges.clip(max=self._time.high), self._asked.times or [])
+
+    def _ending(self, counts: np.ndarray, first: float, last: float) -> float:
+        """From the counts of the follow-up: how many end between these times after the start."""
+        ended = np.interp([first, last], self._follow_up - self._time.low, counts.cumsum())
+        return ended[1] - ended[0]
 
     def _influences(self, counts: Sum) -> np.ndarray:
         """Lines like those of the counts. The first holds the edges and each group's share, and
@@ -171,7 +215,7 @@ class KaplanMeier(CountingStudy):
         lines = self._lines(counts)
         found = np.zeros((len(MEASURED_AT) + 2, *lines.shape))
         sizes = lines.sum(axis=1).clip(LEAST_COUNT)
-        found[0, :, ::2], found[0, :, 1] = counts.query.parameters, sizes / sizes.sum()
+        found[0, :, ::2], found[0, :, 1] = counts.query.parameters[:, 0], sizes / sizes.sum()
         for group, line in enumerate(lines):
             life = LifeTable.from_counts(line, counts.noise)
             usable = int((life.left > LEAST_COUNT).sum())
@@ -185,6 +229,10 @@ class KaplanMeier(CountingStudy):
             -expected,
         )
         return found
+
+
+def _with_even_events(edges: np.ndarray) -> np.ndarray:
+    return np.column_stack([edges, np.ones(len(edges)), np.zeros((len(edges), PARTS))])
 
 
 def _scaled(influence: np.ndarray, counts: np.ndarray) -> np.ndarray:

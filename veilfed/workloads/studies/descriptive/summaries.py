@@ -18,6 +18,8 @@ from veilfed.workloads.studies.intervals import (
 MOMENT_WEIGHTS = np.array([1.0, 0.8, 0.15, 0.15])
 # A bin with this many times its even share may hold a spike, which interpolation would miss.
 CROWDED = 2.5
+# Nor do values lie evenly in a bin that is this many times as wide as a neighbour.
+WIDE = 2.2
 # That of a sample of two, at -1 and 1.
 MOST_VARIANCE = 2.0
 
@@ -108,7 +110,7 @@ def standardised_difference(
         return None
     variance = (own.variance + first.variance) / 2
     variance_error = (own.variance_error + first.variance_error) / 4
-    if variance <= max(2 * math.sqrt(variance_error), 1e-9):
+    if variance <= max(2.5 * math.sqrt(variance_error), 1e-9):
         return None
     difference = own.mean - first.mean
     slope = difference / (2 * variance)  # what the result loses to a rise of the variance
@@ -118,7 +120,8 @@ def standardised_difference(
         error += first.mean_error * (1 + slope * (0.5 - first.mean)) ** 2
     found = around(difference / math.sqrt(variance), math.sqrt(error / variance))
     shrunk = math.sqrt(variance / (variance + (own.variance_room + first.variance_room) / 2))
-    low, high = found["low"], found["high"]
+    low = found["low"] + (own.mean_room[0] - first.mean_room[1]) / math.sqrt(variance)
+    high = found["high"] + (own.mean_room[1] - first.mean_room[0]) / math.sqrt(variance)
     return {
         "value": found["value"],
         "low": min(low, shrunk * low),
@@ -136,7 +139,7 @@ def quantile(
     total, bins = counts.sum(), len(counts)
     if not stands_clear(total, math.sqrt(noise * bins)):
         return None
-    before = np.arange(bins + 1)
+    before, widths = np.arange(bins + 1), np.diff(edges)
     excess = np.append(0, np.cumsum(counts)) - share * total
     from_noise = noise * (before * (1 - share) ** 2 + (bins - before) * share**2)
     margin = ERRORS_TO_AN_END * np.sqrt(design_effect * total * share * (1 - share) + from_noise)
@@ -144,7 +147,9 @@ def quantile(
 
     def is_rough(place: float) -> bool:
         at = min(int(place), bins - 1)
-        return at in (0, bins - 1) or counts[at] > CROWDED * total / bins + 2 * math.sqrt(noise)
+        if at in (0, bins - 1) or widths[at] > WIDE * widths[at - 1 : at + 2].min():
+            return True
+        return counts[at] > CROWDED * total / bins + 2 * math.sqrt(noise)
 
     low, high = (
         math.floor(low) if is_rough(low) else low,

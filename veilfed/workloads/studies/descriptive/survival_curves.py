@@ -2,7 +2,7 @@
 
 A group's counts are one line: the censored at the first edge, then for each bin its events and the
 censored at its upper edge. A record that is censored within a bin is split between the two edges,
-so that it is at risk for just the part of the bin that it saw.
+so that it is at risk for just the share of the bin's events that it saw.
 """
 
 from dataclasses import dataclass
@@ -16,14 +16,33 @@ from veilfed.workloads.studies.intervals import ERRORS_TO_AN_END, LEAST_COUNT, c
 LEAST_LEFT = 3
 # How far the band's two ends lean inward, between the envelopes that smooth them.
 LEAN = 0.3
+# Events crowd in one of a bin's parts if its count stands out by so many deviations.
+PARTS, CROWDED = 16, 3.3
+
+
+def shares_seen(events: np.ndarray, noise: float) -> np.ndarray:
+    """From a line of noised counts for each bin's parts: the share of its events that is spread
+    evenly, then the crowded share that a record has seen if it is censored in each part.
+
+    Events crowd at visits, where they tie with the censored, and in the first days after surgery.
+    """
+    usual = np.median(events, axis=1, keepdims=True).clip(0)
+    stands_out = events - usual > CROWDED * np.sqrt(noise**2 + usual)
+    even = events.mean(axis=1, keepdims=True, where=~stands_out).clip(0)
+    crowded, even = (events - even) * stands_out, PARTS * even + LEAST_COUNT
+    # A crowd that goes on in the next part is no tie, so the censored have seen half of it.
+    goes_on = np.pad(stands_out[:, 1:], ((0, 0), (0, 1)))
+    seen = crowded.cumsum(axis=1) - crowded * goes_on / 2
+    return np.append(even, seen, axis=1) / (even + crowded.sum(axis=1, keepdims=True))
 
 
 @dataclass(frozen=True)
 class LifeTable:
-    """For the bins in which enough are left: the events, and those at risk."""
+    """For the bins in which enough are left: the events, those at risk, and the censored."""
 
     events: np.ndarray
     at_risk: np.ndarray
+    censored: np.ndarray
     bins: int
     noise: float
 
@@ -35,11 +54,18 @@ class LifeTable:
         if noise:
             enough = np.minimum(at_risk, at_risk - events) > LEAST_LEFT * noise * cells_left**0.5
         known = int(np.logical_and.accumulate(enough).sum())
-        return cls(events[:known], at_risk[:known], len(events), noise)
+        return cls(events[:known], at_risk[:known], line[2::2][:known], len(events), noise)
 
     @property
     def left(self) -> np.ndarray:
         return np.maximum(self.at_risk - self.events, 1e-9)
+
+    @property
+    def at_risk_at_ends(self) -> np.ndarray:
+        """To show beside a time. A noised bin is long, and many leave before its end."""
+        if not self.noise:
+            return self.at_risk
+        return -_rising(self.censored / 2 - self.left, 0.5).clip(max=0)
 
     @property
     def greenwood(self) -> np.ndarray:

@@ -31,6 +31,8 @@ WORTH_ZOOMING = 2.5
 LEAST_VIEW_BINS, LEAST_WIDTH = 3, 1e-6
 # A curve describes a column if its view holds this share of the values.
 BULK = 0.9
+# So large a share in one bin, such as of zeros, says nothing of how far the other values go.
+SPIKE = 0.75
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Whereabouts:
     # The median, scale and skew of the curve that fits, if one does.
     curve: tuple[float, float, float] | None = None
     settled: bool = False
+    has_spike: bool = False
 
     def cells(self, places: np.ndarray) -> np.ndarray:
         """Each value's cell in the histogram of the view."""
@@ -89,7 +92,7 @@ class Whereabouts:
         if _count_outside(cells, present, noise, low, high, margin=-2) > (1 - BULK) * present:
             view, curve = limits, None
         shrunk = LEAST_WIDTH < view[1] - view[0] < BINS * width / WORTH_ZOOMING
-        return Whereabouts(limits, view, curve, settled=not shrunk)
+        return Whereabouts(limits, view, curve, not shrunk, bool(bins.max() > SPIKE * present))
 
     def _places(self, low: float, high: float, within: tuple[float, float]) -> tuple[float, float]:
         """From positions that are counted in the view's bins."""
