@@ -41,6 +41,8 @@ from veilfed.workloads.unmasked import UnmaskedStudy
 
 # The units that are added, one at a time, to so many of a site's own.
 EXTREME_UNITS, ORDINARY_UNITS, UNITS_BESIDE = 16, 4, 200
+# A query's parameters are also tried out of order, but for the first, which may lay out the rest.
+SHUFFLES, LAID_OUT_BY = 3, 4
 
 
 class _CellEach(Study):
@@ -133,8 +135,13 @@ def _largest_shift(
 
 def _crafted(study: Study, queries: Sequence[Query]) -> Iterator[Query]:
     """What a lying coordinator could send in their place, and a site would answer."""
+    random = np.random.default_rng(0)
     for query in queries:
-        for change in ({"bound": query.bound / 100}, {"parameters": 100 * query.parameters}):
+        others = [100 * query.parameters]
+        if query.parameters.ndim and len(query.parameters) > LAID_OUT_BY:
+            head, rest = np.split(query.parameters, [LAID_OUT_BY])
+            others += [np.concatenate([head, random.permutation(rest)]) for _ in range(SHUFFLES)]
+        for change in ({"bound": query.bound / 100}, *({"parameters": each} for each in others)):
             with suppress(ValueError):
                 if study.asks(crafted := replace(query, **change)):
                     yield crafted

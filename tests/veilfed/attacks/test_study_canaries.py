@@ -12,6 +12,7 @@ from dp.mechanism import Mechanism
 from dp.queries import RowVectors
 from tests.support.studies import COLUMNS, STUDIES, cohort, dealt, study_plan
 from veilfed.workloads.studies import workload
+from veilfed.workloads.studies.descriptive import kaplan_meier
 from veilfed.workloads.studies.descriptive.crosstab import Crosstab
 
 SITES = dealt(cohort(2400))
@@ -70,6 +71,11 @@ def test_a_study_that_lets_one_row_change_the_others_fails(request, monkeypatch)
     monkeypatch.setattr(Crosstab, "contributions", scaled_by_the_oldest)
     found = audit(request, study_plan("crosstab"))
     assert found.lower_bound < 3 and found.largest_shift > 5 and not found.holds
+
+
+def test_a_study_that_takes_cuts_out_of_order_fails(request, monkeypatch):
+    monkeypatch.setattr(kaplan_meier, "bins_of", lambda times, cuts: np.searchsorted(cuts, times))
+    assert audit(request, study_plan("kaplan_meier"), canaries=2000).largest_shift > 1.2
 
 
 def test_the_command_attacks_a_study_and_an_additive_model(tmp_path, command):
