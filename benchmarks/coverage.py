@@ -127,12 +127,14 @@ def flchain(path: Path, formula: str, runs: int, seed: int) -> dict:
         **{f"log({n})": np.log(frame[n]) for n in ("kappa", "lambda", "creatinine")}
     )
     design = known[tables[0].index].astype(float)
-    plain = plain_fit("cox", design.assign(time=frame["futime"], y=frame["death"]), design, False)
+    rows = design.assign(time=frame["futime"], y=frame["death"], person=frame.index)
+    plain, robust = (plain_fit("cox", rows, design, sandwich) for sandwich in (False, True))
     holds = [(t["low"] <= plain["estimate"]) & (plain["estimate"] <= t["high"]) for t in tables]
     return {
         "formula": formula,
         "declined": 100 * (1 - len(tables) / runs),
         "width": np.median([widths(table, plain) for table in tables]),
+        "against its sandwich": np.median([widths(table, robust) for table in tables]),
         "holds Cox's estimate": 100 * np.mean(holds),
     }
 

@@ -120,6 +120,11 @@ class _Parser:
         name = self.name()
         if not self.take("("):
             return Factor(name)
+        if name == "Surv":
+            raise ValueError(
+                'it has no Surv(). Give cox the inputs alone, as in "age + sex", and name the '
+                "outcome's columns as time and event"
+            )
         if name not in _FUNCTIONS:
             raise ValueError(f"it calls {name!r:.40}, which is unknown. {_HELP}")
         column = self.name()

@@ -39,6 +39,7 @@ def test_terms(text, wanted):
         ("y z ~ a", "out of place"),
         ("y ~ a ~ b", "out of place"),
         ("y ~ log(y)", "both sides"),
+        ("Surv(days, died) ~ a", "as time and event"),
         ("a + b", "needs an outcome"),
         ("y ~ " + "(" * 2000, "at most 10 deep"),
         ("y ~ " + " * ".join(f"x{at}" for at in range(40)), "at most 100 terms"),

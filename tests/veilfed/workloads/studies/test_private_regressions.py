@@ -37,9 +37,10 @@ def test_errors_have_the_deviation_that_the_table_claims(model):
     """At this epsilon noise is over half of the variance, so leaving either part out would show."""
     truth = {term: effect * (10 if model == "linear" else 1) for term, effect in EFFECTS.items()}
     results = [fit(cohort(2000, seed), PRIVATE, seed, **MODELS[model]) for seed in range(30)]
-    errors = errors_in_deviations(results, truth)
-    assert 0.75 < errors.std() < 1.25
-    assert abs(errors.mean(axis=0)).max() < 0.6
+    errors = errors_in_deviations([each for each in results if not each["declined"]], truth)
+    assert np.isfinite(errors).sum() >= 54
+    assert 0.75 < np.nanstd(errors) < 1.25
+    assert abs(np.nanmean(errors, axis=0)).max() < 0.6
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -70,15 +71,17 @@ def test_no_row_needs_the_gates_clipping_and_none_depends_on_another(model, id):
 
 @pytest.mark.parametrize("predictor", [-6, -1.2, 0.3, 2.5, 6.5])
 @pytest.mark.parametrize("reach", [1.25, 4])
-def test_a_cut_poisson_residual_has_mean_zero_and_the_slope_that_it_claims(predictor, reach):
+@pytest.mark.parametrize("final", [False, True])
+def test_a_cut_poisson_residual_has_mean_zero_and_the_slope_that_it_claims(predictor, reach, final):
     from scipy.stats import poisson
 
     none, counts = np.zeros(0), np.arange(2000.0)
-    step = NewtonStep(none, none, np.eye(0), level=predictor, reach=reach)
+    step = NewtonStep(none, none, np.eye(0), level=predictor, reach=reach, is_final=final)
     found, mean = Poisson().residuals(step, np.zeros(len(counts)), counts), np.exp(predictor)
     chances = poisson.pmf(counts, mean)
     assert abs(chances @ found.values[0]) < 2e-3 * mean**0.5
-    assert chances @ (found.values[0] * (counts - mean)) == pytest.approx(found.slopes[0, 0], 0.02)
+    slope = chances @ (found.values[0] * (counts - mean))
+    assert slope == pytest.approx(chances @ found.slopes[0], 0.04 if final else 0.02)
     assert (abs(found.values[0]) <= found.reach + 1e-12).all()
 
 
@@ -122,6 +125,34 @@ def test_skewed_residuals_leave_the_intercept_centred():
     result = fit(table, PRIVATE, name="glm", formula="pressure ~ 1")
     assert table_of(result).loc["Intercept", "estimate"] == pytest.approx(110, abs=0.5)
     assert "skewed" in result["notes"][-1]
+
+
+@pytest.mark.parametrize("rounded", [np.ceil, np.floor])
+@pytest.mark.parametrize("privacy", [PRIVATE, EXACT])
+def test_heavily_tied_times_leave_hazard_ratios_centred(rounded, privacy):
+    """Five or six values remain, and rounding down makes many of them 0."""
+    tables = [cohort(5000, seed) for seed in range(5)]
+    results = [
+        fit(table.assign(days=600 * rounded(table["days"] / 600)), privacy, seed, **MODELS["cox"])
+        for seed, table in enumerate(tables)
+    ]
+    assert abs(errors_in_deviations(results, EFFECTS).mean(axis=0)).max() < 1.3
+
+
+def test_a_small_group_with_large_counts_gets_an_honest_interval_or_none():
+    """A step that overshoots cuts all of the group's residuals, and must not pass for settled."""
+    random = np.random.default_rng(0)
+    is_male = random.random(len(TABLE)) < 0.06
+    table = TABLE.assign(sex=np.where(is_male, "m", "f"), years=1)
+    table["visits"] = random.poisson(20 * np.exp(is_male))
+    run, sites = study_of(table, PRIVATE, **MODELS["poisson"])
+    errors = errors_in_deviations([run.result(sites, seed) for seed in range(20)], {"sex[T.m]": 1})
+    assert np.isfinite(errors).sum() >= 10 and np.nanmax(abs(errors)) < 4
+
+
+def test_a_linear_model_of_two_values_points_to_the_logistic_one():
+    notes = [fit(TABLE, EXACT, name="glm", formula=f"{y} ~ sex")["notes"] for y in ("ill", "age")]
+    assert ['family="binomial"' in " ".join(each) for each in notes] == [True, False]
 
 
 def test_a_linear_fit_that_explains_nearly_all_settles():
@@ -207,6 +238,16 @@ def test_intervals_out_of_order_are_refused():
     assert run.study.asks(table) and run.study.asks(step.query("last"))
     assert not run.study.asks(replace(table, parameters=table.parameters[::-1]))
     assert not run.study.asks(replace(step, edges=step.edges[::-1]).query("last"))
+
+
+def test_a_step_cannot_hide_many_intervals_behind_one_edge():
+    """Its memory would grow with the rows, and only a large site would run out."""
+    run, sites = study_of(TABLE, PRIVATE, **MODELS["cox"])
+    step = NewtonStep.of(run.sums(sites, 0)[-1].query)
+    plain = NewtonStep(np.zeros(2), np.zeros(2), np.eye(2), shares=step.shares)
+    plain = replace(plain, directions=np.ones((3, 4)))
+    assert run.study.asks(plain.query("last"))
+    assert not run.study.asks(replace(plain, hazards=np.zeros(1000)).query("last"))
 
 
 def test_a_crafted_step_adds_at_most_one_unit_for_a_person():

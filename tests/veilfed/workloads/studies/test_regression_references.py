@@ -79,17 +79,23 @@ def test_far_records_and_a_close_fit_keep_their_whole_weight():
     assert_equal(found, reference("pressure ~ age + dose", "gaussian", table), 0.01)
 
 
-def test_cox_equals_a_poisson_fit_of_split_follow_up():
+def test_cox_equals_a_complementary_log_log_fit_of_split_follow_up():
     found = fit(TABLE, EXACT, name="cox", formula="age + sex", time="days", event="died")
     starts, offsets, waves = found["baseline"].values()
     pieces = []
     for at, (start, end) in enumerate(zip(starts, [*starts[1:], np.inf], strict=True)):
         own = {f"wave{n}": wave[at] for n, wave in enumerate(waves)}
         piece = FRAME[FRAME["days"] > start].assign(**own)
-        piece["died"] *= piece["days"] <= end
-        pieces.append(piece.assign(log=offsets[at] + np.log(piece["days"].clip(upper=end) - start)))
+        dies = (piece["died"] == 1) & (piece["days"] <= end)
+        piece = piece.assign(died=0, span=piece["days"].clip(upper=end) - start, level=offsets[at])
+        if end < np.inf:
+            pieces += [piece[~dies], piece[dies].assign(died=1, span=end - start)]
+        else:  # a death at a known time is survival until then, and death in the next instant
+            pieces += [piece, piece[dies].assign(died=1, span=0.01)]
     split, formula = pd.concat(pieces, ignore_index=True), " + ".join(["died ~ age + sex", *own])
-    assert_equal(table_of(found), reference(formula, "poisson", split, split["log"]))
+    family = sm.families.Binomial(sm.families.links.CLogLog())
+    model = smf.glm(formula, split, family=family, offset=split["level"] + np.log(split["span"]))
+    assert_equal(table_of(found), model.fit(method="newton"))
 
 
 def test_cox_is_close_to_the_partial_likelihood():

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dp.queries import RowVectors
+from veilfed.workloads.studies.built_in import bins_of
 from veilfed.workloads.studies.regression.scales import ColumnScale
 from veilfed.workloads.studies.regression.step_budget import StepBudget
-from veilfed.workloads.studies.regression.steps import MAX_INTERVALS, interval_of
+from veilfed.workloads.studies.regression.steps import MAX_INTERVALS
 from veilfed.workloads.studies.study import Query, Sum
 
 SHARE = 0.022
@@ -21,6 +22,8 @@ LEAST_BINS, MOST_WAVES = 4, 5
 BIN_EVENTS, BIN_NOISES = 10, 20
 # An interval's events stand this many deviations clear of their noise.
 CLEAR = 3.5
+# The share of a wave's variance that the waves before it must leave unexplained.
+LEAST_NEW = 0.05
 
 
 def life_table_query(roots: ColumnScale, events: float, budget: StepBudget) -> Query:
@@ -35,7 +38,7 @@ def life_table_query(roots: ColumnScale, events: float, budget: StepBudget) -> Q
 
 
 def life_table_rows(query: Query, times: np.ndarray, events: np.ndarray) -> RowVectors:
-    cells = 2 * interval_of(times, query.parameters) + events
+    cells = 2 * bins_of(times, query.parameters[1:]) + events
     return RowVectors(np.ones((len(times), 1)), cells[:, None])
 
 
@@ -44,6 +47,7 @@ class Baseline:
     edges: np.ndarray  # where each interval starts
     hazards: np.ndarray  # their logarithms, for all records together
     shapes: np.ndarray  # a line for each wave
+    horizon: float  # where the last bin ends
 
     @classmethod
     def of(cls, table: Sum, budget: StepBudget) -> "Baseline":
@@ -67,7 +71,15 @@ class Baseline:
         places = (counts.cumsum() - counts / 2) / counts.sum()
         shapes = math.sqrt(2) * np.cos(np.pi * np.outer(np.arange(1, waves + 1), places))
         shapes[:1] = math.sqrt(3) * (1 - 2 * places)  # those at most risk leave at a steady pace
-        return cls(starts[firsts], np.log(counts / np.maximum(exposures, 1e-100)), shapes)
+        hazards = np.log(counts / np.maximum(exposures, 1e-100))
+        return cls(starts[firsts], hazards, _distinct(shapes, counts), starts[-1] + widths[-1])
+
+
+def _distinct(shapes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Where a few intervals hold most events, later waves only repeat the first ones."""
+    weighted = np.vstack([np.ones(len(counts)), shapes]) * np.sqrt(counts / counts.sum())
+    new = np.linalg.qr(weighted.T).R.diagonal()[1:] ** 2
+    return shapes[np.minimum.accumulate(new) > LEAST_NEW]
 
 
 def _first_bins(events: np.ndarray, noise: float) -> list[int]:

@@ -96,7 +96,8 @@ class Cox(RegressionStudy):
         frame = NewtonStep(
             np.zeros_like(centre), centre, whitening, found.edges, found.hazards, found.shapes
         )
-        return replace(frame, information=rate)
+        horizon = found.horizon if budget.noise else max(found.horizon, self.outcomes[0].high)
+        return replace(frame, information=rate, horizon=horizon)
 
     def _model(self, step: NewtonStep) -> dict[str, Any]:
         note = (

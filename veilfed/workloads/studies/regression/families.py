@@ -10,13 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from veilfed.workloads.studies.regression.steps import (
-    MOST_SQUARE,
-    TAIL_REACH,
-    NewtonStep,
-    interval_of,
-    total,
-)
+from veilfed.workloads.studies.built_in import bins_of
+from veilfed.workloads.studies.regression.steps import MOST_SQUARE, TAIL_REACH, NewtonStep
 
 # The mean of min(Z², MOST_SQUARE) for a standard normal Z.
 NORMAL_SQUARE = 0.9205
@@ -152,13 +147,17 @@ class Poisson(Family):
         if step.is_exact:
             return Residuals((outcome - mean)[None], mean[None], 1.0, mean)
         plain, root = outcome - mean, np.sqrt(mean)
-        shift, kept, square, far_shift = _look_up(_poisson_table(reach), predictor)
+        shift, kept, uncut, square, far_shift = _look_up(_poisson_table(reach), predictor)
         low, high = _limits(mean, root, reach)
         cut, slope = plain.clip(low, high) - shift, kept * mean
+        most_slope = slope
+        if step.is_final:  # far from the fit most counts are cut, and those tell nothing
+            most_slope = slope / uncut
+            slope = most_slope * ((low <= plain) & (plain <= high))
         far = plain.clip(*_limits(mean, root, TAIL_REACH * reach)) - far_shift
         squares = np.minimum(plain**2 / (mean * self.yardstick(step) ** 2), MOST_SQUARE)
         checks = {"spread": squares - square + NORMAL_SQUARE, "tail": kept * far - cut}
-        return Residuals(cut[None], slope[None], high - shift, slope, checks)
+        return Residuals(cut[None], slope[None], high - shift, most_slope, checks)
 
     def information_at(self, rate: float) -> float:
         return -math.log1p(-rate)
@@ -175,14 +174,15 @@ class Poisson(Family):
 class Hazard(Family):
     """A constant hazard in each interval. The outcome is a line of times and one of events.
 
-    Follow-up ends where the fitted cumulative hazard would outgrow a bound. That time is known
-    from the inputs, so it is censoring like any other.
+    Only the interval of an event counts, and not its place there, so that tied times and a hazard
+    that changes within an interval leave the estimate centred. An interval loses its weight as the
+    fitted cumulative hazard outgrows a bound, which is known from the inputs.
     """
 
     ratio = "hazard ratio"
 
     def residuals(self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray) -> Residuals:
-        return self._until(step, _exp(slopes), outcome, math.inf)
+        return self._up_to(step, _exp(slopes), outcome, math.inf)
 
     def weighted(
         self, step: NewtonStep, slopes: np.ndarray, outcome: np.ndarray, squares: np.ndarray
@@ -191,10 +191,10 @@ class Hazard(Family):
         squares = 1 + squares + np.sum(step.centred_waves() ** 2, axis=0).max()
         lengths = np.sqrt(squares)
         usual = np.minimum(risks * (_baseline(step)[:-1] @ np.diff(step.edges)), 1) * 0.6
-        # Weights deal with a usual follow-up, and its end with a long one.
+        # Weights deal with a usual follow-up, and those of late intervals with a long one.
         weight = weights(step, lengths, usual * squares)
         most = np.minimum(step.bound("score") / lengths, step.bound("information") / squares)
-        return weight, self._until(step, risks, outcome, most / weight)
+        return weight, self._up_to(step, risks, outcome, most / weight)
 
     def typical(self, step: NewtonStep, variance: float) -> tuple[float, float]:
         slope = min(2 * step.information * _unevenness(variance), 1.0)
@@ -204,18 +204,26 @@ class Hazard(Family):
         """Measured on Weibull and bathtub hazards: it grows with the events in each interval."""
         return 0.4 * min(step.information, 1) / len(step.edges)
 
-    def _until(
+    def _up_to(
         self, step: NewtonStep, risks: np.ndarray, outcome: np.ndarray, most: np.ndarray | float
     ) -> Residuals:
-        (times, events), count = outcome, len(step.edges)
-        spans = np.diff(step.edges, append=np.inf)[:, None]
-        hazards = (times - step.edges[:, None]).clip(0, spans) * _baseline(step)[:, None] * risks
-        events, left = events * (total(hazards) <= most), most
-        for line in hazards:
-            left = left - np.minimum(line, left, out=line)
-        ended_in = interval_of(times, step.edges)
-        values = (ended_in == np.arange(count)[:, None]) * events - hazards
-        return Residuals(values, hazards, 1.0, most)
+        times, events = outcome
+        baseline, spans = _baseline(step), np.diff(step.edges, append=step.horizon)
+        rates, whole = baseline[:, None] * risks, (baseline * spans)[:, None] * risks
+        slopes = (times - step.edges[:, None]).clip(0, spans[:, None]) * rates
+        values = -slopes
+
+        rows = np.flatnonzero((events > 0) & (times <= step.horizon))
+        ends = bins_of(times[rows], step.edges[1:])
+        # Of the likelihood 1 - exp(-hazard). The last interval is long, so there the time counts.
+        hazard, is_last = whole[ends, rows].clip(1e-100, MOST_PREDICTOR), ends == len(spans) - 1
+        score = hazard / np.expm1(hazard)
+        values[ends, rows] = np.where(is_last, 1 + values[ends, rows], score)
+        slopes[ends, rows] = np.where(is_last, slopes[ends, rows], score * (hazard + score - 1))
+
+        before = np.cumsum([0, *(baseline * spans)[:-1]])[:, None] * risks
+        kept = ((most - before) / np.maximum(whole, 1e-100)).clip(0, 1)
+        return Residuals(kept * values, kept * slopes, 1.0, most)
 
 
 def _baseline(step: NewtonStep) -> np.ndarray:
@@ -246,15 +254,15 @@ _PREDICTORS = np.linspace(-12, 5, 1701)
 
 @lru_cache(maxsize=64)
 def _poisson_table(reach: float) -> np.ndarray:
-    """By predictor: the cut residual's mean, the share of its slope that it keeps, the mean of the
-    cut square, and the mean of the residual that is cut at the tail's end.
+    """By predictor: the cut residual's mean, the share of its slope that it keeps, the chance that
+    it is not cut, the mean of the cut square, and that of the residual cut at the tail's end.
 
     Beyond the table's ends, these hardly change.
     """
     mean, (counts, chances) = np.exp(_PREDICTORS), _poisson_chances()
     plain, root = counts - mean, np.sqrt(mean)
     cut, far = (plain.clip(*_limits(mean, root, each)) for each in (reach, TAIL_REACH * reach))
-    lines = cut, cut * plain / mean, np.minimum(plain**2 / mean, MOST_SQUARE), far
+    lines = cut, cut * plain / mean, cut == plain, np.minimum(plain**2 / mean, MOST_SQUARE), far
     return np.array([np.einsum("ij,ij->j", line, chances) for line in lines])
 
 

@@ -11,6 +11,7 @@ from veilfed.errors import VeilfedError
 from veilfed.plan.formula import parse_factor
 from veilfed.plan.plan import Plan
 from veilfed.plan.regression import GlmPlan
+from veilfed.workloads.studies.columns import Categories
 from veilfed.workloads.studies.regression.design import number_variable
 from veilfed.workloads.studies.regression.families import Binomial, Gaussian, Poisson
 from veilfed.workloads.studies.regression.fit import RegressionStudy
@@ -103,6 +104,11 @@ class Glm(RegressionStudy):
         notes, outcome = [], self.outcomes[0].name
         if self.kind == "binomial":
             notes.append(f"Odds are those of {outcome} being {self.happened!r}.")
+        if self.kind == "gaussian" and self._has_two_values():
+            notes.append(
+                f"{outcome} has two values, and this linear model gives differences of their "
+                'mean. For odds ratios, use family="binomial".'
+            )
         if (
             self.kind == "poisson"
             and self.asked.offset
@@ -116,3 +122,7 @@ class Glm(RegressionStudy):
             kind = "overdispersed" if self.kind == "poisson" else "skewed"
             notes.append(f"The residuals are {kind}, so they got a wider bound and more noise.")
         return {"notes": notes}
+
+    def _has_two_values(self) -> bool:
+        column = self.columns.get(self.outcomes[0].name)
+        return isinstance(column, Categories) and len(column.values) == 2

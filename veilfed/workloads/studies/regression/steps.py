@@ -43,6 +43,7 @@ class NewtonStep:
     shares: np.ndarray = field(default_factory=lambda: np.zeros(len(PARTS)))
     bounds: np.ndarray = field(default_factory=lambda: np.ones(len(PARTS)))
     level: float = 0.0
+    horizon: float = 1.0  # where the last interval ends
     is_final: bool = False  # its sums may enter the result
     long_reach: float = 0.0  # the least reach, if the residuals are skewed or overdispersed
     information: float = 1.0  # a guess of the mean record's
@@ -85,7 +86,7 @@ class NewtonStep:
         slopes, centre, whitening, edges, hazards, shapes, directions, shares, bounds, *numbers = (
             arrays
         )
-        if len(edges) > MAX_INTERVALS:
+        if max(len(edges), len(hazards)) > MAX_INTERVALS:
             raise ValueError("a step asks more work of each row than any plan can")
         whitening = whitening.reshape(len(slopes), len(slopes))
         shapes, directions = shapes.reshape(-1, len(edges)), directions.reshape(-1, len(slopes) + 2)
@@ -150,13 +151,6 @@ class Answer:
         matrix = (lower + lower.T) / math.sqrt(2)
         np.fill_diagonal(matrix, lower.diagonal())
         return matrix
-
-
-def interval_of(times: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """A search among unsorted starts begins at the last row's place, so rows would meet."""
-    if not (np.diff(starts) > 0).all():
-        raise ValueError("the intervals of a query must be in rising order")
-    return np.searchsorted(starts[1:], times)
 
 
 def total(lines: Iterable[np.ndarray]) -> np.ndarray:
