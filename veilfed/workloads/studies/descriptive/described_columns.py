@@ -177,9 +177,9 @@ class DescribedNumber(DescribedColumn):
         heavy = self._beyond(sums, TAIL_BINS) > HEAVY * noise * TAIL_BINS**0.5
         to_limits = np.array([-1, 1]) - centre
         to_outliers = (np.take(OUTLYING, heavy) * to_limits).clip(*ends - centre)
-        most = beyond + np.take(UNSEEN, heavy) * noise
+        most = beyond.clip(0) + np.take(UNSEEN, heavy) * noise
         lower, higher = (most - noise).clip(0) / present * (to_outliers - to_limits)
-        unseen = most.clip(0) / present @ (to_outliers**2 - to_limits**2)
+        unseen = most / present @ (to_outliers**2 - to_limits**2)
         return replace(spread, mean_room=(lower, higher), variance_room=max(unseen, 0))
 
     def _quantile(self, sums: GroupSums, share: float) -> Interval | None:
