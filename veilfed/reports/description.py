@@ -283,9 +283,11 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
             "it easier for a cheating coordinator to single out one update. Epsilon still holds."
         )
     if plan.aggregation.protection == "masks+he":
+        varies = bool(plan.study) or plan.model.name == "additive"
         trust.append(
             "A coordinator that follows the protocol sees neither the sums nor the model, unless a "
             "site gives it the key that all sites hold."
+            + " It does see each query's size and share of the budget." * varies
         )
     if named := plan.own_code:
         trust.append(

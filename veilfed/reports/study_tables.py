@@ -5,6 +5,8 @@ import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from veilfed.display import TextTable
 from veilfed.reports.estimates import WITHHELD, count, figure
 from veilfed.reports.exports import spreadsheet_cell
@@ -131,8 +133,12 @@ def _cross_table(study: Row, found: Row) -> TextTable:
 
 def _survival_table(study: Row, found: Row) -> TextTable:
     lines, title = [], f"Survival free of {study['event']}"
+    times = sorted({row["time"] for row in found["table"]})
+    times = times if study["times"] else evenly_spaced(times, MOST_TIMES)
     for group, rows in curves_of(found).items():
-        shown = rows if study["times"] else evenly_spaced(rows, MOST_TIMES)
+        # Each group at the same times, or at its last before them.
+        places = np.searchsorted([row["time"] for row in rows], times, side="right") - 1
+        shown = [rows[at] for at in np.unique(places[places >= 0])]
         title += ", at some of the times" * (len(shown) < len(rows) and "some" not in title)
         lines += [
             [str(group), f"{row['time']:.7g}", f"{row['at_risk']:.0f}", _estimate(row, "survival")]
