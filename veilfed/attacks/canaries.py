@@ -135,7 +135,8 @@ def cast_of(original: Simulation) -> tuple[Quorum, list[str], list[str]]:
     pooled = original.job.terms.any_site.train.noise_shares > 1
     quorum = original.job.terms.quorum if pooled else Quorum(2, 2, 0)
     names = [f"site-{index}" for index in range(quorum.cohort)]
-    return quorum, names, names[: quorum.honest if pooled else 1]
+    # Counted here, since a fault in the quorum's own count is among those to be caught.
+    return quorum, names, names[: quorum.min_sites - quorum.colluders if pooled else 1]
 
 
 def audit_canaries(original: Simulation, canaries: int, seed: int) -> CanaryAudit:

@@ -196,7 +196,7 @@ def test_the_bound_overshoots_no_more_often_than_its_confidence_allows():
     for _ in range(200):
         held = generator.random(2000) < 0.5
         scores, unrelated = generator.normal(size=(2, 2000))
-        guesses = canaries._guess(scores + shift * held, unrelated, held)
+        guesses = canaries.guess(scores + shift * held, unrelated, held)
         found.append(bounds.gaussian_bound(guesses, 1e-5))
     assert np.mean(np.array(found) > truth) <= 0.05
     assert np.median(found) > 0.6 * truth
