@@ -57,19 +57,15 @@ def table_targets(
 
 
 def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
-    """Only its label tells a record that was passed over from a title or a line of prose."""
+    """Its label, or any value if there is none, tells a record that was passed over from prose."""
     if not table.skipped:
         return
     word = "row" if table.typed else "line"
+    cells = [row[name] for _, row, _ in table.skipped for name in task.label_columns[:1]]
     if not task.has_label:
-        line, _, why = table.skipped[0]
-        raise VeilfedError(
-            f"{table.place}, {word} {line} has a record's width, but {why} If it is no record, "
-            "remove it: with no label in the plan, nothing tells the two apart."
-        )
-    cells = [row[task.label_columns[0]] for _, row, _ in table.skipped]
-    if has_numeric_label(task):
-        labelled = [bool(readings(cell)) and not is_missing(cell) for cell in cells]
+        labelled = [_holds_a_value(row, task) for _, row, _ in table.skipped]
+    elif has_numeric_label(task):
+        labelled = list(map(_is_number, cells))
     elif task.kind == "multilabel" and task.label:
         # A list that names no class is a label too, but among the titles it is an empty cell.
         named = _from_lists(Cells(cells), task.model_copy(update={"other_labels": "skip"}), str)[0]
@@ -83,6 +79,19 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
     if any(labelled):
         line, _, why = table.skipped[labelled.index(True)]
         raise VeilfedError(f"{table.place}, {word} {line} reads as a record, but {why}")
+
+
+def _is_number(cell: str) -> bool:
+    return bool(readings(cell)) and not is_missing(cell)
+
+
+def _holds_a_value(row: dict[str, str], task: TaskPlan) -> bool:
+    return any(
+        positions(Cells([row[name]]), column.categories)[0] >= 0
+        if column.categories
+        else _is_number(row[name])
+        for name, column in task.columns.items()
+    )
 
 
 def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counter[str]) -> Targets:

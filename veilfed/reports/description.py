@@ -287,7 +287,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
         trust.append(
             "A coordinator that follows the protocol sees neither the sums nor the model, unless a "
             "site gives it the key that all sites hold."
-            + " It does see each query's size and share of the budget." * varies
+            + " It does see each query's size and share of the budget."
+            * varies
         )
     if named := plan.own_code:
         trust.append(

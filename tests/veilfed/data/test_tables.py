@@ -230,3 +230,13 @@ def test_limits_on_lines_and_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_ROWS", 3)
     with pytest.raises(VeilfedError, match="limit of 3 rows"):
         load_records(write(tmp_path, PLAIN), task())
+
+
+def test_without_a_label_a_padded_title_is_passed_over_and_a_record_is_not(tmp_path):
+    columns = {"age": {"range": [0, 99]}, "sex": {"categories": ["F", "M"]}}
+    task, path = TaskPlan.model_validate({"columns": columns}), tmp_path / "a.csv"
+    path.write_text("Ward 3,\n,\nage,sex\n50,F\n,M\n")
+    assert len(load_records(path, task)) == 2
+    path.write_text(",F\nage,sex\n50,F\n")
+    with pytest.raises(VeilfedError, match="line 1 reads as a record"):
+        load_records(path, task)
