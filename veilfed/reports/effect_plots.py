@@ -80,6 +80,8 @@ def _draw_curve(axes: Axes, term: Fields) -> None:
         axes.locator_params(axis="x", numticks=4)
         axes.xaxis.set_major_formatter(lambda value, _: readable(float(value)))
         axes.xaxis.set_minor_formatter("")
+    else:
+        axes.locator_params(axis="x", nbins=4)
     if len(term["value"]) > points and len(term["effects"]) == 1:
         (effects,) = term["effects"].values()
         axes.set_xlabel(f"missing: {effects[-1]:+.3g}", fontsize=8)

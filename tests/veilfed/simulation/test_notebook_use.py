@@ -4,7 +4,9 @@ import json
 import re
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from torch import nn
 
 import veilfed
@@ -140,3 +142,14 @@ def test_a_draft_takes_the_rare_class_for_the_outcome():
     table = patients(400).assign(ill=["died"] * 20 + ["survived"] * 380)
     task = veilfed.load_plan(veilfed.draft_plan(table, "ill")).task
     assert task.classes == ["survived", "died"] and task.decision_threshold < 0.1
+
+
+def test_the_manuals_cell_runs_twice_in_a_real_kernel(tmp_path):
+    page = (Path(veilfed.__file__).parents[1] / "docs" / "notebooks.md").read_text("utf-8")
+    first = re.search(r"```python\n(.*?)```", page, re.S)[1]
+    cells = [first, first, "run", "run.plot()"]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = [[output.get("data", {}) for output in cell.outputs] for cell in notebook.cells]
+    assert any("Round" in each.get("text/plain", "") for each in shown[1])
+    assert "text/html" in shown[2][-1] and "image/svg+xml" in shown[3][-1]
