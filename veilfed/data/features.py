@@ -29,6 +29,10 @@ def log_scale(values: np.ndarray, low: float) -> np.ndarray:
     return np.log(values) if low > 0 else np.sign(values) * np.log1p(np.abs(values))
 
 
+def from_log_scale(logs: np.ndarray, low: float) -> np.ndarray:
+    return np.exp(logs) if low > 0 else np.sign(logs) * np.expm1(np.abs(logs))
+
+
 def scale_numbers(values: np.ndarray, column: Column) -> np.ndarray:
     """Clamp to the range, then map `typical` to [-1, 1], or else the range to [-SPAN, SPAN]."""
     assert column.range is not None

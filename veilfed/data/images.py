@@ -118,11 +118,7 @@ def _flattened(image: Image.Image, task: TaskPlan, counts: Counter[str]) -> Imag
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
-    counts["images with transparency (laid on task.background)"] += image.getchannel(
-        "A"
-    ).getextrema() != (
-        255,
-        255,
-    )
+    is_opaque = image.getchannel("A").getextrema() == (255, 255)
+    counts["images with transparency (laid on task.background)"] += not is_opaque
     ground = Image.new("RGBA", image.size, (round(255 * task.background),) * 3)
     return Image.alpha_composite(ground, image)

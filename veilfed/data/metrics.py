@@ -10,6 +10,16 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-logits.clip(min=-700)))
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    chances = np.exp(logits - logits.max(axis=1, keepdims=True), dtype=np.float64)
+    return chances / chances.sum(axis=1, keepdims=True)
+
+
+def worst_squared_error(chances: np.ndarray) -> np.ndarray:
+    """Of each row of exclusive classes' chances, whichever class is true. It is a column."""
+    return 1 - 2 * chances.min(axis=1, keepdims=True) + (chances**2).sum(axis=1, keepdims=True)
+
+
 def balanced_accuracy(right: np.ndarray, classes: np.ndarray) -> float:
     """The mean of the accuracies within each class that occurs."""
     counts = np.bincount(classes)

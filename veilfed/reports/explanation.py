@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.data.features import log_scale
+from veilfed.data.features import from_log_scale, log_scale
 from veilfed.data.loading import load_inputs
 from veilfed.data.records import Records
 from veilfed.data.tasks import SPAN, Regression, task_for
@@ -249,6 +249,5 @@ def _unscaled(features: np.ndarray, column: Column) -> np.ndarray:
     ends, low = np.array(column.typical or column.range), column.range[0]
     ends = log_scale(ends, low) if column.log else ends
     values = ends.mean() + features / (1 if column.typical else SPAN) * (ends[1] - ends[0]) / 2
-    if column.log:
-        values = np.exp(values) if low > 0 else np.sign(values) * np.expm1(np.abs(values))
+    values = from_log_scale(values, low) if column.log else values
     return values.round(9 - math.ceil(math.log10(column.range[1] - low))).clip(*column.range)

@@ -14,7 +14,7 @@ import numpy as np
 
 from secure_agg.fixed_point import MAX_BOUND
 from veilfed.agreement.terms import RunTerms
-from veilfed.data.metrics import sigmoid
+from veilfed.data.metrics import sigmoid, softmax, worst_squared_error
 from veilfed.models.output_line import OutputLine
 from veilfed.workloads.base import SERVER, RoundSum, State
 
@@ -99,14 +99,11 @@ class Calibration:
         assert line
         logits = line.applied(outputs.astype(np.float64))
         if self._softmax:
-            chances = np.exp(logits - logits.max(axis=1, keepdims=True))
-            chances /= chances.sum(axis=1, keepdims=True)
-            truths = targets[:, None] == np.arange(self._logits)
+            chances, truths = softmax(logits), targets[:, None] == np.arange(self._logits)
             logits = logits - state[CENTRE]
             bounded = ((logits - logits.max(axis=1, keepdims=True)) / REACH).clip(-1, 0)
             logits, bounded = (x - _row_sums(chances * x) for x in (logits, bounded))
-            farthest = 1 - 2 * chances.min(axis=1, keepdims=True) + _row_sums(chances**2)
-            longest = farthest + (bounded**2).max(axis=1, keepdims=True)
+            longest = worst_squared_error(chances) + (bounded**2).max(axis=1, keepdims=True)
             variances = chances
         else:
             logits = logits if self._logits == self._outputs else np.diff(logits)

@@ -10,7 +10,7 @@ from enum import IntEnum
 import numpy as np
 
 from dp.queries import RowVectors
-from veilfed.data.metrics import sigmoid
+from veilfed.data.metrics import sigmoid, softmax, worst_squared_error
 from veilfed.data.records import Records
 from veilfed.data.tasks import SPAN
 from veilfed.models.additive import AdditiveLayout, Places
@@ -81,13 +81,12 @@ class Histograms:
             errors = (truths - outputs) / state["reach"]
             return errors.clip(-1, 1), (np.abs(errors) < 1).astype(np.float64)
         if self.exclusive:
-            chances = np.exp(outputs - outputs.max(axis=1, keepdims=True), dtype=np.float64)
-            chances /= chances.sum(axis=1, keepdims=True)
-            squares = 1 - 2 * chances.min(axis=1) + (chances**2).sum(axis=1)
+            chances = softmax(outputs)
+            squares = worst_squared_error(chances)
         else:
             chances = sigmoid(outputs)
-            squares = (np.maximum(chances, 1 - chances) ** 2).sum(axis=1)
-        longest = np.sqrt(squares)[:, None]
+            squares = (np.maximum(chances, 1 - chances) ** 2).sum(axis=1, keepdims=True)
+        longest = np.sqrt(squares)
         return (truths - chances) / longest, chances * (1 - chances) / longest
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from veilfed.data.cells import Matcher
-from veilfed.data.features import log_scale
+from veilfed.data.features import from_log_scale, log_scale
 from veilfed.data.records import Records
 from veilfed.data.table import listing
 from veilfed.data.tasks import SPAN, task_for
@@ -81,8 +81,7 @@ class Numbers:
         if not self.log:
             return self.low + places * (self.high - self.low)
         first, last = log_scale(np.array([self.low, self.high]), self.low)
-        logs = first + places * (last - first)
-        return np.exp(logs) if self.low > 0 else np.sign(logs) * np.expm1(np.abs(logs))
+        return from_log_scale(first + places * (last - first), self.low)
 
 
 def readable_columns(task: TaskPlan) -> dict[str, Categories | Numbers]:

@@ -58,6 +58,11 @@ class Sum:
     noise: float
     sites: tuple[str, ...]
 
+    @property
+    def unit_noise(self) -> float:
+        """What a query with a bound of 1 and the whole budget would have."""
+        return self.noise * math.sqrt(self.query.share) / self.query.bound
+
 
 class Study:
     """Override `ask`, `contribution` and `result`. Keep nothing on the object between calls."""

@@ -59,14 +59,14 @@ class Binning:
         moving = sum(not each.settled for each in found)
         if not moving or len(sums) == MOST_ZOOMS:
             return None
-        share = (ZOOM_SIGNAL * _unit_noise(sums[-1]) / _rows(sums[-1])) ** 2 * (1 + moving)
+        share = (ZOOM_SIGNAL * sums[-1].unit_noise / _rows(sums[-1])) ** 2 * (1 + moving)
         return LATER, _packed(found), min(max(share, LEAST_SHARE), MOST_SHARE)
 
     def chosen(self, sums: Sequence[Sum], share: float) -> np.ndarray:
         """For each number in turn: its two limits, its step, how many cuts it has, and those."""
         if not sums:
             return np.zeros(0)
-        noise = _unit_noise(sums[-1]) * self._final_bound / math.sqrt(share)
+        noise = sums[-1].unit_noise * self._final_bound / math.sqrt(share)
         bins = self._bins(_rows(sums[-1]) / self._groups, noise)
         decimals = self._tables(sums[0])[-len(self._numbers) :]
         parts = []
@@ -85,7 +85,7 @@ class Binning:
 
     def _found(self, last: Sum) -> list[Whereabouts]:
         total, *tables = self._tables(last)
-        histograms, negligible = iter(tables), _unit_noise(last) * self._final_bound / 4
+        histograms, negligible = iter(tables), last.unit_noise * self._final_bound / 4
         return [
             each if each.settled else each.after(next(histograms), total[0], last.noise, negligible)
             for each in self._unpacked(last.query.parameters)
@@ -154,11 +154,6 @@ def _tail_cuts(cuts: np.ndarray, median: float, limits: tuple[float, float]) -> 
         if (limit - cut) * (cut - median) > 0
         for step in (1 / 3, 2 / 3)
     ]
-
-
-def _unit_noise(summed: Sum) -> float:
-    """What a query with a bound of 1 and the whole budget would have."""
-    return summed.noise * math.sqrt(summed.query.share) / summed.query.bound
 
 
 def _rows(zoom: Sum) -> float:

@@ -190,9 +190,8 @@ class RegressionStudy(BuiltInStudy, ABC):
         return float(np.average(values, weights=noises**-2)), float(np.sum(noises**-2) ** -0.5)
 
     def _budget(self, sums: Sequence[Sum]) -> StepBudget:
-        (units, doubt), last = self._count(sums), sums[-1]
-        noise = last.noise / last.query.bound * math.sqrt(last.query.share)
-        return StepBudget(noise, max(units, doubt, 1))
+        units, doubt = self._count(sums)
+        return StepBudget(sums[-1].unit_noise, max(units, doubt, 1))
 
     def _too_few(self, sums: Sequence[Sum]) -> str | None:
         (units, doubt), terms = self._count(sums), len(self.design.names) + self.has_intercept
