@@ -53,7 +53,10 @@ class AdditiveTraining(Workload):
         first = self.first_state()
         self._whole, self._part = StateFormat(first), StateFormat(self.for_sites(first))
         self.most_bytes = self._whole.bytes
-        self.most_values = max(first["model"].size + self.layout.logits, self.calibration.size)
+        # After the knots' cells come the labels' or, for a regression, two for its errors.
+        self.most_values = max(
+            first["model"].size + max(self.layout.logits, 2), self.calibration.size
+        )
 
     def at_site(
         self, site: str, records: Records, coins: Randomness, fresh: Randomness, pacer: Unpaced

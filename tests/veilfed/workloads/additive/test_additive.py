@@ -260,3 +260,17 @@ def test_a_label_range_that_is_far_too_wide_costs_little(tmp_path, runs):
     wide, table = {"task.range": [-200_000, 200_000]}, made_up(25_000)
     summary = veilfed.simulate(plan_for("cost"), tmp_path, seed=1, data=table, overrides=wide)
     assert summary["test"]["mse"] < 1.05 * runs["cost"]["test"]["mse"]
+
+
+def test_a_regression_on_categories_alone_fits_an_encrypted_round(tmp_path):
+    table = made_up(4000).assign(y=lambda rows: rows.ward.map(WARDS))
+    task = {"kind": "regression", "label": "y", "range": [-2, 2]}
+    plan = {
+        "rounds": 6,
+        "task": task | {"columns": {"ward": COLUMNS["ward"]}},
+        "model": ADDITIVE,
+        "aggregation": {"protection": "masks+he"},
+        "simulation": {"sites": 3},
+    }
+    summary = veilfed.simulate(plan, tmp_path / "run", data=table, seed=0)
+    assert (summary["status"], summary["failed_attempts"]) == ("finished", 0)
