@@ -6,7 +6,7 @@ STUBS ?= .
 .PHONY: demo test lint stubs
 
 demo: $(VENV)/.installed
-	$(BIN)/veilfed demo
+	$(BIN)/veilfed demo $(if $(KEEP),--keep)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2

@@ -85,7 +85,7 @@ def _ledger(parties: Loopback, site: str) -> Iterator[str]:
         yield f"{site} sent more updates than it paid for."
     if len(spends) > _cap(folder) or any(s["epsilon"] > privacy.epsilon for s in spends):
         yield f"{site} passed its budget."
-    if spends and status(parties.home(site).path)["left"]["epsilon"] != 0:
+    if spends and not all(run["charged"] for run in status(parties.home(site).path)["runs"]):
         yield f"The lifetime account of {site} was not charged."
 
 

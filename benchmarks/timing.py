@@ -28,11 +28,11 @@ SLOW = 1.5  # times the median of the rounds without that person
 
 
 def without(*patches: str) -> tuple[str, ...]:
-    imports = "from veilfed import Plan, cli; from veilfed.deployment import site_process as s"
+    imports = "from veilfed import Plan, cli; from veilfed.deployment import site_run as s"
     return sys.executable, "-c", "; ".join([imports, *patches, "cli.main()"])
 
 
-NO_WAIT = "s._pacer_for = lambda *_: s.Unpaced()"
+NO_WAIT = "s.pacer_for = lambda *_: s.Unpaced()"
 PROGRAMS = {
     "as released": VEILFED,
     "no wait": without(NO_WAIT),

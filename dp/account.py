@@ -1,55 +1,30 @@
 """A site's lifetime privacy account: what it allows in all, and what each run has reserved.
 
-Runs add up by plain summation of epsilon and of delta, which stays valid when a later plan follows
-from earlier results. The account is a ledger, and its balance is read from that history alone.
+The account is a ledger, and its balance is read from that history alone. `dp.lifetime` says how
+runs add up.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from dp.account_keys import KeyChain, VerifyWith, handover
+from dp.accountant import Release
 from dp.errors import AccountError, BudgetError, DpError
 from dp.ledger import Chain, Entry, Ledger, Sign, read_lines
+from dp.lifetime import Budget, Filter, largest, renyi, total
 
 LOCK_SECONDS = 30
 LEDGER_NAME = "account"
-
-
-@dataclass(frozen=True)
-class Budget:
-    """An amount of privacy loss."""
-
-    epsilon: float
-    delta: float
-
-    def __post_init__(self) -> None:
-        if not (0 <= self.epsilon < math.inf and 0 <= self.delta < math.inf):
-            raise BudgetError(f"Epsilon and delta must be finite and not negative; got {self}.")
-
-    def __str__(self) -> str:
-        return f"epsilon {self.epsilon:g}, delta {self.delta:g}"
-
-    def covers(self, other: Budget) -> bool:
-        return self.epsilon >= other.epsilon and self.delta >= other.delta
-
-
-def total(costs: Iterable[Budget]) -> Budget:
-    costs = list(costs)
-    return Budget(_sum(c.epsilon for c in costs), _sum(c.delta for c in costs))
-
-
-def largest(costs: list[Budget]) -> Budget:
-    """The least budget that covers each of these."""
-    return Budget(max(c.epsilon for c in costs), max(c.delta for c in costs))
+NOTHING = Budget(0, 0)
 
 
 @dataclass(frozen=True)
@@ -63,6 +38,9 @@ class Reservation:
     released: bool = False
     closed: bool = False
     id_column: str | None = None  # what names a person, where that is the unit
+    # Of its cap and, once settled, of the releases that it made. 0.1.0 kept none.
+    divergence: float | None = None
+    settled: bool = False
 
     @property
     def counts(self) -> bool:
@@ -75,11 +53,14 @@ class Balance:
     """What an account's history comes to.
 
     `runs` is keyed by each run's one-use nonce. `keys` are all that signed it, oldest first.
+    The first approval fixes `order`. What was lost, or only summed by 0.1.0, stays deducted from
+    the budget, and the filter runs on the rest.
     """
 
-    budget: Budget = Budget(0, 0)
-    lost: Budget = Budget(0, 0)
+    budget: Budget = NOTHING
+    lost: Budget = NOTHING
     recovered: bool = False
+    order: int | None = None
     keys: list[bytes] = field(default_factory=list)
     policy: dict[str, Any] = field(default_factory=dict)
     groups: list[str] = field(default_factory=list)
@@ -100,25 +81,44 @@ class Balance:
 
     def spent(self, group: str | None = None) -> Budget:
         """What one person in `group` has paid at most; without a group, any person."""
-        if group is None and self.groups:
-            return largest([self.spent(name) for name in self.groups])
-        runs = [run for run in self.runs.values() if run.counts and run.group in (None, group)]
-        return total([self.lost, *(run.cost for run in runs if run.cost)])
+        rules = map(self._rule, self._paying(group))
+        return largest([total([summed, rule.spent(*sums)]) for summed, rule, sums in rules])
 
     def left(self, group: str | None = None) -> Budget:
-        spent = self.spent(group)
-        return Budget(
-            max(_sum([self.budget.epsilon, -spent.epsilon]), 0.0),
-            max(_sum([self.budget.delta, -spent.delta]), 0.0),
-        )
+        return self.budget.less(self.spent(group))
+
+    def room(self, epsilon: float, group: str | None = None) -> int:
+        """How many more studies at this epsilon fit. That can be far more than `left` suggests."""
+        rules = map(self._rule, self._paying(group))
+        return min(rule.room(*sums, epsilon) for _, rule, sums in rules)
+
+    def order_for(self, group: str | None) -> int:
+        return self.order or max(self._rule(name)[1].order for name in self._paying(group))
+
+    def with_run(
+        self, cost: Budget | None, releases: Sequence[Release], group: str | None = None
+    ) -> Balance:
+        """As it would be with one more run."""
+        order = self.order_for(group)
+        run = Reservation("", cost, "", group, divergence=renyi(releases, order))
+        return replace(self, order=order, runs=self.runs | {f"+{len(self.runs)}": run})
+
+    def over_time(self) -> Iterator[tuple[Entry, Balance]]:
+        """The balance after each entry. Each is valid until the next is asked for."""
+        balance = Balance()
+        for entry in self.history:
+            balance._apply(entry)
+            yield entry, balance
 
     @property
     def unbounded(self) -> bool:
         """Whether a run without privacy has released something, so that `spent` is not all."""
         return any(run.cost is None and run.released for run in self.runs.values())
 
-    def check(self, nonce: str, cost: Budget | None, group: str | None = None) -> None:
-        """Raise unless this run could be reserved now."""
+    def check(
+        self, nonce: str, cost: Budget | None, releases: Sequence[Release], group: str | None = None
+    ) -> None:
+        """Raise unless this run, with these releases at its cap, could be reserved now."""
         if nonce in self.runs and not self.runs[nonce].closed:
             raise AccountError(
                 f"This site has already approved run {self.runs[nonce].run[:16]} with this roster, "
@@ -132,12 +132,28 @@ class Balance:
         if group is not None and group not in self.groups:
             known = ", ".join(map(repr, self.groups)) or "none"
             raise AccountError(f"No group of people {group!r} is declared (declared: {known}).")
-        left = self.left(group)
-        if cost and not left.covers(cost):
+        if cost and not self.with_run(cost, releases, group).fits(group):
             raise BudgetError(
                 f"The run needs {cost}, but of this site's lifetime budget ({self.budget}) only "
-                f"{left} is left. Ask for a plan that needs less, or raise the lifetime budget."
+                f"{self.left(group)} is left. Ask for a plan that needs less, or raise the "
+                "lifetime budget."
             )
+
+    def fits(self, group: str | None = None) -> bool:
+        rules = map(self._rule, self._paying(group))
+        return all(self.budget.covers(summed) and rule.fits(*sums) for summed, rule, sums in rules)
+
+    def _paying(self, group: str | None) -> Sequence[str | None]:
+        return self.groups if group is None and self.groups else [group]
+
+    def _rule(self, group: str | None) -> tuple[Budget, Filter, tuple[Budget, float]]:
+        """What is deducted, the filter on the rest, and its two sums."""
+        runs = [run for run in self.runs.values() if run.counts and run.group in (None, group)]
+        summed = total([self.lost, *(r.cost for r in runs if r.cost and r.divergence is None)])
+        plain = total(r.cost for r in runs if r.cost and r.divergence is not None)
+        rest = self.budget.less(summed)
+        rule = Filter(rest, self.order) if self.order else Filter.opening(rest)
+        return summed, rule, (plain, sum(run.divergence or 0 for run in runs))
 
     def _apply(self, entry: Entry) -> None:
         self.history.append(entry)
@@ -157,13 +173,26 @@ class Balance:
                 self.groups.append(entry["group"])
             case "approval":
                 cost = Budget(**entry["cost"]) if entry["cost"] else None
+                self.order = self.order or entry.get("order")
                 self.runs[entry["nonce"]] = Reservation(
-                    entry["run"], cost, entry["unit"], entry["group"], id_column=entry.get("id")
+                    entry["run"],
+                    cost,
+                    entry["unit"],
+                    entry["group"],
+                    id_column=entry.get("id"),
+                    divergence=entry.get("divergence"),
                 )
             case "release":
                 self.runs[entry["nonce"]] = replace(self.runs[entry["nonce"]], released=True)
             case "close" | "withdrawal":
-                self.runs[entry["nonce"]] = replace(self.runs[entry["nonce"]], closed=True)
+                run = replace(self.runs[entry["nonce"]], closed=True)
+                if "divergence" in entry:
+                    run = replace(run, divergence=entry["divergence"], settled=True)
+                self.runs[entry["nonce"]] = run
+
+    def _copy(self) -> Balance:
+        lists = {name: list(getattr(self, name)) for name in ("keys", "groups", "history")}
+        return replace(self, runs=dict(self.runs), **lists)  # type: ignore[arg-type]
 
 
 def read_balance(path: Path, key: bytes, verify: VerifyWith) -> Balance:
@@ -185,7 +214,7 @@ def salvage(path: Path, verify: VerifyWith) -> Balance:
 
 
 class Account:
-    """Changes an account. Each call locks and rereads the file, so processes may share it."""
+    """Changes an account. Each call locks the file and sees any change, so many may share it."""
 
     def __init__(
         self, path: Path, key: bytes, sign: Sign, verify: VerifyWith, software: str
@@ -193,6 +222,15 @@ class Account:
         """`key` is the public key of `sign`."""
         self.path, self._key, self._sign = path, key, sign
         self._verify, self._software = verify, software
+        self._threads = threading.Lock()
+        # Verifying every line at every call would make a standing site slower with each run.
+        self._known: tuple[object, Ledger, Balance] | None = None
+
+    @property
+    def stamp(self) -> object:
+        """Changes when the file does."""
+        found = self.path.stat()
+        return found.st_ino, found.st_size, found.st_mtime_ns
 
     def create(
         self, budget: Budget, policy: Mapping[str, Any], who: str, lost: Budget | None = None
@@ -216,40 +254,32 @@ class Account:
 
     def balance(self) -> Balance:
         with self._open() as (_, balance):
-            return balance
+            return balance._copy()
 
     def reserve(
         self,
         nonce: str,
         run: str,
         cost: Budget | None,
-        unit: str,
-        who: str,
-        purpose: str,
+        releases: Sequence[Release],
         group: str | None = None,
-        id_column: str | None = None,
+        check: Callable[[Balance], None] = lambda balance: None,
+        **fields: Any,
     ) -> Entry:
-        """Approve a run and set its cost aside, or record the refusal and raise."""
-        with self._open() as (ledger, balance):
-            try:
-                balance.check(nonce, cost, group)
-            except (AccountError, BudgetError) as error:
-                ledger.append("refusal", who=who, run=run, reason=str(error))
-                raise
-            return ledger.append(
-                "approval",
-                who=who,
-                run=run,
-                nonce=nonce,
-                cost=asdict(cost) if cost else None,
-                unit=unit,
-                id=id_column,
-                group=group,
-                purpose=purpose,
-            )
+        """Approve a run and set its cap aside, or raise. `fields` say who approved it, and why.
 
-    def refuse(self, run: str, who: str, reason: str) -> None:
-        self._record("refusal", who=who, run=run, reason=reason)
+        `check` may raise too. No other decision comes between it and the approval.
+        """
+        with self._open() as (ledger, balance):
+            check(balance)
+            balance.check(nonce, cost, releases, group)
+            if cost:
+                order = balance.order_for(group)
+                fields |= {"order": order, "divergence": renyi(releases, order)}
+            charged = asdict(cost) if cost else None
+            return ledger.append(
+                "approval", run=run, nonce=nonce, cost=charged, group=group, **fields
+            )
 
     def mark_released(self, nonce: str) -> None:
         """Make the run's cost final. Call this before anything of the run leaves the site."""
@@ -263,20 +293,31 @@ class Account:
             if not reservation.released:
                 ledger.append("release", nonce=nonce)
 
-    def close(self, nonce: str, reason: str) -> None:
-        """End a run. If it released nothing, it costs nothing; its nonce stays used."""
-        self._end("close", nonce, reason=reason)
+    def close(self, nonce: str, reason: str, made: Iterable[Release] | None = None) -> None:
+        """End a run. If it released nothing, it costs nothing; its nonce stays used.
+
+        `made` are all its releases, from a ledger that can get no more. Only they stay in the
+        Rényi sum. That can also settle a run that was withdrawn.
+        """
+        with self._open() as (ledger, balance):
+            run, settled = self._reservation(balance, nonce), {}
+            if made is not None and balance.order and run.divergence and not run.settled:
+                settled["divergence"] = renyi(made, balance.order)
+            if not run.closed or (settled and run.released):
+                ledger.append("close", nonce=nonce, reason=reason, **settled)
 
     def withdraw(self, nonce: str, who: str, reason: str) -> None:
-        """End a run at a person's wish, at the same cost as `close`."""
-        self._end("withdrawal", nonce, who=who, reason=reason)
+        """End a run at a person's wish. A release may be under way, so the cap stays reserved."""
+        with self._open() as (ledger, balance):
+            if not self._reservation(balance, nonce).closed:
+                ledger.append("withdrawal", nonce=nonce, who=who, reason=reason)
 
     def set_budget(self, budget: Budget, who: str, reason: str) -> None:
         _check_lifetime(budget)
-        self._record("budget", who=who, budget=asdict(budget), reason=reason)
+        self.record("budget", who=who, budget=asdict(budget), reason=reason)
 
     def set_policy(self, policy: Mapping[str, Any], who: str, reason: str) -> None:
-        self._record("policy", who=who, policy=dict(policy), reason=reason)
+        self.record("policy", who=who, policy=dict(policy), reason=reason)
 
     def declare_group(self, group: str, who: str, reason: str) -> None:
         """Declare people who are in no other group. A run with no group is charged to all."""
@@ -293,19 +334,18 @@ class Account:
             ledger.append("key", who=who, **handover(self._key, self._sign, key, ledger.head))
             self._key, self._sign = key, sign
 
-    def _end(self, kind: str, nonce: str, **fields: str) -> None:
-        with self._open() as (ledger, balance):
-            if not self._reservation(balance, nonce).closed:
-                ledger.append(kind, nonce=nonce, **fields)
-
     def _reservation(self, balance: Balance, nonce: str) -> Reservation:
         if nonce not in balance.runs:
             raise AccountError(f"{self.path} holds no approval of this run. Approve it first.")
         return balance.runs[nonce]
 
-    def _record(self, kind: str, **fields: Any) -> None:
-        with self._open() as (ledger, _):
-            ledger.append(kind, **fields)
+    def record(
+        self, kind: str, check: Callable[[Balance], None] = lambda balance: None, **fields: Any
+    ) -> Entry:
+        """Put a decision that spends nothing on the record, unless `check` raises."""
+        with self._open() as (ledger, balance):
+            check(balance)
+            return ledger.append(kind, **fields)
 
     def _ledger(self, sign: Sign) -> Ledger:
         signers = KeyChain(self._verify)
@@ -317,9 +357,17 @@ class Account:
     @contextmanager
     def _open(self) -> Iterator[tuple[Ledger, Balance]]:
         _require(self.path)
-        with self._lock():
-            ledger = self._ledger(self._sign)
-            yield ledger, Balance.from_entries(ledger.entries())
+        with self._threads, self._lock():
+            known, self._known = self._known, None
+            if known is None or known[0] != self.stamp:
+                ledger = self._ledger(self._sign)
+                balance = Balance.from_entries(ledger.entries())
+            else:
+                _, ledger, balance = known
+            yield ledger, balance
+            for line in ledger.lines_from(len(balance.history)):
+                balance._apply(json.loads(line))
+            self._known = self.stamp, ledger, balance
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
@@ -358,8 +406,3 @@ def _check_lifetime(budget: Budget) -> None:
         raise BudgetError(
             f"A lifetime delta of {budget.delta:g} promises nothing; keep it below 1."
         )
-
-
-def _sum(values: Iterable[float]) -> float:
-    """Add as decimals, so that 0.1 and 0.2 fit a budget of 0.3."""
-    return float(sum(Fraction(str(value)) for value in values))

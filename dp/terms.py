@@ -1,6 +1,7 @@
 """What one site may release in one run, fixed before the run starts."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -52,12 +53,27 @@ class Terms:
         return self.epsilon_after(self.cap * self.steps, self.validation_cap)
 
     @property
+    def at_cap(self) -> list[Release]:
+        """The most that the run may release. Without privacy, no release describes that."""
+        return self.releases(self.cap * self.steps, self.validation_cap) if self.private else []
+
+    @property
     def fallback_guarantee(self) -> float | None:
         """The epsilon at the cap if only this site's own share of the noise stays secret."""
         if not self.private or self.train.noise_shares == 1:
             return None
         alone = [self.train.release_alone(self.cap * self.steps)]
         return accountant.epsilon(alone + self.releases(0, self.validation_cap), self.delta)
+
+    def alone(self, releases: Iterable[Release]) -> list[Release]:
+        """What these come to if only this site's own share of the noise stays secret."""
+        scores, own = self.validation and self.validation.release(0), self.train.noise_shares**-0.5
+        return [
+            release
+            if replace(release, steps=0) == scores
+            else replace(release, noise_multiplier=release.noise_multiplier * own)
+            for release in releases
+        ]
 
     def train_at(self, share: float | None) -> Mechanism:
         if share is None:

@@ -29,7 +29,8 @@ def certificate_of(context: grpc.ServicerContext) -> bytes:
 class Calls:
     """Caps each party's open calls, so that none can lock the others out."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self._most = most
         self._lock = threading.Lock()
         self._open: Counter[bytes] = Counter()
 
@@ -37,7 +38,7 @@ class Calls:
         def counted(incoming: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
             party = certificate_of(context)
             with self._lock:
-                if self._open[party] >= CALLS_A_PARTY:
+                if self._open[party] >= self._most:
                     context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "Too many open calls.")
                 self._open[party] += 1
             try:

@@ -48,7 +48,7 @@ class Client:
         self._holding = b""
         self._request: tuple[bytes, Packet] | None = None
         self._reply: tuple[bytes, Packet] | None = None
-        self._channel: grpc.Channel | None = None
+        self._call: grpc.Call | None = None
         self._ever_connected = False
         self._over = False
         self._goodbye: str | None = None
@@ -81,9 +81,9 @@ class Client:
         with self._changed:
             self._over = True
             self._changed.notify_all()
-            channel = self._channel
-        if channel:
-            channel.close()
+            call = self._call
+        if call:
+            call.cancel()
 
     def _next_request(self) -> tuple[bytes, Packet] | None:
         with self._changed:
@@ -131,12 +131,15 @@ class Client:
     def _run(self, call: _Call) -> grpc.RpcError | None:
         hello = self._dialer.settings.hello(process=self._process, holding=self._holding)
         try:
-            with self._dialer.channel() as channel:
+            with self._dialer.line() as channel:
                 with self._changed:
                     if self._over:
                         return None
-                    self._channel = channel
-                self._read(call, self._dialer.call(channel, hello, self._outgoing(call)))
+                    self._call = incoming = self._dialer.call(channel, hello, self._outgoing(call))
+                try:
+                    self._read(call, incoming)
+                finally:
+                    incoming.cancel()
         except frames.Cut:
             pass
         except grpc.RpcError as error:

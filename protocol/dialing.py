@@ -1,6 +1,7 @@
 """Opening a connection to the coordinator, and one-off checks over it."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,11 @@ class Dialer:
     settings: Settings
     address: Address
     proxy: Proxy | None = None
+    # A standing site's one connection, which its runs share. It dials again by itself.
+    shared: grpc.Channel | None = None
+
+    def line(self) -> AbstractContextManager[grpc.Channel]:
+        return nullcontext(self.shared) if self.shared else self.channel()
 
     def channel(self) -> grpc.Channel:
         """A new connection that trusts the roster's coordinator and nobody else."""
@@ -40,6 +46,8 @@ class Dialer:
             ("grpc.service_config_disable_resolution", 1),  # DNS has no say in our settings
             ("grpc.use_local_subchannel_pool", 1),  # a new channel starts with no old backoff
             ("grpc.enable_retries", 0),  # retries keep a copy of everything sent
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 2000),
         ]
         if self.proxy:
             options.append(("grpc.http_connect_server", str(self.address)))
@@ -59,13 +67,17 @@ class Dialer:
         connect = channel.stream_stream(
             f"/{SERVICE}/{METHOD}", Frame.SerializeToString, Frame.FromString
         )
-        return connect(outgoing, timeout, [(HELLO_KEY, hello.SerializeToString())])
+        greeting = [(HELLO_KEY, hello.SerializeToString())]
+        return connect(outgoing, timeout, greeting, wait_for_ready=channel is self.shared)
 
     def explain(self, error: grpc.RpcError) -> Diagnosis:
         """Why a call failed before its welcome. Raises if the coordinator itself said no."""
         raise_if_refused(error)
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Diagnosis(f"The coordinator at {self.address} has too many calls open.")
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            cause = f"The coordinator at {self.address} is not serving this run."
+            return Diagnosis(cause, lasting=not self.shared)
         if error.code() == grpc.StatusCode.ALREADY_EXISTS:
             # The stream of a machine that crashed lives until the coordinator's ping goes unheard.
             lingers = self.settings.keepalive_seconds + self.settings.ping_seconds
@@ -108,5 +120,6 @@ def raise_if_refused(error: grpc.RpcError) -> None:
         raise Refused(f"The coordinator refused this site. {error.details()}") from None
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         raise Refused(
-            "The coordinator does not know this protocol. Upgrade the older of the two."
+            "The coordinator does not know this protocol. Either it was started with a plan, for "
+            "one run alone, or the older of the two needs an upgrade."
         ) from None

@@ -15,3 +15,7 @@ class Unreachable(ProtocolError):
 
 class Occupied(ProtocolError):
     """Another process holds this site's place, for as long as its stream lives."""
+
+
+class Interrupted(Exception):
+    """Another thread has called off the coordinator's wait."""

@@ -1,11 +1,12 @@
-"""Who takes part in one run: every party's card, and the size that each site declared."""
+"""Who takes part: in one run, with the size that each site declared, or in a federation."""
 
 import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,18 +19,13 @@ from protocol.keys import DAMAGED, FORMAT_VERSION, Card, check_version
 MAX_SITES = 10_000
 MAX_DECLARED_SIZE = 10**10
 NONCE_BYTES = 16
+_NOT_A_ROSTER = "This is not a roster, or it is damaged. Ask the organiser for a copy."
 
 
 @dataclass(frozen=True)
-class Roster:
+class Parties(ABC):
     coordinator: Card
     sites: Mapping[str, Card]  # in the order of their names
-    sizes: Mapping[str, int]
-    nonce: str  # hex; makes an approval of this roster good for one run only
-
-    @classmethod
-    def create(cls, coordinator: Card, sites: Iterable[Card], sizes: Mapping[str, int]) -> Self:
-        return cls._checked(coordinator, list(sites), sizes, secrets.token_hex(NONCE_BYTES))
 
     @cached_property
     def digest(self) -> str:
@@ -45,11 +41,28 @@ class Roster:
     def to_json(self) -> str:
         return json.dumps(self._to_dict(), indent=2) + "\n"
 
+    @abstractmethod
+    def _to_dict(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Roster(Parties):
+    sizes: Mapping[str, int]
+    nonce: str  # hex; makes an approval of this roster good for one run only
+
+    @classmethod
+    def create(cls, coordinator: Card, sites: Iterable[Card], sizes: Mapping[str, int]) -> Self:
+        return cls.checked(coordinator, list(sites), sizes, secrets.token_hex(NONCE_BYTES))
+
     @classmethod
     def from_json(cls, text: str) -> Self:
         try:
             document = json.loads(text)
             check_version(document, "roster")
+            if "federation" in document:
+                raise ProtocolError(
+                    "This roster stands for many runs, and goes with no plan. Leave the plan out."
+                )
             _check_count(len(document["sites"]))
             if not re.fullmatch(f"[0-9a-f]{{{2 * NONCE_BYTES}}}", document["nonce"]):
                 raise ValueError("nonce")
@@ -57,18 +70,16 @@ class Roster:
             sizes = {site["card"]["name"]: site["size"] for site in document["sites"]}
             coordinator = Card.from_dict(document["coordinator"])
         except DAMAGED:
-            raise ProtocolError(
-                "This is not a roster, or it is damaged. Ask the organiser for a copy."
-            ) from None
-        return cls._checked(coordinator, cards, sizes, document["nonce"])
+            raise ProtocolError(_NOT_A_ROSTER) from None
+        return cls.checked(coordinator, cards, sizes, document["nonce"])
 
     @classmethod
-    def _checked(
+    def checked(
         cls, coordinator: Card, cards: list[Card], sizes: Mapping[str, int], nonce: str
     ) -> Self:
         _check_count(len(cards))
         _check_distinct([coordinator, *cards])
-        sites = {card.name: card for card in sorted(cards, key=lambda card: card.name)}
+        sites = _by_name(cards)
         for name in sizes.keys() - sites.keys():
             raise ProtocolError(f"A size is declared for {name!r}, which is not one of the sites.")
         for name in sites:
@@ -89,6 +100,71 @@ class Roster:
                 for name, card in self.sites.items()
             ],
         }
+
+
+@dataclass(frozen=True)
+class StandingRoster(Parties):
+    """Stands for many runs. Each later one names the one before it."""
+
+    analysts: Mapping[str, Card]
+    federation: str  # hex; all rosters of one federation share it
+    number: int
+    previous: str | None
+
+    @classmethod
+    def create(
+        cls,
+        coordinator: Card,
+        sites: Sequence[Card],
+        analysts: Sequence[Card],
+        previous: "StandingRoster | None" = None,
+    ) -> Self:
+        _check_count(len(sites))
+        _check_distinct([coordinator, *sites, *analysts])
+        parties = coordinator, _by_name(sites), _by_name(analysts)
+        if previous is None:
+            return cls(*parties, secrets.token_hex(NONCE_BYTES), 1, None)
+        return cls(*parties, previous.federation, previous.number + 1, previous.digest)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        try:
+            document = json.loads(text)
+            check_version(document, "roster")
+            if "nonce" in document:
+                raise ProtocolError("This roster serves one run. Give that run's plan before it.")
+            _check_count(max(len(document["sites"]), len(document["analysts"])))
+            sites, analysts = ([*map(Card.from_dict, document[k])] for k in ("sites", "analysts"))
+            roster = cls.create(Card.from_dict(document["coordinator"]), sites, analysts)
+            chain = {key: document[key] for key in ("federation", "number", "previous")}
+            digests = chain["federation"] + (chain["previous"] or "")
+            if type(chain["number"]) is not int or not re.fullmatch("[0-9a-f]{32,96}", digests):
+                raise ValueError("chain")
+        except DAMAGED:
+            raise ProtocolError(_NOT_A_ROSTER) from None
+        return replace(roster, **chain)
+
+    @property
+    def members(self) -> dict[tuple[str, str], Card]:
+        """By role and name."""
+        hub = {self.coordinator.name: self.coordinator}
+        roles = {"coordinator": hub, "site": self.sites, "analyst": self.analysts}
+        return {(role, name): card for role, cards in roles.items() for name, card in cards.items()}
+
+    def _to_dict(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "federation": self.federation,
+            "number": self.number,
+            "previous": self.previous,
+            "coordinator": self.coordinator.to_dict(),
+            "sites": [card.to_dict() for card in self.sites.values()],
+            "analysts": [card.to_dict() for card in self.analysts.values()],
+        }
+
+
+def _by_name(cards: Iterable[Card]) -> dict[str, Card]:
+    return {card.name: card for card in sorted(cards, key=lambda card: card.name)}
 
 
 def _check_count(sites: int) -> None:

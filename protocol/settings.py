@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from protocol.frames import MAX_FRAME_BYTES, MAX_PAYLOAD_BYTES
-from protocol.roster import Roster
+from protocol.roster import Parties
 from protocol.transport_pb2 import Hello
 
 # Parties with one protocol version work together, whatever their software's. CONTRIBUTING.md says
 # which changes need a new one.
 PROTOCOL_VERSION = 2
 SERVICE = "veilfed.transport.Transport"
-METHOD = "Connect"
+METHOD, DESK_METHOD = "Connect", "Ask"
 HELLO_KEY = "veilfed-hello-bin"
 # A ping can queue behind a whole payload, so its answer gets time for that on a slow line.
 SLOW_BYTES_A_SECOND = 64 * 1024
@@ -23,7 +23,7 @@ LONGEST_WAIT_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Settings:
-    roster: Roster
+    roster: Parties
     run: str  # a digest of everything else that the parties agreed on
     software: str
     payload_limit: int = MAX_PAYLOAD_BYTES

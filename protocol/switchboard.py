@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from protocol.errors import Occupied
+from protocol.errors import Interrupted, Occupied
 from protocol.frames import check_packet
 from protocol.link import Packet
 from protocol.settings import LONGEST_WAIT_SECONDS
@@ -59,7 +59,7 @@ class Switchboard:
         self._processes: dict[str, bytes] = {}
         self.restarts = 0
         self.goodbyes: dict[str, str] = {}
-        self._closed = False
+        self._closed = self._interrupted = False
 
     def connected(self) -> frozenset[str]:
         with self._changed:
@@ -69,7 +69,7 @@ class Switchboard:
         deadline = time.monotonic() + timeout
         with self._changed:
             while not enough(self._ready()) and (remaining := deadline - time.monotonic()) > 0:
-                self._changed.wait(min(remaining, LONGEST_WAIT_SECONDS))
+                self._wait(remaining)
             return self._ready()
 
     def exchange(
@@ -93,7 +93,7 @@ class Switchboard:
 
         with self._changed:
             if wait and not over():
-                self._changed.wait(LONGEST_WAIT_SECONDS)
+                self._wait(LONGEST_WAIT_SECONDS)
             posts = {site: self._posted.pop(site) for site in over()}
             for site, post in posts.items():
                 self._end(post, [site])
@@ -194,6 +194,17 @@ class Switchboard:
             for stream in self._streams.values():
                 stream.wake.set()
 
+    def interrupt(self, wanted: bool = True) -> None:
+        """Make each wait and exchange raise Interrupted, until this is called with False."""
+        with self._changed:
+            self._interrupted = wanted
+            self._changed.notify_all()
+
+    def _wait(self, seconds: float) -> None:
+        if self._interrupted:
+            raise Interrupted
+        self._changed.wait(min(seconds, LONGEST_WAIT_SECONDS))
+
     def _start(self, requests: Mapping[str, Packet], enough: int = 0) -> Exchange:
         for request in requests.values():
             check_packet(request, self._payload_limit)
@@ -226,7 +237,7 @@ class Switchboard:
             while not exchange.replies and not exchange.failure:
                 if (remaining := min(deadline, self._hope(exchange)) - time.monotonic()) <= 0:
                     return None
-                self._changed.wait(min(remaining, LONGEST_WAIT_SECONDS))
+                self._wait(remaining)
             if exchange.failure:
                 raise exchange.failure
             return exchange.replies.popleft()

@@ -21,7 +21,7 @@ MODES = re.compile(
 )
 # The plan, the terms, each mode's own file, and text for people.
 MAY_NAME_A_MODE = re.compile(
-    r"veilfed/(plan/|reports/|agreement/(terms|policy)\.py|workloads/\w+/terms\.py"
+    r"veilfed/(plan/|reports/|agreement/(terms|policy|rule)\.py|workloads/\w+/terms\.py"
     r"|federation/(noise|protection)/(?!base|__init__))"
 )
 

@@ -1,5 +1,6 @@
 from .attacks.suite import attack as attack
 from .audit.verification import audit_folder as audit_folder
+from .client.connected import connect as connect
 from .client.local import local as local
 from .data.draft import draft_plan as draft_plan
 from .deployment.account import change_account as change_account
@@ -13,6 +14,18 @@ from .deployment.identity import renew_keys as renew_keys
 from .deployment.rosters import make_roster as make_roster
 from .deployment.site_process import check_site as check_site
 from .deployment.site_process import run_site as run_site
+from .deployment.standing.coordinator_service import serve_federation as serve_federation
+from .deployment.standing.data_sets import add_dataset as add_dataset
+from .deployment.standing.data_sets import refresh_dataset as refresh_dataset
+from .deployment.standing.data_sets import remove_dataset as remove_dataset
+from .deployment.standing.inbox import approve_run as approve_run
+from .deployment.standing.inbox import refuse_run as refuse_run
+from .deployment.standing.membership import join as join
+from .deployment.standing.membership import make_federation as make_federation
+from .deployment.standing.rules import allow as allow
+from .deployment.standing.rules import revoke as revoke
+from .deployment.standing.run_files import install as install
+from .deployment.standing.site_service import serve_site as serve_site
 from .deployment.status import status as status
 from .errors import VeilfedError as VeilfedError
 from .models.estimator import load_encoder as load_encoder

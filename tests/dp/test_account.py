@@ -1,12 +1,17 @@
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import dp_accounting
+import numpy as np
 import pytest
 
-from dp.account import Account, Budget, read_balance, salvage
+from dp.account import Account, read_balance, salvage
 from dp.account_keys import handover
+from dp.accountant import Release, calibrate
 from dp.errors import AccountError, BudgetError, LedgerError
 from dp.ledger import Ledger
+from dp.lifetime import Budget, renyi
 from protocol.keys import verify_signature
 from tests.support.signer import Signer
 
@@ -17,10 +22,25 @@ def handle(path, key=KEY):
     return Account(path, key.public, key.sign, verify_signature, "test 1")
 
 
-def reserve(account, nonce, epsilon, group=None, delta=1e-5):
-    account.reserve(
-        nonce, f"run {nonce}", Budget(epsilon, delta), "record", "officer", "a study", group
-    )
+def noise_for(epsilon, delta=1e-5, rate=1.0, steps=1):
+    return Release("train", rate, calibrate(epsilon, delta, rate, steps), steps)
+
+
+def reserve(account, nonce, epsilon, group=None, delta=1e-5, releases=None):
+    """By default with so little noise that only the plain sum can hold it."""
+    releases = releases or [Release("train", 0.001, 0.1, 1)]
+    cost, fields = Budget(epsilon, delta), {"unit": "record", "who": "officer"}
+    account.reserve(nonce, f"run {nonce}", cost, releases, group, **fields)
+
+
+def fill(account, epsilon, release, close_with=None):
+    for number in itertools.count(len(account.balance().runs)):
+        try:
+            reserve(account, str(number), epsilon, releases=[release])
+        except BudgetError:
+            return number
+        account.mark_released(str(number))
+        account.close(str(number), "finished", [close_with or release])
 
 
 @pytest.fixture
@@ -30,7 +50,7 @@ def account(tmp_path):
     return account
 
 
-def test_runs_add_up_and_what_does_not_fit_is_refused_on_the_record(account):
+def test_runs_add_up_and_what_does_not_fit_is_refused(account):
     reserve(account, "a", 3)
     reserve(account, "b", 4)
     for epsilon, delta in ((3.001, 1e-5), (1, 9e-5)):
@@ -38,16 +58,14 @@ def test_runs_add_up_and_what_does_not_fit_is_refused_on_the_record(account):
             reserve(account, "c", epsilon, delta=delta)
     balance = read_balance(account.path, KEY.public, verify_signature)
     assert balance.left() == Budget(3, 8e-5)
-    assert [(entry["kind"], entry["who"]) for entry in balance.history[3:]] == [
-        ("refusal", "officer")
-    ] * 2
+    assert len(balance.runs) == 2
 
 
 def test_decimal_costs_fill_a_budget_exactly(account):
-    account.set_budget(Budget(0.3, 2e-5), "operator", "stricter")
+    account.set_budget(Budget(0.3, 4e-5), "operator", "stricter")
     reserve(account, "a", 0.1)
     reserve(account, "b", 0.2)
-    assert account.balance().left() == Budget(0, 0)
+    assert account.balance().left() == Budget(0, 2e-5)
 
 
 def test_only_a_run_that_released_nothing_is_refunded(account):
@@ -69,7 +87,7 @@ def test_only_a_run_that_released_nothing_is_refunded(account):
 
 
 def test_a_run_without_privacy_is_remembered(account):
-    account.reserve("a", "run", None, "record", "officer", "a baseline")
+    account.reserve("a", "run", None, [], unit="record")
     assert not account.balance().unbounded
     account.mark_released("a")
     assert account.balance().unbounded
@@ -158,3 +176,89 @@ def test_approvals_at_the_same_moment_cannot_overspend(account):
 def test_a_meaningless_budget_is_refused(account, amounts):
     with pytest.raises(BudgetError):
         account.set_budget(Budget(*amounts), "operator", "a slip")
+
+
+def stock_accountant(releases, order):
+    accountant = dp_accounting.rdp.RdpAccountant([order])
+    for release in releases:
+        step = dp_accounting.GaussianDpEvent(release.noise_multiplier)
+        accountant.compose(
+            dp_accounting.PoissonSampledDpEvent(release.sampling_rate, step), release.steps
+        )
+    return accountant
+
+
+@pytest.mark.parametrize(("rate", "steps"), [(1.0, 8), (0.3, 200), (0.04, 480), (0.005, 5000)])
+@pytest.mark.parametrize(("epsilon", "least"), [(1, 50), (3, 7)])
+def test_a_usual_budget_holds_many_runs_and_the_stock_accountant_agrees(
+    account, epsilon, least, rate, steps
+):
+    release = noise_for(epsilon, rate=rate, steps=steps)
+    runs, balance = fill(account, epsilon, release), account.balance()
+    assert runs >= least
+    held, one_more = (
+        stock_accountant([release] * count, balance.order).get_epsilon(5e-5)
+        for count in (runs, runs + 1)
+    )
+    assert balance.spent().epsilon == pytest.approx(held, rel=1e-9)
+    assert held <= 10 < one_more
+
+
+def test_divergences_are_the_stock_accountants():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        rate, noise = 10 ** rng.uniform(-4, 0), 10 ** rng.uniform(-0.5, 1.5)
+        release, order = Release("train", rate, noise, 100), int(rng.integers(2, 200))
+        due = stock_accountant([release], order).rdp[0]
+        assert renyi([release], order) == pytest.approx(due, rel=1e-4)
+    scores = Release("validation", 1.0, 2.0, 3)
+    assert renyi([scores, Release("train", 1.0, 2.0, 1)], 4) == 1.5
+
+
+@pytest.mark.parametrize("budget", [Budget(8, 1e-4), Budget(8, 1e-5), Budget(8, 1.5e-5)])
+@pytest.mark.parametrize(("rate", "steps"), [(1.0, 1), (0.001, 10_000)])
+def test_one_run_may_take_a_whole_fresh_budget(tmp_path, budget, rate, steps):
+    account = handle(tmp_path / "account.jsonl")
+    account.create(budget, {}, "officer")
+    assert fill(account, 8, noise_for(8, rate=rate, steps=steps)) == 1
+
+
+def test_a_closed_run_keeps_only_the_releases_that_it_made(account):
+    whole = noise_for(3, steps=40)
+    assert fill(account, 3, whole, close_with=Release("train", 1.0, whole.noise_multiplier, 4)) > 60
+
+
+def test_a_withdrawn_run_keeps_its_cap_until_it_is_settled_once(account):
+    whole = noise_for(3, steps=40)
+    reserve(account, "a", 3, releases=[whole])
+    account.mark_released("a")
+    account.withdraw("a", "officer", "consent ended")
+    assert account.balance().runs["a"].divergence == renyi([whole], 3)
+    for steps in (10, 1):
+        account.close("a", "withdrawn", [Release("train", 1.0, whole.noise_multiplier, steps)])
+        assert account.balance().runs["a"].divergence == pytest.approx(renyi([whole], 3) / 4)
+
+
+def test_the_room_that_is_shown_is_the_room_that_there_is(account):
+    reserve(account, "first", 3, releases=[noise_for(3)])
+    room = account.balance().room(1)
+    assert fill(account, 1, noise_for(1)) == 1 + room > 40
+
+
+def test_a_raise_keeps_the_order(account):
+    reserve(account, "a", 1, releases=[noise_for(1)])
+    account.set_budget(Budget(100, 1e-4), "board", "more work")
+    reserve(account, "b", 1, releases=[noise_for(1)])
+    assert account.balance().order == 3
+
+
+def test_what_an_older_account_summed_stays_deducted(account, tmp_path):
+    cost = {"epsilon": 3, "delta": 1e-5}
+    account.record("approval", run="old", nonce="old", cost=cost, unit="record", group=None)
+    account.mark_released("old")
+    account.close("old", "finished", [noise_for(0.1)])
+    assert account.balance().spent() == Budget(3, 1e-5)
+    rest = handle(tmp_path / "rest.jsonl")
+    rest.create(Budget(7, 9e-5), {}, "officer")
+    assert fill(account, 1, noise_for(1)) == 1 + fill(rest, 1, noise_for(1))
+    assert account.balance().spent().epsilon == pytest.approx(3 + rest.balance().spent().epsilon)

@@ -88,7 +88,7 @@ class Deployment:
             account.mark_released(job.agreement.roster.nonce)
             copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(site.ledger.lines_from(site.gate.last_spend["index"])[0])
-            account.close(job.agreement.roster.nonce, "finished")
+            account.close(job.agreement.roster.nonce, "finished", site.gate.made())
         return made
 
     def copy(self, path):

@@ -5,7 +5,7 @@ can tell. An audit reports a shortfall, and the site's own commands refuse to wo
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +14,11 @@ from pathlib import Path
 
 from cryptography.exceptions import InvalidSignature
 
-from dp.account import Balance, Budget, largest, read_balance, salvage, total
+from dp.account import Balance, read_balance, salvage
+from dp.accountant import Release, calibrate
 from dp.errors import DpError
 from dp.ledger import MAX_LINE_BYTES, read_lines, signed_entry
+from dp.lifetime import Budget, largest, total
 from protocol.keys import Card, verify_signature
 from veilfed.agreement.home_folder import HomeFolder
 from veilfed.errors import VeilfedError
@@ -41,6 +43,19 @@ class SpentRun:
     def sent(self) -> bool:
         return len(self.lines) > 1
 
+    def made(self) -> list[Release]:
+        """All of a ledger's releases. A copy of the last spend counts as one, at its epsilon."""
+        is_ledger, found = self.path.suffix == ".jsonl", list[Release]()
+        for *_, line in _spends(_ledger_lines(self.path) if is_ledger else self.lines[:1]):
+            with suppress(TypeError, KeyError, DpError):
+                spend = json.loads(line)
+                if is_ledger:
+                    found += [Release(**event) for event in spend["releases"]]
+                else:
+                    noise = calibrate(spend["epsilon"], spend["delta"], 1.0, 1)
+                    found.append(Release("train", 1.0, noise, 1))
+        return found
+
     def signed_by(self, keys: Iterable[bytes]) -> bool:
         for key, line in product(keys, self.lines):
             with suppress(InvalidSignature):
@@ -48,10 +63,14 @@ class SpentRun:
         return False
 
 
-def covering_balance(home: HomeFolder, card: Card) -> Balance:
+def covering_balance(
+    home: HomeFolder, card: Card, read: Callable[[], Balance] | None = None
+) -> Balance:
     """The account of the site with this card, if it covers every spend in the home."""
-    traces = read_traces(home)
-    account = read_balance(home.account, card.signing_key, verify_signature)
+    read = read or partial(read_balance, home.account, card.signing_key, verify_signature)
+    # No trace can fall short of a run that is marked already, and in time nearly all are.
+    traces = read_traces(home, {run.run[:16] for run in read().runs.values() if run.released})
+    account = read()
     for reason in shortfalls(home, traces, account):
         raise VeilfedError(
             f"{home.account} no longer covers all that this site has spent: {reason} Put the "
@@ -60,14 +79,16 @@ def covering_balance(home: HomeFolder, card: Card) -> Balance:
     return account
 
 
-def read_traces(home: HomeFolder) -> dict[str, SpentRun]:
+def read_traces(home: HomeFolder, skipped: Container[str] = ()) -> dict[str, SpentRun]:
     """By run digest. A running site marks its account first, so read these before the account."""
     found = [
         (path, spend)
-        for path in sorted(home.runs.glob("*/ledgers/*.jsonl"))
+        for run in sorted(home.runs.glob("*"))
+        if run.name not in skipped
+        for path in sorted(run.glob("ledgers/*.jsonl"))
         for spend in islice(_spends(_ledger_lines(path)), 2)
     ]
-    for path in home.last_spend_files():
+    for path in (path for path in home.last_spend_files() if path.name not in skipped):
         # The copy is made after the mark, so by itself it counts as much as a second spend.
         found += [(path, spend) for spend in _spends([read_last_spend(path)])] * 2
     traces: dict[str, SpentRun] = {}
@@ -97,7 +118,7 @@ def shortfalls(home: HomeFolder, traces: dict[str, SpentRun], account: Balance) 
         else:
             earlier[run] = trace
     if account.recovered:
-        least = least_spent(earlier, home.old_accounts())
+        least = least_spent(earlier, home.old_accounts(), account.lost)
         if not account.lost.covers(least):
             yield (
                 f"it charges {account.lost} for the time before it was recovered, but the files "
@@ -105,18 +126,27 @@ def shortfalls(home: HomeFolder, traces: dict[str, SpentRun], account: Balance) 
             )
 
 
-def least_spent(traces: dict[str, SpentRun], accounts: Iterable[Path]) -> Budget:
-    """A floor under what a site has spent, from its traces and what is left of its accounts."""
-    floors = [total(trace.cost for trace in traces.values())]
+def least_spent(traces: dict[str, SpentRun], accounts: Iterable[Path], budget: Budget) -> Budget:
+    """A floor under what a site with this budget has spent, by its traces and its accounts."""
+    floors = [_with_traces(Balance(budget), list(traces.values()), budget)]
     for account in (salvage(path, verify_signature) for path in accounts):
         counted = {reservation.run for reservation in account.runs.values() if reservation.counts}
-        cut_off = (
-            trace.cost
+        cut_off = [
+            trace
             for run, trace in traces.items()
             if run not in counted and trace.signed_by(account.keys)
-        )
-        floors.append(total([account.spent(), *cut_off]))
+        ]
+        floors.append(_with_traces(account, cut_off, budget))
     return largest(floors)
+
+
+def _with_traces(account: Balance, traces: list[SpentRun], budget: Budget) -> Budget:
+    plain = total([account.spent(), *(trace.cost for trace in traces)])
+    if budget.covers(plain):
+        return plain
+    for trace in traces:
+        account = account.with_run(trace.cost, trace.made())
+    return filtered if budget.covers(filtered := account.spent()) else plain
 
 
 def unit_name(unit: str, id_column: str | None) -> str:

@@ -25,6 +25,10 @@ class HomeFolder:
     def runs(self) -> Path:
         return self.path / "runs"
 
+    def roster_file(self, digest: str) -> Path:
+        """Of a standing federation. The account says which one the site has accepted."""
+        return self.path / "rosters" / f"{digest[:32]}.json"
+
     def run(self, digest: str) -> RunFolder:
         return RunFolder(self.runs / digest[:16])
 

@@ -82,12 +82,17 @@ class RunFolder:
         """Where a simulated site leaves the models that the coordinator does not have."""
         return RunFolder(self.path / "sites" / site)
 
+    @property
+    def delivered(self) -> "RunFolder":
+        """Where an analyst keeps the result of an encrypted run, which a site has sent."""
+        return RunFolder(self.path / "delivered")
+
     def file_digest(self, key: bytes | None = None) -> str | None:
         return keyed(sha256_of(self.result), key) if self.result.is_file() else None
 
     def find_result(self) -> Path | None:
-        """This folder's own or, after an encrypted simulation, a site's."""
-        folders = [self, *map(RunFolder, sorted(self.path.glob("sites/*")))]
+        """This folder's own or, after an encrypted run, a site's."""
+        folders = [self, self.delivered, *map(RunFolder, sorted(self.path.glob("sites/*")))]
         return next((folder.result for folder in folders if folder.result.is_file()), None)
 
     def personal_model(self, private: bool) -> Path:

@@ -66,6 +66,9 @@ class RunTerms:
         self.noise += ", whole site" * (plan.unit == "site")
         self.protection = plan.aggregation.protection
         self.coordinator_sees_sums = self.protection != "masks+he"
+        # With encryption, the run cannot begin without this site.
+        holder = plan.aggregation.key_holder or next(iter(sizes))
+        self.key_holder = None if self.coordinator_sees_sums else holder
         self.vector = VECTORS[self.protection]
         # All that may leave a site in a round, beside its keys and its ledger.
         self.leaves = (self.vector, *demand.signals)

@@ -5,10 +5,12 @@ from typing import Literal
 
 from dp.account import Balance
 from dp.accountant import Release
+from dp.lifetime import Budget
 from dp.terms import Terms
 from feddaaw.standing import Standing
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import FINISHED, ApprovalEntry, AttemptEntry
+from veilfed.agreement.request import RunRequest
 from veilfed.agreement.terms import RunTerms
 from veilfed.display import Block, Shown, TextTable
 from veilfed.text import count, printable, rounded_up
@@ -98,6 +100,7 @@ class Audit(Shown):
     notes: list[str]
     account: Balance | None = None
     withdrawals: dict[str, int] = field(default_factory=dict)  # by site, the rounds done by then
+    request: RunRequest | None = None  # in a standing federation
 
     @property
     def verdict(self) -> Verdict:
@@ -182,6 +185,7 @@ class HomeAudit(Shown):
     account: Balance | None
     runs: list[Audit]
     problems: list[Finding]
+    fallback: Budget | None = None  # what the account comes to if shared noise should fail
 
     @property
     def verdict(self) -> Verdict:

@@ -29,6 +29,13 @@ def check_results(
     else:
         result.notes.append(f"{folder.summary} is missing, so it was not checked.")
     check_model(result, log.party, folder, log.close.model)
+    if folder.delivered.result.exists():
+        signed = [ledger.close.model for ledger in sound if ledger.close]
+        key = folder.delivered.model_key
+        found = folder.delivered.file_digest(key.read_bytes() if key.is_file() else None)
+        _compare(
+            result, log.party, folder.delivered.result, found, found if found in signed else ""
+        )
     found = site_models_digest(folder)
     _compare(result, log.party, folder.path / "sites", found, log.close.site_models)
 

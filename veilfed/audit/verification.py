@@ -5,11 +5,12 @@ from pathlib import Path
 from dp.account import Balance
 from protocol.errors import ProtocolError
 from veilfed.agreement.home_folder import HomeFolder
+from veilfed.agreement.request import REQUEST_FILE, request_of
 from veilfed.agreement.run_folder import OWNER_FILE, RunFolder, folder_owner
 from veilfed.audit.arguments import check_site_home, coordinator_folder, digest_digits, run_folder
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding, HomeAudit
-from veilfed.audit.lifetime import check_account, read_account
+from veilfed.audit.lifetime import check_account, fallback_spent, read_account
 from veilfed.audit.results import check_model, check_results, check_trained
 from veilfed.audit.site_ledger import SiteLedger
 from veilfed.errors import VeilfedError
@@ -77,6 +78,7 @@ def _audit_run(
     sites = {ledger.party: ledger.result for ledger in ledgers}
     result = Audit(agreement, terms, own_site, sites, [], None, [], [], account)
     _check_digest(result, folder, roster_digest)
+    _check_request(result, folder)
 
     if own_site is None and coordinator is not None:
         raise VeilfedError(
@@ -115,6 +117,13 @@ def _check_own_folder(result: Audit, folder: RunFolder, home: HomeFolder | None,
         if path.exists():
             faults[path] = "only a coordinator's folder has this file, and this is a site's."
     result.problems += [Finding(site, str(path), reason) for path, reason in faults.items()]
+
+
+def _check_request(result: Audit, folder: RunFolder) -> None:
+    try:
+        result.request = request_of(folder)
+    except (VeilfedError, ProtocolError) as error:
+        result.problems.append(Finding("analyst", str(folder.path / REQUEST_FILE), str(error)))
 
 
 def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> None:
@@ -223,4 +232,6 @@ def _audit_home(home: HomeFolder, opacus: bool) -> HomeAudit:
         except (VeilfedError, ProtocolError) as error:
             reason = str(error) if path.exists() else "the account shows releases, but it is gone."
             result.problems.append(Finding(result.site, str(path), reason))
+    if result.account:
+        result.fallback = fallback_spent(result.account, result.runs)
     return result

@@ -13,19 +13,23 @@ import typer
 from veilfed import SOFTWARE
 from veilfed.cli import (
     account,
+    analyst,
     attack,
     audit,
+    datasets,
     demo,
     deploy,
     evaluation,
     experiment,
     explain,
+    standing,
     status,
     studies,
 )
 from veilfed.cli.terminal import errors, text
 from veilfed.errors import VeilfedError, one_kind_of_error
 
+SITE = "Look after a site"
 COMMANDS = {
     "Experiment": (
         demo.demo,
@@ -45,7 +49,23 @@ COMMANDS = {
         deploy.site,
         status.status,
     ),
-    "Look after a site": (account.account, account.withdraw, account.recover),
+    "Ask a federation": (
+        analyst.sites,
+        analyst.submit,
+        analyst.runs,
+        analyst.fetch,
+        analyst.cancel,
+    ),
+    SITE: (
+        standing.join,
+        standing.allow,
+        standing.rules,
+        standing.refuse,
+        standing.install,
+        account.account,
+        account.withdraw,
+        account.recover,
+    ),
     "Audit": (audit.audit, audit.report, attack.attack),
 }
 
@@ -71,6 +91,8 @@ def _application() -> typer.Typer:
     for panel, commands in COMMANDS.items():
         for command in commands:
             app.command(rich_help_panel=panel)(command)
+    app.command("console", rich_help_panel=SITE)(standing.serve_console)
+    app.add_typer(datasets.commands, name="dataset", rich_help_panel=SITE)
     return app
 
 
@@ -85,7 +107,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train one model across institutions, with differential privacy and secure aggregation."""
+    """Ask questions and train models across institutions, without pooling their records."""
 
 
 def _fail(message: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from veilfed.cli.options import overrides
-from veilfed.cli.service import By, HomeOption
+from veilfed.cli.service import By, HomeOption, Reason, RunArgument
 from veilfed.cli.status import status
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
@@ -21,6 +21,9 @@ def keygen(
     coordinator: Annotated[
         bool, typer.Option("--coordinator", help="Keys for a coordinator, which has no budget.")
     ] = False,
+    analyst: Annotated[
+        bool, typer.Option("--analyst", help="Keys for an analyst, who submits runs.")
+    ] = False,
     renew: Annotated[
         bool, typer.Option("--renew", help="Replace the keys, and keep the name and the account.")
     ] = False,
@@ -30,10 +33,12 @@ def keygen(
     """Make this party's private keys and its public card."""
     from veilfed.deployment import identity
 
-    if [budget is not None, coordinator, renew].count(True) != 1 or (name is None) != renew:
+    if [budget is not None, coordinator, analyst, renew].count(True) != 1 or (
+        name is None
+    ) != renew:
         raise VeilfedError(
-            "Use one of `keygen NAME --budget EPSILON` (a site), `keygen NAME --coordinator` "
-            "and `keygen --renew`."
+            "Use one of `keygen NAME --budget EPSILON` (a site), `keygen NAME --coordinator`, "
+            "`keygen NAME --analyst` and `keygen --renew`."
         )
     if name is None:
         card = identity.renew_keys(by=by, home=home)
@@ -44,7 +49,7 @@ def keygen(
 
 
 def account(
-    reason: Annotated[str, typer.Option(help="Why. It goes on the record.")],
+    reason: Reason,
     budget: Annotated[
         float | None, typer.Option(metavar="EPSILON", help="The new lifetime budget.")
     ] = None,
@@ -75,8 +80,8 @@ def account(
 
 
 def withdraw(
-    run: Annotated[str, typer.Argument(help="The start of the run's digest, as `status` shows.")],
-    reason: Annotated[str, typer.Option(help="Why. It goes on the record.")],
+    run: RunArgument,
+    reason: Reason,
     by: By = None,
     home: HomeOption = None,
 ) -> None:

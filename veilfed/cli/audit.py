@@ -67,7 +67,9 @@ def report(
     coordinator: CoordinatorFolder = None,
     opacus: Opacus = False,
 ) -> None:
-    """Audit a run and write DIR/report.html. Exits 1 if the audit finds a problem."""
+    """Audit a run, or a site's whole home, and write DIR/report.html.
+
+    Exits 1 if the audit finds a problem."""
     from veilfed.cli.tables import print_problems, print_verdict
     from veilfed.reports.pages import REPORT_FILE, write_report
 

@@ -15,7 +15,18 @@ from veilfed.cli.terminal import errors, text
 
 EXIT_ENDED_EARLY = 3
 
-RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The organiser's roster.")]
+PlanAndRoster = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="[PLAN] ROSTER", help="A standing roster, or one run's plan and roster."
+    ),
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The start of the run's digest.")]
+Reason = Annotated[str, typer.Option(help="Why. It goes on the record.")]
+Metrics = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Serve figures for Prometheus here, with no login."),
+]
 HomeOption = Annotated[
     Path | None,
     typer.Option(
@@ -38,7 +49,7 @@ class _Stopped(BaseException):
 
 
 @contextmanager
-def as_service(show_events: bool = True) -> Iterator[None]:
+def as_service(show_events: bool = True, stopped: str | None = None) -> Iterator[None]:
     """Stop cleanly on SIGTERM or Ctrl-C. All state on disk is safe to leave at any moment."""
     from veilfed.deployment.logs import events_to
 
@@ -54,9 +65,11 @@ def as_service(show_events: bool = True) -> Iterator[None]:
     try:
         with events_to(_EventLines() if show_events else logging.NullHandler()):
             yield
-    except _Stopped as stopped:
-        errors.print("Stopped before the end." + " The same command resumes." * show_events)
-        raise typer.Exit(128 + stopped.args[0]) from None
+    except _Stopped as signalled:
+        errors.print(
+            stopped or "Stopped before the end." + " The same command resumes." * show_events
+        )
+        raise typer.Exit(128 + signalled.args[0]) from None
     finally:
         for each, handler in earlier.items():
             signal.signal(each, handler)

@@ -44,11 +44,14 @@ def status(
 
 
 def _home_lines(home: dict[str, Any]) -> Iterator[str]:
+    from veilfed.reports.tables import room_in_words
+
     yield f"{home['name']}, in {home['home']}; keys expire on {home['keys_expire']}"
     if "budget" not in home:
         yield "No lifetime account here. For a coordinator's run, name the run's folder."
         return
     yield f"Lifetime budget: {_amount(home['budget'])}. Left: {_amount(home['left'])}."
+    yield room_in_words(home["runs_left_at_epsilon_1"])
     for group, left in home["groups"].items():
         yield f"  Left for {group}: {_amount(left)}"
     if home["released_without_privacy"]:

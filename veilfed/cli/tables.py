@@ -6,6 +6,7 @@ from rich import box
 from veilfed.audit.findings import Audit, HomeAudit
 from veilfed.cli.terminal import console, errors, text
 from veilfed.reports.description import Description, describe_audit
+from veilfed.reports.site_report import fallback_in_words
 from veilfed.reports.tables import (
     TextTable,
     history_table,
@@ -32,6 +33,8 @@ def print_audit(audit: Audit | HomeAudit, every_round: bool = False) -> None:
         _print_run(audit, every_round)
     if audit.account:
         print_table(lifetime_table(audit.account))
+    if isinstance(audit, HomeAudit) and audit.account:
+        console.print(text(fallback_in_words(audit)), soft_wrap=False, end="\n\n")
     print_verdict(audit)
 
 

@@ -14,7 +14,7 @@ from veilfed.errors import VeilfedError, one_kind_of_error
 from veilfed.plan.loading import PlanSource, load_plan, plain, read_toml
 from veilfed.plan.plan import Plan
 from veilfed.plan.studies import BuiltInStudyPlan
-from veilfed.plan.where import check_where, columns_in, parse_where
+from veilfed.plan.where import columns_in, parse_where
 from veilfed.reports.study_result import StudyResult, read_study
 from veilfed.reports.summary import RunResult, Summary
 from veilfed.workloads.study_results import result_file
@@ -50,8 +50,8 @@ class Federation(ABC):
         self._overrides = {**(overrides or {}), **({"task.id": id} if id else {})}
         load_plan({"task": {"columns": columns}, "statistics": {}}, self._overrides)
         self.columns = {name: _stated(column) for name, column in columns.items()}
-        # By the digest of each training run: its plan, and its filter.
-        self._trained: dict[str, tuple[Plan, str | None]] = {}
+        # By the digest of each training run: its plan.
+        self._trained: dict[str, Plan] = {}
 
     def describe(
         self, columns: Sequence[str] | str | None = None, by: str | None = None, **options: Any
@@ -92,12 +92,12 @@ class Federation(ABC):
         out: Folder = None,
     ) -> Summary:
         """Train the plan's model. What its [task] leaves out comes from this object's columns."""
-        changes = self._changes(epsilon, noise)
+        changes = self._changes(epsilon, noise) | self._filter(where)
         loaded = load_plan(plan, self._task_keys(plan) | changes)
         if loaded.study_table:
             raise VeilfedError("This plan holds a study, and trains nothing. Remove that table.")
-        summary = self._train(loaded, _checked(where), out)
-        self._trained[RunFolder(summary.folder).read_agreement().digest] = loaded, where
+        summary = self._train(loaded, out)
+        self._trained[RunFolder(summary.folder).read_agreement().digest] = loaded
         return summary
 
     @one_kind_of_error()
@@ -121,13 +121,13 @@ class Federation(ABC):
         agreement = folder.read_agreement()
         if agreement.plan.study_table:
             raise VeilfedError(f"{folder.path} holds a study, not a model. Give a training run.")
-        plan, trained_on = self._trained.get(agreement.digest, (agreement.plan, None))
+        plan = self._trained.get(agreement.digest, agreement.plan)
         asked: dict[str, Any] = {"by": by}
         if by in self.columns and by not in plan.task.columns:
             asked["categories"] = self.columns[by].get("categories")
         changes = {"evaluation": asked, "model.weights": result_file(folder).absolute()}
-        loaded = load_plan(plan, changes | self._changes(epsilon, noise))
-        return self._evaluate(loaded, folder, _checked(where) or trained_on, out)
+        loaded = load_plan(plan, changes | self._changes(epsilon, noise) | self._filter(where))
+        return self._evaluate(loaded, folder, out)
 
     @abstractmethod
     def _run_study(self, plan: Plan, out: Folder) -> Path:
@@ -137,12 +137,10 @@ class Federation(ABC):
     def _forecast(self, plan: Plan) -> "Forecast": ...
 
     @abstractmethod
-    def _train(self, plan: Plan, where: str | None, out: Folder) -> Summary: ...
+    def _train(self, plan: Plan, out: Folder) -> Summary: ...
 
     @abstractmethod
-    def _evaluate(
-        self, plan: Plan, trained: RunFolder, where: str | None, out: Folder
-    ) -> RunResult: ...
+    def _evaluate(self, plan: Plan, trained: RunFolder, out: Folder) -> RunResult: ...
 
     @one_kind_of_error()
     def _study(
@@ -171,6 +169,17 @@ class Federation(ABC):
         elif epsilon is not None:
             changes |= {"privacy.enabled": True, "privacy.epsilon": epsilon}
         return changes | ({} if noise is None else {"privacy.noise": noise})
+
+    def _filter(self, where: str | None) -> dict[str, Any]:
+        if where is None:
+            return {}
+        try:
+            named = columns_in(parse_where(str(where)))
+        except ValueError as error:
+            raise VeilfedError(f"where: {error}.") from None
+        # With a wrong name all are kept, so that the error can list them.
+        names = named if set(named) <= self.columns.keys() else self.columns
+        return {"filter": {"where": where, "columns": {n: self.columns[n] for n in names}}}
 
     def _task_keys(self, plan: PlanSource) -> dict[str, Any]:
         """The label's classes or range, and the inputs, where the plan does not state them."""
@@ -212,13 +221,6 @@ def _stated_tables(plan: PlanSource) -> dict[str, Any]:
 
 def _stated(column: Any) -> dict[str, Any]:
     return plain(column) if isinstance(column, Mapping) else column.model_dump(exclude_unset=True)
-
-
-def _checked(where: str | None) -> str | None:
-    try:
-        return None if where is None else check_where(str(where))
-    except ValueError as error:
-        raise VeilfedError(f"where: {error}.") from None
 
 
 def _with_needed_columns(plan: Plan) -> Plan:

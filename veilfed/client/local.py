@@ -5,19 +5,14 @@ import json
 import operator
 import secrets
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dp.randomness import Randomness
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.client.federation import Federation, Folder
-from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.plan.as_study import invertible
 from veilfed.plan.plan import Plan
-from veilfed.plan.task import Column
-from veilfed.plan.where import columns_in, parse_where
 from veilfed.reports.forecast import Forecast
 from veilfed.reports.summary import RunResult, Summary
 from veilfed.simulation.budget import budget
@@ -25,8 +20,6 @@ from veilfed.simulation.partitions import SimulatedData, split_sites
 from veilfed.simulation.simulation import simulate
 from veilfed.simulation.studies import evaluate
 from veilfed.text import listed
-from veilfed.workloads.studies.columns import readable_columns
-from veilfed.workloads.studies.selection import selector
 
 SEED_BYTES = 6
 
@@ -74,28 +67,26 @@ class LocalFederation(Federation):
         return f"{len(self._sites)} simulated sites, with the columns {listed(self.columns)}"
 
     def _run_study(self, plan: Plan, out: Folder) -> Path:
-        data = self._split(plan, self._seed_for(), None)
+        data = self._split(plan, self._seed_for())
         return simulate(plan, out, seed=self._seed_for(plan, data), data=data).folder
 
     def _forecast(self, plan: Plan) -> Forecast:
         return budget(plan, data=self._sites)
 
-    def _train(self, plan: Plan, where: str | None, out: Folder) -> Summary:
+    def _train(self, plan: Plan, out: Folder) -> Summary:
         """One seed serves the noise and the held-out records, as for any simulated run."""
-        seed = self._seed_for(plan, where)
-        return simulate(plan, out, seed=seed, data=self._split(plan, seed, where))
+        seed = self._seed_for(plan)
+        return simulate(plan, out, seed=seed, data=self._split(plan, seed))
 
-    def _evaluate(
-        self, plan: Plan, trained: RunFolder, where: str | None, out: Folder
-    ) -> RunResult:
+    def _evaluate(self, plan: Plan, trained: RunFolder, out: Folder) -> RunResult:
         agreement = trained.read_agreement()
-        data = self._split(plan, agreement.public_seed, where)
+        data = self._split(plan, agreement.public_seed)
         # Where the model lies is no part of the question.
-        question = plan.with_values("model", weights=None), agreement.public_seed, where
+        question = plan.with_values("model", weights=None), agreement.public_seed
         seed = self._seed_for(*question, data)
         return evaluate(plan, out, model=trained.path, seed=seed, data=data, test=data.test)
 
-    def _seed_for(self, *question: Plan | SimulatedData | int | str | None) -> int:
+    def _seed_for(self, *question: Plan | SimulatedData | int) -> int:
         """With one noise for two questions, the difference of their answers would have none."""
         parts: list[Any] = [self.seed]
         for part in question:
@@ -105,33 +96,5 @@ class LocalFederation(Federation):
                 parts.append(part.model_dump_json() if isinstance(part, Plan) else part)
         return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:SEED_BYTES])
 
-    def _split(self, plan: Plan, seed: int, where: str | None) -> SimulatedData:
-        data = split_sites(plan, Randomness.seeded(seed), self._sites)
-        return data if where is None else self._filtered(data, plan, seed, where)
-
-    def _filtered(self, data: SimulatedData, plan: Plan, seed: int, where: str) -> SimulatedData:
-        """A model's inputs cannot be read back, so the filter gets its own encoding of the rows."""
-        if not plan.task.columns:
-            raise VeilfedError("where needs a table, and this plan's records are arrays.")
-        known = {
-            name: Column(**column) for name, column in self.columns.items()
-        } | plan.task.columns
-        named = set(columns_in(parse_where(where)))
-        columns = {
-            n: c for n, c in known.items() if n not in plan.task.label_columns and not c.text
-        }
-        if named <= columns.keys():
-            columns = {name: column for name, column in columns.items() if name in named}
-        task = invertible(plan.task.model_copy(update={"columns": columns}))
-        selects = selector(where, readable_columns(task))
-        readable = self._split(plan.model_copy(update={"task": task}), seed, None)
-
-        def kept(parts: Mapping[str, Records], twins: Mapping[str, Records]) -> dict[str, Records]:
-            return {name: rows.select_rows(selects(twins[name])) for name, rows in parts.items()}
-
-        sites, tests = kept(data.sites, readable.sites), kept(data.site_tests, readable.site_tests)
-        test = data.test.select_rows(selects(readable.test))
-        if empty := [name for name, rows in (*sites.items(), ("the test", test)) if not len(rows)]:
-            raise VeilfedError(f"where leaves no record for {listed(empty)}. Widen it.")
-        tests = {name: rows for name, rows in tests.items() if len(rows)}
-        return replace(data, sites=sites, test=test, site_tests=tests)
+    def _split(self, plan: Plan, seed: int) -> SimulatedData:
+        return split_sites(plan, Randomness.seeded(seed), self._sites)

@@ -99,21 +99,21 @@ def encode_inputs(
             counts[f"missing in {name!r}"] += _count(found == MISSING)
             unlisted = f"not among the categories of {name!r} (taken as missing)"
             counts[unlisted] += _count(found == UNKNOWN)
-            _check_strict(table, name, column, found == UNKNOWN)
+            check_strict(table, name, column, found == UNKNOWN)
             read.append((column, found))
         elif column.range:
             values = numbers.read(name, column.missing, column.range)
             counts[f"missing in {name!r}"] += _count(np.isnan(values))
             outside = (values < column.range[0]) | (values > column.range[1])
             counts[f"outside the range of {name!r} (clamped)"] += _count(outside)
-            _check_strict(table, name, column, outside)
+            check_strict(table, name, column, outside)
             read.append((column, values))
     if width:
         inputs["features"] = _side_by_side(read, len(table), width)
     return inputs if len(inputs) > 1 else next(iter(inputs.values()))
 
 
-def _check_strict(table: Table, name: str, column: Column, misfits: np.ndarray) -> None:
+def check_strict(table: Table, name: str, column: Column, misfits: np.ndarray) -> None:
     if column.strict and (many := _count(misfits)) > max(STRAY_VALUES, STRAY_SHARE * len(misfits)):
         allowed = f"categories {column.categories}" if column.categories else "range"
         raise VeilfedError(

@@ -52,7 +52,7 @@ def table_targets(
         return found, found != MISSING
     if task.label is not None:
         return _from_lists(table.text(name), task, lambda row: table.describe(name, row))
-    flags = np.stack([_flags(table, name) for name in task.label_columns], axis=1)
+    flags = np.stack([_flags(table, name, task) for name in task.label_columns], axis=1)
     return flags.astype(np.float32), (flags != MISSING).all(axis=1)
 
 
@@ -65,7 +65,7 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
     if not task.has_label:
         labelled = [_holds_a_value(row, task) for _, row, _ in table.skipped]
     elif has_numeric_label(task):
-        labelled = list(map(_is_number, cells))
+        labelled = list(map(is_number, cells))
     elif task.kind == "multilabel" and task.label:
         # A list that names no class is a label too, but among the titles it is an empty cell.
         named = _from_lists(Cells(cells), task.model_copy(update={"other_labels": "skip"}), str)[0]
@@ -81,7 +81,7 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
         raise VeilfedError(f"{table.place}, {word} {line} reads as a record, but {why}")
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return bool(readings(cell)) and not is_missing(cell)
 
 
@@ -89,7 +89,7 @@ def _holds_a_value(row: dict[str, str], task: TaskPlan) -> bool:
     return any(
         positions(Cells([row[name]]), column.categories)[0] >= 0
         if column.categories
-        else _is_number(row[name])
+        else is_number(row[name])
         for name, column in task.columns.items()
     )
 
@@ -228,8 +228,10 @@ def _follow_up(times: np.ndarray, events: np.ndarray) -> Targets:
     return np.column_stack([times.clip(0, 1e30), events]).astype(np.float32), labelled
 
 
-def _flags(table: Table, name: str) -> np.ndarray:
+def _flags(table: Table, name: str, task: TaskPlan) -> np.ndarray:
     found = positions(table.text(name), [0, 1])
+    if task.other_labels == "skip":
+        return np.maximum(found, MISSING)
     if (found == UNKNOWN).any():
         raise VeilfedError(
             f"{table.describe(name, int(np.argmax(found == UNKNOWN)))} does not say whether the "

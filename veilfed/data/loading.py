@@ -89,13 +89,13 @@ def load_grouped(
             "put them in one subfolder for each class."
         )
     counts["without a label of the plan (left out)"] += len(labelled) - len(rows)
-    persons = _persons(data, task, rows, counts)
+    persons = persons_in(data, task, rows, counts)
     if persons is not None:
         order = np.argsort(persons, kind="stable")
         rows, persons = rows[order], persons[order]
     if persons is not None or len(rows) < len(labelled):
         inputs, targets = map_inputs(lambda array: array[rows], inputs), targets[rows]
-    _report(data.place, counts)
+    report_counts(data.place, counts)
     cells = data.text(column).take(rows) if column and isinstance(data, Table) else None
     return Records(inputs, targets, persons), cells
 
@@ -111,7 +111,7 @@ def load_inputs(source: Source, task: TaskPlan, folder: Path = Path(), warn: boo
     else:
         inputs = _array_inputs(data, task, counts)
     if warn:
-        _report(data.place, counts)
+        report_counts(data.place, counts)
     return inputs
 
 
@@ -199,7 +199,7 @@ def _array_inputs(data: Arrays, task: TaskPlan, counts: Counter[str]) -> Inputs:
     return inputs
 
 
-def _persons(
+def persons_in(
     data: Table | Arrays, task: TaskPlan, rows: np.ndarray, counts: Counter[str]
 ) -> np.ndarray | None:
     if isinstance(data, Table):
@@ -228,6 +228,6 @@ def _persons(
     )
 
 
-def _report(place: str, counts: Counter[str]) -> None:
+def report_counts(place: str, counts: Counter[str]) -> None:
     if found := [f"{count:,} {what}" for what, count in counts.items() if count]:
         logger.warning("%s: %s. These counts stay at this site.", place, "; ".join(found))

@@ -32,6 +32,8 @@ _WITH_MARK = {
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[+-]?\d+)?"),
 }
 _MAX_NUMBER_LENGTH = 400
+# Three decimals could be a group of thousands.
+_BAREST = re.compile(r"-?[0-9]{1,30}(\.([0-9]{1,2}|[0-9]{4,30}))?")
 
 
 def _bare(cell: str) -> str:
@@ -109,7 +111,7 @@ class NumberReader:
         self, name: str, missing: Sequence[Value] = (), limits: Sequence[float] = ()
     ) -> np.ndarray:
         """As float64, with NaN where a value is missing. `limits` are its range or thresholds."""
-        cells, unit = self.table.columns[name], self.table.mapped.get(name)
+        unit = self.table.mapped.get(name)
         # A code that is a number is compared with the cell's number, and never with its text.
         keys = (
             code if not isinstance(code, str) else comparable(code)
@@ -119,16 +121,28 @@ class NumberReader:
         words = [
             code for code in missing if isinstance(code, str) and isinstance(comparable(code), str)
         ]
-        values = self._read_quickly(name, cells, words)
-        if values is None:
-            whole = max(map(abs, limits), default=0) > MOST_FRACTION
-            values = self._read_each(name, cells, set(map(comparable, words)), 1 if whole else 100)
+        whole = max(map(abs, limits), default=0) > MOST_FRACTION
+        values = self._values(name, words, 1 if whole else 100)
         if numbered:
             values = np.where(np.isin(values, numbered), np.nan, values)
         if unit and (unit.scale, unit.offset) != (1, 0):
             with np.errstate(over="ignore"):
                 values = values * unit.scale + unit.offset
         return values
+
+    def _values(self, name: str, words: Sequence[str], per_cent: float) -> np.ndarray:
+        cells = self.table.columns[name]
+        if (values := self._read_quickly(name, cells, words)) is not None:
+            return values
+        return self._read_each(name, cells, set(map(comparable, words)), per_cent)
+
+    def where_numbers(self, name: str) -> np.ndarray:
+        """Of any column, with NaN for a cell that is no number. 55% is 55."""
+        cells = self.table.columns[name]
+        if cells.is_stored_numbers:
+            return self._values(name, (), 1)
+        # Never the quick way, which one cell of text would rule out for all the others.
+        return self._read_each(name, cells, set(), 1, {".": math.nan})
 
     def own_mark(self, name: str) -> str | None:
         return self._own.get(name)
@@ -176,19 +190,27 @@ class NumberReader:
         return None if in_doubt and cells.holds(".") else points
 
     def _read_each(
-        self, name: str, cells: Cells, codes: set[str | float], per_cent: float
+        self,
+        name: str,
+        cells: Cells,
+        codes: set[str | float],
+        per_cent: float,
+        otherwise: Mapping[str, float] | None = None,
     ) -> np.ndarray:
         different, rows = cells.distinct
         grouped = not self._stated(name) and _may_group(cells)
         values, counts, marks = np.empty(len(different)), np.bincount(rows), None
         for at, cell in enumerate(different):
+            if not codes and _BAREST.fullmatch(cell):
+                values[at] = float(cell)
+                continue
             found = dict.fromkeys(".", math.nan) if comparable(cell) in codes else readings(cell)
             try:
                 if len(found) == 2 and (either := EITHER_WAY.fullmatch(_bare(cell))):
                     marks = self._marks(name) if marks is None else marks
                     values[at] = _settled(found, either[1], marks, self._stated(name), grouped)
                 else:
-                    values[at] = _only_reading(found)
+                    values[at] = _only_reading(found or otherwise or {})
             except ValueError as error:
                 place = self.table.describe(name, int(np.argmax(rows == at)))
                 raise VeilfedError(f"{place} {error}") from None

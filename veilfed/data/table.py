@@ -51,7 +51,7 @@ class FileLayout:
     @property
     def is_lenient(self) -> bool:
         """One name alone may well be a title or a value, in a draft or for a prediction."""
-        return len(self.wanted) == 1 and not self.unlabelled
+        return len(self.wanted) <= 1 and not self.unlabelled
 
 
 @dataclass(frozen=True)

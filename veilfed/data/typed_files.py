@@ -75,7 +75,7 @@ def read_parquet(path: Path, layout: FileLayout) -> Table:
         return _from_arrow(pa.chunked_array(chunks, arrays[0].type), name, layout, str(path))
 
     shared = [name for name in parts[0] if all(name in part for part in parts)]
-    return _table({name: joined(name) for name in shared}, names, rows, str(path))
+    return typed_table({name: joined(name) for name in shared}, names, rows, str(path))
 
 
 def read_package(path: Path, layout: FileLayout, catalog: Path | None) -> Table:
@@ -122,7 +122,7 @@ def read_package(path: Path, layout: FileLayout, catalog: Path | None) -> Table:
         columns[name] = _from_values(values, name, layout, str(path)).labelled(named)
     rows = len(next(iter(columns.values())))
     _check_size(rows, len(kept), path)
-    return _table(columns, names, rows, str(path))
+    return typed_table(columns, names, rows, str(path))
 
 
 def read_frame(frame: Any, layout: FileLayout) -> Table:
@@ -134,10 +134,10 @@ def read_frame(frame: Any, layout: FileLayout) -> Table:
             series = series.astype(object)
         if series.dtype == object:  # each cell keeps its own type
             values = series.where(series.notna(), None).tolist()
-            columns[name] = _from_objects(values, name, layout, place)
+            columns[name] = from_objects(values, name, layout, place)
         else:
             columns[name] = _from_values(series, name, layout, place)
-    return _table(columns, names, len(frame), place)
+    return typed_table(columns, names, len(frame), place)
 
 
 def _are_numbers(values: Any) -> bool:
@@ -151,10 +151,10 @@ def _from_values(values: Any, name: str, layout: FileLayout, place: str) -> Cell
     try:
         return _from_arrow(pa.array(values, from_pandas=True), name, layout, place)
     except (pa.ArrowException, TypeError, UnicodeError):
-        return _from_objects(list(values), name, layout, place)
+        return from_objects(list(values), name, layout, place)
 
 
-def _from_objects(values: list[Any], name: str, layout: FileLayout, place: str) -> Cells:
+def from_objects(values: list[Any], name: str, layout: FileLayout, place: str) -> Cells:
     for value in values if name in layout.codes else ():
         check_code(value, f"{place}, column {name!r}")
     return Cells(cell_text(value, layout.encoding) for value in values)
@@ -187,7 +187,7 @@ def _check_size(rows: int, columns: int, path: Path) -> None:
     check_limit(rows * columns, limits.MAX_CELLS, "cells", path)
 
 
-def _table(columns: Mapping[str, Cells], names: list[str], rows: int, place: str) -> Table:
+def typed_table(columns: Mapping[str, Cells], names: list[str], rows: int, place: str) -> Table:
     if not rows:
         raise VeilfedError(f"{place} has no records. Give one record a row.")
     return Table(place, dict(columns), np.arange(1, rows + 1), names, typed=True)

@@ -1,15 +1,21 @@
 """A site's decision to join one run. Nothing else lets `site` start."""
 
-from dp.account import Balance, Budget, Reservation
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dp.account import Balance, Reservation
 from dp.errors import AccountError, BudgetError
+from dp.lifetime import Budget
 from protocol.certificates import check_dates
+from protocol.roster import Parties
 from veilfed.agreement.account_coverage import check_unit
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import Consent, open_ledger
 from veilfed.agreement.policy import Policy
 from veilfed.agreement.run_folder import open_own_folder
 from veilfed.deployment.home import Home, Place, checked_note, person
-from veilfed.deployment.rosters import SPOKEN_DIGITS, agree, spoken
+from veilfed.deployment.rosters import agree, is_heard, spoken
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource
 from veilfed.workloads.registry import terms_of
@@ -26,28 +32,21 @@ def approve(
     home: Place | None = None,
 ) -> None:
     """Reserve a run's cost. `digest` is the one that the other parties read out."""
-    Review(plan, roster, by=by, group=group, home=home).approve(digest, purpose)
+    Review(agree(plan, roster), Home.at(home), by, group).approve(digest, purpose)
 
 
 class Review:
     """A proposed run as one site sees it. Making one records nothing."""
 
     def __init__(
-        self,
-        plan: PlanSource,
-        roster: Place,
-        *,
-        by: str | None = None,
-        group: str | None = None,
-        home: Place | None = None,
+        self, agreement: Agreement, home: Home, by: str | None, group: str | None = None
     ) -> None:
-        self._home, self._who, self._group = Home.at(home), person(by), group
-        self.agreement = agreement = agree(plan, roster)
-        self.site = member_name(self._home, agreement)
+        self.agreement, self._home, self._who, self._group = agreement, home, person(by), group
+        self.site = member_name(self._home, agreement.roster)
         self.run_terms = terms_of(agreement)
         self.terms = self.run_terms.site(self.site)
         privacy = agreement.plan.privacy
-        self._cost = Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
+        self.cost = Budget(privacy.epsilon, privacy.delta) if privacy.enabled else None
 
     def budget_in_words(self) -> str:
         balance = self._home.checked_balance()
@@ -59,50 +58,68 @@ class Review:
             f"Other sites: {others or 'none'}\n"
             f"Lifetime budget: {balance.budget}\n"
             f"Left before this run: {balance.left(self._group)}\n"
-            f"This run takes: {self._cost or 'more than any budget can describe'}"
+            f"This run takes: {self.cost or 'more than any budget can describe'}\n"
+            f"Room for runs at epsilon 1: {balance.room(1, self._group):,} before it, "
+            f"{self.balance_after(balance).room(1, self._group):,} after"
         )
+
+    def balance_after(self, balance: Balance) -> Balance:
+        return balance.with_run(self.cost, self.terms.at_cap, self._group)
 
     def check(self) -> None:
         """Raise, and record a refusal, unless the site's policy and budget allow the run."""
         balance = self._home.checked_balance()
-        try:
-            policy = Policy.from_fields(balance.policy)
-            policy.check(self.run_terms)
-            if self._cost and policy.units == "same":
-                check_unit(self._home, balance, self.agreement.plan, self._group)
-            balance.check(self.agreement.roster.nonce, self._cost, self._group)
-        except (VeilfedError, AccountError, BudgetError) as error:
-            self.refuse(str(error))
-            raise
+        with self._refusing():
+            self.check_against(balance)
+
+    def check_against(self, balance: Balance) -> None:
+        policy = Policy.from_fields(balance.policy)
+        policy.check(self.run_terms)
+        if self.cost and policy.units == "same":
+            check_unit(self._home, balance, self.agreement.plan, self._group)
+        balance.check(self.agreement.roster.nonce, self.cost, self.terms.at_cap, self._group)
 
     def refuse(self, reason: str) -> None:
-        self._home.open_account().refuse(self.agreement.digest, self._who, reason)
+        account = self._home.open_account()
+        account.record("refusal", who=self._who, run=self.agreement.digest, reason=reason)
 
     def approve(self, digest: str, purpose: str) -> None:
-        purpose, heard = checked_note("--purpose", purpose), digest.replace(" ", "").lower()
-        if len(heard) < SPOKEN_DIGITS:
-            raise VeilfedError(f"Give all {SPOKEN_DIGITS} characters of the digest.")
-        if not self.agreement.digest.startswith(heard):
+        purpose = checked_note("--purpose", purpose)
+        if not is_heard(self.agreement.digest, digest):
             self.refuse("The digest differs from the one that was read out.")
             raise VeilfedError(
                 f"These files have the digest {spoken(self.agreement.digest)}, not the one given: "
                 "the plan, a file that it names or the roster differs. Ask the organiser for them."
             )
         self.check()
-        nonce, run = self.agreement.roster.nonce, self.agreement.digest
-        account, plan = self._home.open_account(), self.agreement.plan
-        account.reserve(
-            nonce, run, self._cost, plan.unit, self._who, purpose, self._group, plan.task.id
+        with self._refusing():
+            self.reserve(self.check_against, purpose=purpose)
+
+    def reserve(self, check: Callable[[Balance], None], **fields: Any) -> None:
+        """`check` sees the account under its lock. `fields` go on the record."""
+        agreement, home, plan = self.agreement, self._home, self.agreement.plan
+        fields = {"who": self._who, "unit": plan.unit, "id": plan.task.id} | fields
+        run = agreement.roster.nonce, agreement.digest
+        home.open_account().reserve(
+            *run, self.cost, self.terms.at_cap, self._group, check, **fields
         )
-        folder = self._home.run(run)
-        open_own_folder(folder, self.agreement, self._home.identity)
-        consent = Consent(self._who, purpose)
-        open_ledger(self.agreement, self._home.identity, folder, self.terms, consent)
+        folder = home.run(agreement.digest)
+        open_own_folder(folder, agreement, home.identity)
+        consent = Consent(fields["who"], fields["purpose"])
+        open_ledger(agreement, home.identity, folder, self.terms, consent)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (VeilfedError, AccountError, BudgetError) as error:
+            self.refuse(str(error))
+            raise
 
 
-def member_name(home: Home, agreement: Agreement) -> str:
+def member_name(home: Home, roster: Parties) -> str:
     """The site's name, if the roster holds its present card."""
-    card, roster = home.identity.card, agreement.roster
+    card = home.identity.card
     if card == roster.coordinator:
         raise VeilfedError(
             f"The keys in {home.path} are the coordinator's. Give the site's own --home."

@@ -24,6 +24,7 @@ from veilfed.federation.job import Job, job_for
 from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource
 from veilfed.workloads.base import Metrics, State
+from veilfed.workloads.studies.selection import filtered
 
 LOGGED_FIELDS = ("round", "attempt", "reason", "test")
 
@@ -62,7 +63,7 @@ def run_coordinator(
     )
     check_coordinator(identity, agreement.roster)
     job = job_for(agreement, model, loss)
-    evaluate, folder = None if test is None else _evaluator(job, test), RunFolder(Path(out))
+    evaluate, folder = None if test is None else evaluator_for(job, test), RunFolder(Path(out))
     if end_now and not Checkpoint.load(folder.checkpoint)[0].rounds_done:
         raise VeilfedError(f"{folder.path} holds no finished round, so there is no run to end.")
     settings = settings_for(agreement, protection_for(job).payload_limit())
@@ -110,7 +111,7 @@ def run_coordinator(
     return summary
 
 
-def _evaluator(job: Job, test: Any) -> Callable[[State], Metrics]:
+def evaluator_for(job: Job, test: Any) -> Callable[[State], Metrics]:
     from veilfed.data.loading import load_records
 
     if not job.terms.coordinator_sees_sums:
@@ -118,7 +119,8 @@ def _evaluator(job: Job, test: Any) -> Callable[[State], Metrics]:
             "With encryption the coordinator never sees the model, so it cannot test it. "
             "Leave --test out; progress then comes from the sites' noised counts."
         )
-    return job.workload.tester(load_records(test, job.plan.task, job.plan.folder))
+    plan = job.plan
+    return job.workload.tester(filtered(plan, lambda task: load_records(test, task, plan.folder)))
 
 
 def _progress(coordinator: Coordinator) -> Status:

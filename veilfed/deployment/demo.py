@@ -1,8 +1,15 @@
 """A real federation on one machine: a coordinator here, and four site processes on loopback."""
 
 import itertools
+import queue
+import subprocess
 import tempfile
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +18,14 @@ import numpy as np
 from dp.ledger import Entry
 from protocol.addresses import Address
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.deployment.coordinator_process import run_coordinator
-from veilfed.deployment.loopback import COORDINATOR, Loopback
+from veilfed.deployment.loopback import ANALYST, COORDINATOR, Loopback, LoopbackFederation
+from veilfed.deployment.standing.analyst import Analyst
+from veilfed.deployment.standing.coordinator_service import serve_federation
+from veilfed.deployment.standing.messages import RunView
 from veilfed.errors import VeilfedError
+from veilfed.plan.loading import load_plan
+from veilfed.reports.study_result import StudyResult, read_study
+from veilfed.reports.summary import Summary
 
 SIZES = {"north": 150, "east": 120, "south": 100, "west": 80}
 ROUNDS = 20
@@ -41,7 +53,17 @@ PLAN = {
     "model": {"name": "linear"},
     "privacy": {"epsilon": EPSILON},
 }
-# A site that outlives a killed demo gives up after this long.
+DATA, BUDGET = "tumours", 10.0
+QUESTION: dict[str, Any] = {
+    "task": {
+        "columns": {
+            "worst radius": {"range": [5, 40]},
+            "diagnosis": {"categories": ["benign", "malignant"]},
+        }
+    },
+    "study": {"name": "describe", "columns": ["worst radius"], "by": "diagnosis"},
+    "privacy": {"epsilon": EPSILON},
+}
 WAIT_SECONDS = 120
 
 
@@ -55,40 +77,80 @@ def run_demo(
 ) -> dict[str, Any]:
     """Write the run folder `out`, and return its summary. Keys and accounts are thrown away."""
     RunFolder(Path(out)).check_unused()
+    with demo_federation(on_attempt) as demo:
+        return demo.train(Path(out))
+
+
+@dataclass(frozen=True)
+class Demo:
+    parties: LoopbackFederation
+    address: str
+    analyst: Analyst
+    sites: dict[str, "subprocess.Popen[bytes]"]
+
+    def train(self, out: Path) -> dict[str, Any]:
+        self._collect(self.submit(PLAN, "Train a classifier of tumours."), out)
+        return dict(Summary.read(out))
+
+    def answer(self, out: Path) -> StudyResult:
+        self._collect(self.submit(QUESTION, "Are malignant tumours larger?"), out)
+        return read_study(out)
+
+    def submit(self, plan: Mapping[str, Any], purpose: str) -> RunView:
+        request = self.analyst.request(
+            load_plan(plan), DATA, purpose=purpose, ask=True, gather=None
+        )
+        return self.analyst.submit(*request)
+
+    def check_sites(self, _: object = None) -> None:
+        for name in (name for name, site in self.sites.items() if site.poll() is not None):
+            output = self.parties.output(name)[-1000:]
+            raise VeilfedError(f"The demo's site {name} failed. Its last output:\n{output}")
+
+    def _collect(self, view: RunView, out: Path) -> None:
+        self.analyst.fetch(self.analyst.wait(view, self.check_sites), RunFolder(out))
+
+
+@contextmanager
+def demo_federation(on_attempt: Callable[[Entry], None]) -> Iterator[Demo]:
+    """Each site has a rule for the analyst's runs, up to the demo's epsilon."""
+    stop, listening = threading.Event(), queue.Queue[Address | None]()
     with (
         tempfile.TemporaryDirectory(prefix="veilfed-demo-") as scratch,
-        Loopback(Path(scratch), SIZES, PLAN) as parties,
+        LoopbackFederation(Path(scratch), SIZES, BUDGET) as parties,
+        ThreadPoolExecutor(1) as thread,
     ):
-        sites = {}
-
-        def start_sites(address: Address) -> None:
-            for name in SIZES:
-                sites[name] = parties.start(name, address, "--wait", WAIT_SECONDS)
-
         write_data(parties)
-        parties.approve_all()
+        for site in SIZES:
+            parties.offer(site, DATA)
+            parties.allow(site, DATA, EPSILON, 10 * EPSILON)
+        serving = thread.submit(
+            serve_federation,
+            parties.roster,
+            out=parties.out,
+            listen="127.0.0.1:0",
+            test=parties.data("test"),
+            home=parties.home(COORDINATOR).path,
+            stop=stop,
+            on_listening=listening.put,
+            on_attempt=on_attempt,
+        )
+        serving.add_done_callback(lambda _: listening.put(None))
         try:
-            summary = run_coordinator(
-                parties.plan,
-                parties.roster,
-                out=out,
-                listen="127.0.0.1:0",
-                test=parties.data("test"),
-                deadline=WAIT_SECONDS,
-                gather=WAIT_SECONDS,
-                wait=WAIT_SECONDS,
-                home=parties.home(COORDINATOR).path,
-                on_listening=start_sites,
-                on_attempt=on_attempt,
-            )
-        except VeilfedError:
-            _raise_site_failure(parties, [name for name, site in sites.items() if site.poll()])
-            raise
-        _raise_site_failure(parties, [name for name, site in sites.items() if site.wait()])
-    return summary
+            address = str(listening.get() or serving.result())
+            # A site that outlives a killed demo gives up.
+            sites = {name: parties.start(name, address, "--wait", WAIT_SECONDS) for name in SIZES}
+            with Analyst(address, parties.roster, home=parties.home(ANALYST).path) as analyst:
+                demo = Demo(parties, address, analyst, sites)
+                while not all(view.offers for view in analyst.sites().values()):
+                    demo.check_sites()
+                    time.sleep(0.1)
+                yield demo
+        finally:
+            stop.set()
 
 
-def write_data(parties: Loopback) -> None:
+def write_data(parties: Loopback | LoopbackFederation) -> None:
     """Deal the records out to the sites. The rest is the coordinator's public test file."""
     from sklearn.datasets import load_breast_cancer
 
@@ -98,9 +160,3 @@ def write_data(parties: Loopback) -> None:
     parts = np.split(order, np.cumsum(list(parties.sizes.values())))
     for name, rows in zip([*parties.sizes, "test"], parts, strict=True):
         table.iloc[rows].to_csv(parties.data(name), index=False)
-
-
-def _raise_site_failure(parties: Loopback, failed: list[str]) -> None:
-    for name in failed:
-        output = parties.output(name)[-1000:]
-        raise VeilfedError(f"The demo's site {name} failed. Its last output:\n{output}")

@@ -17,6 +17,7 @@ from protocol.keys import Identity, verify_signature
 from protocol.roster import Roster
 from veilfed import SOFTWARE
 from veilfed.agreement.account_coverage import covering_balance
+from veilfed.agreement.decisions import Decisions
 from veilfed.agreement.home_folder import HomeFolder
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
@@ -43,6 +44,10 @@ class Home(HomeFolder):
         return Identity.load(self.path)
 
     def open_account(self) -> Account:
+        return self._own_account
+
+    @cached_property
+    def _own_account(self) -> Account:
         return self.account_as(self.identity)
 
     def private_folder(self, digest: str) -> Path:
@@ -71,7 +76,16 @@ class Home(HomeFolder):
 
     def checked_balance(self) -> Balance:
         """The balance, if it covers every spend in this home. Decide nothing on any other."""
-        return covering_balance(self, self.identity.card)
+        return covering_balance(self, self.identity.card, self.open_account().balance)
+
+    def decisions(self) -> Decisions:
+        """Of a site in a standing federation."""
+        if self.identity and not (self.account.exists() or self.runs.exists()):
+            raise VeilfedError(
+                f"{self.path} holds the keys of {self.identity.name}, but no lifetime account. "
+                "This is for a site: give its --home."
+            )
+        return Decisions.of(self.checked_balance())
 
 
 @contextmanager

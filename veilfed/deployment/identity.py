@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from dp.account import Budget, read_balance
+from dp.account import read_balance
 from dp.errors import AccountError, LedgerError
+from dp.lifetime import Budget
 from protocol.errors import ProtocolError
 from protocol.keys import IDENTITY_FILE, Identity, verify_signature
 from veilfed.agreement.account_coverage import in_words, least_spent, read_traces
@@ -12,8 +13,8 @@ from veilfed.agreement.policy import Policy
 from veilfed.deployment.home import Home, Place, person
 from veilfed.errors import VeilfedError
 
-# Room for ten runs at a plan's default delta.
 LIFETIME_DELTA = 1e-4
+NEW_KEYS = "new-keys"
 
 
 def keygen(
@@ -26,7 +27,7 @@ def keygen(
 ) -> Path:
     """Make a party's keys, and return the path of its public card.
 
-    `budget` is a site's lifetime epsilon. A coordinator holds no records, and gives None.
+    `budget` is a site's lifetime epsilon. A coordinator or an analyst has none, and gives None.
     """
     place, identity, who = Home.at(home), Identity.generate(name), person(by)
     if (place.path / IDENTITY_FILE).exists():
@@ -49,7 +50,7 @@ def keygen(
 def renew_keys(*, by: str | None = None, home: Place | None = None) -> Path:
     """Replace the keys and keep the account. If interrupted, call it again."""
     place, who = Home.at(home), person(by)
-    staging, name = place.path / "new-keys", place.identity.name
+    staging, name = place.path / NEW_KEYS, place.identity.name
     if not (staging / IDENTITY_FILE).exists():
         _check_no_open_run(place)
         Identity.generate(name).save(staging)
@@ -85,7 +86,7 @@ def recover(
             f"The keys and the account in {place.path} are intact, so there is nothing to "
             "recover. To change the budget, use `veilfed account --budget`."
         )
-    least = least_spent(read_traces(place), [place.account, *place.old_accounts()])
+    least = least_spent(read_traces(place), [place.account, *place.old_accounts()], lost)
     if not lost.covers(least):
         raise VeilfedError(
             f"The files that remain in {place.path} show that this site has spent at least "

@@ -21,6 +21,8 @@ from veilfed.workloads.registry import terms_of
 
 # 128 bits: an organiser who searches for two agreements that read alike needs 2^64 tries.
 SPOKEN_DIGITS = 32
+# How far the data's size may be from the declared one, which is a round figure.
+DOUBTED_FACTOR, REFUSED_FACTOR, SPARE_UNITS = 1.25, 2, 10
 
 Parsed = TypeVar("Parsed")
 
@@ -34,7 +36,7 @@ def make_roster(
     """
     if Path(out).exists():
         raise VeilfedError(f"{out} already exists. A roster serves one run: choose a new name.")
-    hub, *cards = (_read(path, Card.from_json) for path in (coordinator, *sites))
+    hub, *cards = (read_file(path, Card.from_json) for path in (coordinator, *sites))
     for card in (hub, *cards):
         check_dates(card.certificate, card.name)
     sizes = {card.name: size for card, size in zip(cards, sites.values(), strict=True)}
@@ -63,7 +65,18 @@ def _within(stated: Any, stored: Any) -> bool:
 
 
 def read_roster(path: Place) -> Roster:
-    return _read(path, Roster.from_json)
+    return read_file(path, Roster.from_json)
+
+
+def is_off(declared: int, found: int, factor: float) -> bool:
+    return max(declared, found) > factor * min(declared, found) + SPARE_UNITS
+
+
+def is_heard(digest: str, heard: str) -> bool:
+    """Whether a digest that was read out is this one."""
+    if len(digits := heard.replace(" ", "").lower()) < SPOKEN_DIGITS:
+        raise VeilfedError(f"Give all {SPOKEN_DIGITS} characters of the digest.")
+    return digest.startswith(digits)
 
 
 def spoken(digest: str) -> str:
@@ -75,7 +88,7 @@ def _agreement(plan: Plan, roster: Roster) -> Agreement:
     return Agreement.create(plan, roster, pinned_files(plan))
 
 
-def _read(path: Place, parse: Callable[[str], Parsed]) -> Parsed:
+def read_file(path: Place, parse: Callable[[str], Parsed]) -> Parsed:
     try:
         return parse(read_text(Path(path)))
     except ProtocolError as error:

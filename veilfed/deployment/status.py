@@ -12,6 +12,7 @@ from typing import Any
 from dp.account import Reservation
 from dp.ledger import Entry, read_lines
 from protocol.certificates import expiry
+from protocol.errors import Interrupted
 from veilfed.agreement.account_coverage import covering_balance, mixed_units
 from veilfed.agreement.entries import FINISHED
 from veilfed.agreement.files import read_json, write_json
@@ -67,6 +68,8 @@ def reporting(folder: RunFolder, look: Callable[[], Status]) -> Iterator[None]:
     except Withdrawn:
         state = "withdrawn"
         log.info(state)
+        raise
+    except Interrupted:
         raise
     except Exception as error:
         state = "failed"
@@ -188,6 +191,7 @@ def _home_status(home: Home) -> Status:
     return found | {
         "budget": asdict(balance.budget),
         "left": asdict(balance.left()),
+        "runs_left_at_epsilon_1": balance.room(1),
         "groups": {group: asdict(balance.left(group)) for group in balance.groups},
         "released_without_privacy": balance.unbounded,
         "mixed_units": mixed_units(home, balance),

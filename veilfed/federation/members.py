@@ -30,6 +30,7 @@ class Member:
         self.answers: Answers | None = None  # its latest
         self.fault: str | None = None
         self.withdrawn = False
+        self.absent = False  # the run began without it
         self.bandwidth = 0.0
         # The last spend, with the fields of its upload where that came later.
         self.release: Entry = {}
@@ -47,7 +48,8 @@ class Member:
 
     @property
     def is_open(self) -> bool:
-        return not (self.fault or self.withdrawn or (self._history and self._history.closed))
+        closed = self._history and self._history.closed
+        return not (self.fault or self.withdrawn or self.absent or closed)
 
     @property
     def entered(self) -> tuple[int, int]:

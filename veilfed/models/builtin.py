@@ -172,6 +172,12 @@ def build_builtin(plan: Plan) -> nn.Module:
     return WithFeatures(features, nn.Sequential(*head))
 
 
+def count_parameters(plan: Plan) -> int:
+    """Without setting memory aside for them."""
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in build_builtin(plan).parameters())
+
+
 def as_in_weights(plan: Plan, tensors: Mapping[str, Tensor]) -> Plan:
     """By default the pieces follow from the sites' sizes, which a later run need not share."""
     knots = tensors.get(KNOTS_KEY)

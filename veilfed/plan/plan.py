@@ -2,9 +2,9 @@
 
 import difflib
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from veilfed.plan.descriptive import CrosstabPlan, DescribePlan, KaplanMeierPlan
 from veilfed.plan.model import ModelPlan
@@ -13,7 +13,8 @@ from veilfed.plan.section import Section
 from veilfed.plan.settings import AggregationPlan, PrivacyPlan, TrainingPlan
 from veilfed.plan.simulation import SimulationPlan
 from veilfed.plan.studies import EvaluationPlan, OwnStudyPlan, StatisticsPlan, StudyTable
-from veilfed.plan.task import TaskPlan
+from veilfed.plan.task import MAX_COLUMNS, Column, TaskPlan
+from veilfed.plan.where import check_where
 
 MAX_ROUNDS = 1_000_000
 
@@ -23,10 +24,18 @@ BUILT_IN_STUDIES = {
 }
 
 
+class FilterPlan(Section):
+    """The rows that a run reads. `columns` are those that only `where` needs."""
+
+    where: Annotated[str, AfterValidator(check_where)]
+    columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
+
+
 class Plan(Section):
     version: int = Field(default=1, ge=1, le=1)
     rounds: int = Field(default=40, ge=1, le=MAX_ROUNDS)
     task: TaskPlan
+    filter: FilterPlan | None = Field(default=None, exclude_if=lambda table: table is None)
     model: ModelPlan = Field(default_factory=ModelPlan)
     site_models: dict[str, ModelPlan] = Field(default_factory=dict)
     training: TrainingPlan = Field(default_factory=TrainingPlan)
@@ -81,6 +90,12 @@ class Plan(Section):
     def study_table(self) -> StudyTable | None:
         """None for a plan that trains."""
         return self.statistics or self.evaluation or self.study
+
+    @property
+    def read_columns(self) -> list[str]:
+        """All that the run reads of a table, but for the id."""
+        task, more = self.task, self.filter.columns if self.filter else {}
+        return list(dict.fromkeys([*task.columns, *task.label_columns, *more]))
 
     @property
     def own_code(self) -> list[str]:

@@ -74,7 +74,14 @@ def describe_audit(audit: Audit) -> Description:
     cuts = [f"{site}: {notice}" for site, notice in cuts_in(audit).items()]
     if len(cuts) > MOST_CUTS:
         cuts = [f"The weights of {len(cuts):,} sites ended cut. The report says why."]
-    return replace(described, warnings=described.warnings + more + cuts)
+    work = list(described.work)
+    if request := audit.request:
+        body = request.body
+        work.append(
+            f"The analyst {request.analyst.name} asked for it on {body.time:%Y-%m-%d}, on the data "
+            f"set {body.data}, and receives the result. The purpose given is {body.purpose!r}."
+        )
+    return replace(described, warnings=described.warnings + more + cuts, work=work)
 
 
 def _simulated(plan: Plan) -> str:
@@ -140,12 +147,11 @@ def _work(plan: Plan) -> list[str]:
     elif plan.evaluation:
         aim = f"measure how well a given model predicts{target}"
     sentences = [f"The sites together {aim}. Each works on its own records and sends none of them."]
-    if plan.study and plan.study.where:
-        sentences.append(f"Only the rows for which {plan.study.where!r} holds are counted.")
-    extra = [*task.label_columns, task.id, plan.evaluation.by if plan.evaluation else None]
+    for where in filter(None, (table and table.where for table in (plan.study, plan.filter))):
+        sentences.append(f"Only the rows for which {where!r} holds are counted.")
     if task.columns:
-        read = dict.fromkeys(name for name in (*task.columns, *extra) if name)
-        sentences.append(f"The run uses these columns: {listed(list(read), MOST_COLUMNS)}.")
+        read = [*plan.read_columns, *filter(None, [task.id])]
+        sentences.append(f"The run uses these columns: {listed(read, MOST_COLUMNS)}.")
     return sentences
 
 

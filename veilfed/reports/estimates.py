@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from veilfed.text import listed
+
 WITHHELD = "too few"
 
 
@@ -38,6 +40,15 @@ def closing_lines(results: Mapping[str, Any]) -> list[str]:
     lines = [
         f"Counted {results['unit']}s at {results['sites_counted']} of {results['sites']} {where}."
     ]
+    if "where" in results:
+        lines.append(f"Of the rows where {results['where']}.")
+    if seen := results.get("without_test_share"):
+        lines.append(
+            f"No test share was kept at {listed(seen)}, so all their records were measured. If the "
+            "model was trained on those, these figures flatter it."
+        )
+    elif seen is not None:
+        lines.append("These are the sites' test shares, on which no run has trained.")
     if results["epsilon"] is None:
         lines.append("Privacy: none. This run added no noise.")
     else:

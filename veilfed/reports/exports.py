@@ -28,6 +28,7 @@ def to_dict(audit: Audit | HomeAudit) -> dict[str, Any]:
     if isinstance(audit, HomeAudit):
         return common | {
             "site": audit.site,
+            "fallback": audit.fallback and asdict(audit.fallback),
             "history": audit.account.history if audit.account else [],
             "runs": [to_dict(run) for run in audit.runs],
         }
@@ -105,6 +106,8 @@ def _lifetime(account: Balance) -> dict[str, Any]:
         "budget": asdict(account.budget),
         "spent": asdict(account.spent()),
         "left": asdict(account.left()),
+        "runs_left_at_epsilon_1": account.room(1),
+        "renyi_order": account.order,
         "left_by_group": {group: asdict(account.left(group)) for group in account.groups},
         "released_without_privacy": account.unbounded,
     }

@@ -1,4 +1,4 @@
-"""The two printable pages: the report on a run, and the statement to sign before one."""
+"""The printable pages: the reports on a run and on a site, and the statement to sign."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,13 +11,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dp.terms import Terms
 from veilfed import SOFTWARE
+from veilfed.agreement.account_coverage import mixed_units
 from veilfed.agreement.agreement import Agreement, plan_digest
+from veilfed.agreement.decisions import Decisions
 from veilfed.agreement.files import write_atomically
-from veilfed.audit.findings import Audit
-from veilfed.audit.verification import audit_run
+from veilfed.agreement.home_folder import HomeFolder
+from veilfed.audit.findings import Audit, HomeAudit
+from veilfed.audit.verification import audit_folder
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
-from veilfed.reports import participation, tables
+from veilfed.reports import participation, site_report, tables
 from veilfed.reports.contribution import contribution_table
 from veilfed.reports.description import UNITS, describe_audit, glossary
 from veilfed.reports.explanation import Explanation, explain
@@ -41,13 +44,34 @@ def write_report(
     roster_digest: str | None = None,
     coordinator: Path | str | None = None,
     opacus: bool = False,
-) -> Audit:
-    """Audit a run as `audit_folder` does, and write `report.html` in its folder."""
-    audit = audit_run(folder, roster_digest, coordinator, opacus)
-    write_atomically(
-        Path(folder) / REPORT_FILE, render_report(audit, _explanation(audit, Path(folder)))
-    )
+) -> Audit | HomeAudit:
+    """Audit a run or a site's home as `audit_folder` does, and write `report.html` there."""
+    audit = audit_folder(folder, roster_digest, coordinator, opacus)
+    write_atomically(Path(folder) / REPORT_FILE, report_on(audit, Path(folder)))
     return audit
+
+
+def report_on(audit: Audit | HomeAudit, folder: Path, back: str = "") -> str:
+    """`back` is a link to show on the screen."""
+    if isinstance(audit, Audit):
+        return render_report(audit, _explanation(audit, folder), back)
+    found = audit.problems + [problem for run in audit.runs for problem in run.problems]
+    problems = dict.fromkeys(map(str, found))
+    parts: dict[str, Any] = {}
+    if account := audit.account:
+        decisions = Decisions.of(account)
+        parts = {
+            "figures": site_report.budget_figures(account),
+            "fallback": site_report.fallback_in_words(audit),
+            "warnings": list(filter(None, [mixed_units(HomeFolder(folder), account)])),
+            "budget_chart": site_report.budget_chart(account),
+            "lifetime": tables.lifetime_table(account),
+            "runs": site_report.runs_table(audit, decisions),
+            "refusals": site_report.refusals_table(decisions),
+            "data_sets": site_report.data_sets_table(decisions),
+            "rules": site_report.rules_table(decisions),
+        }
+    return _page("site.html", audit=audit, problems=list(problems), back=back, **parts)
 
 
 def _explanation(audit: Audit, folder: Path) -> Explanation | None:
@@ -58,7 +82,7 @@ def _explanation(audit: Audit, folder: Path) -> Explanation | None:
     return None
 
 
-def render_report(audit: Audit, explanation: Explanation | None = None) -> str:
+def render_report(audit: Audit, explanation: Explanation | None = None, back: str = "") -> str:
     # Imported here, as a statement has no charts and matplotlib takes half a second to load.
     from veilfed.reports import charts
 
@@ -67,6 +91,7 @@ def render_report(audit: Audit, explanation: Explanation | None = None) -> str:
         "report.html",
         audit.agreement,
         audit=audit,
+        back=back,
         figures=_key_figures(audit),
         description=describe_audit(audit),
         epsilon_chart=charts.epsilon_chart(audit),
@@ -165,6 +190,18 @@ def _membership_table(plan: Plan, terms: set[Terms]) -> TextTable | None:
 
 
 def _render(template: str, agreement: Agreement, **values: Any) -> str:
+    return _page(
+        template,
+        agreement=agreement,
+        plan=agreement.plan,
+        plan_digest=plan_digest(agreement),
+        unit=UNITS[agreement.plan.unit],
+        glossary=glossary(agreement.plan),
+        **values,
+    )
+
+
+def _page(template: str, back: str = "", plan_digest: str = "", **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("veilfed.reports"),
         autoescape=True,
@@ -173,11 +210,8 @@ def _render(template: str, agreement: Agreement, **values: Any) -> str:
         lstrip_blocks=True,
     )
     page = environment.get_template(template).render(
-        agreement=agreement,
-        plan=agreement.plan,
-        plan_digest=plan_digest(agreement),
-        unit=UNITS[agreement.plan.unit],
-        glossary=glossary(agreement.plan),
+        back=back,
+        plan_digest=plan_digest,
         software=SOFTWARE,
         now=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         **values,

@@ -166,6 +166,8 @@ def summary_lines(summary: Mapping[str, Any], folder: Path) -> list[str]:
     lines += cut[:MOST_NOTICES]
     if len(cut) > MOST_NOTICES:
         lines.append(f"`veilfed report` lists all {len(cut):,} sites whose weight is cut.")
+    if "absent" in summary:
+        lines.append(f"Took no part: {', '.join(summary['absent'])}")
     if "withdrawn" in summary:
         lines.append(f"Withdrew: {', '.join(summary['withdrawn'])}")
     if summary["without_model"]:

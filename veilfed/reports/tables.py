@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from dp.account import Balance, Budget
+from dp.account import Balance
+from dp.lifetime import Budget
+from veilfed.agreement.rule import Rule
 from veilfed.audit.findings import Audit, SiteAudit
 from veilfed.display import TextTable
-from veilfed.text import rounded_up
+from veilfed.text import count, rounded_up
 
 Item = TypeVar("Item")
 _TRAINING_COLUMNS: tuple[str, ...] = ("Accuracy", "Cosine", "Quality", "Weight", "Engine")
@@ -117,10 +119,13 @@ def lifetime_table(account: Balance) -> TextTable:
     }
     amounts |= {f"Left for {group}": account.left(group) for group in account.groups}
     rows = [[name, f"{b.epsilon:g}", f"{b.delta:g}"] for name, b in amounts.items()]
-    caption = "A run without privacy has released data, which no budget covers."
-    return TextTable(
-        "Lifetime account", ["", "Epsilon", "Delta"], rows, caption * account.unbounded
-    )
+    unbounded = " A run without privacy has released data, which no budget covers."
+    caption = room_in_words(account.room(1)) + unbounded * account.unbounded
+    return TextTable("Lifetime account", ["", "Epsilon", "Delta"], rows, caption)
+
+
+def room_in_words(runs: int) -> str:
+    return f"There is room for {count(runs, 'more run')} at epsilon 1."
 
 
 def history_table(account: Balance) -> TextTable:
@@ -137,7 +142,11 @@ def history_table(account: Balance) -> TextTable:
             "unit" in entry and f"per {entry['unit']}",
             entry.get("id") and f"by {entry['id']!r}",
             ", ".join(f"{key}={least}" for key, least in entry.get("policy", {}).items()),
-            *(entry.get(name) for name in ("group", "purpose", "reason")),
+            "number" in entry and f"roster {entry['number']}, digest {entry['digest'][:16]}",
+            entry["kind"] in ("rule", "revocation") and f"rule {entry['rule']}",
+            "terms" in entry and Rule.model_validate(entry["terms"]).in_words(),
+            "analyst" in entry and f"asked by {entry['analyst']}",
+            *(entry.get(name) for name in ("data", "group", "purpose", "reason")),
         ]
         summary = "; ".join(str(detail) for detail in details if detail)
         rows.append(

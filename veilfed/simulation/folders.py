@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from veilfed.agreement.request import REQUEST_FILE
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
@@ -65,14 +66,16 @@ def _kind(plan: Plan) -> str:
 
 
 def _is_repeat(folder: RunFolder, plan: Plan) -> bool:
-    """Whether the folder holds an ended simulation of this kind, which the plan does not read."""
+    """Whether the folder holds an earlier call's run of this kind, which the plan does not read."""
     try:
         earlier = folder.read_agreement()
     except VeilfedError:
         return False
     needed = Path.cwd(), plan.folder, plan.folder / (plan.model.weights or "")
+    # A coordinator's own folder has a checkpoint, and a site's has no summary.
+    fetched = (folder.path / REQUEST_FILE).exists() and not folder.checkpoint.exists()
     return (
-        earlier.simulated
+        (earlier.simulated or fetched)
         and _kind(earlier.plan) == _kind(plan)
         and (folder.summary.exists() or earlier.digest in _stopped_here)
         and not any(path.resolve().is_relative_to(folder.path.resolve()) for path in needed)

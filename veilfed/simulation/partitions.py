@@ -9,7 +9,6 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,9 +25,8 @@ from veilfed.plan.simulation import Partition, SimulationPlan
 from veilfed.plan.task import TaskPlan, comparable
 from veilfed.simulation.alterations import alter
 from veilfed.simulation.dealing import deal, members, proportions, strata
-
-if TYPE_CHECKING:
-    from veilfed.plan.plan import Plan
+from veilfed.text import listed
+from veilfed.workloads.studies.selection import RowFilter
 
 TEST_SHARE = 0.2
 # A skewed draw can leave a site with nothing; it is topped up to this many units.
@@ -60,18 +58,34 @@ class _Pool:
 
 
 def split_sites(
-    plan: "Plan", randomness: Randomness, data: Source = None, test: Source = None
+    plan: Plan, randomness: Randomness, data: Source = None, test: Source = None
 ) -> SimulatedData:
     """`data` and `test` replace the plan's files: a source, or a list or dict of one a site."""
-    return _Splitter(plan, randomness.derive("split")).split(data, test)
+    split = _Splitter(plan, randomness.derive("split")).split(data, test)
+    if plan.filter is None:
+        return split
+    # After the split, so that a record is held out or not whatever the filter.
+    rows = RowFilter(plan)
+    twin = plan.model_copy(update={"task": rows.task})
+    readable = _Splitter(twin, randomness.derive("split")).split(data, test, altered=False)
+
+    def kept(parts: Mapping[str, Records], twins: Mapping[str, Records]) -> dict[str, Records]:
+        return {name: part.select_rows(rows.selects(twins[name])) for name, part in parts.items()}
+
+    sites, tests = kept(split.sites, readable.sites), kept(split.site_tests, readable.site_tests)
+    held = split.test.select_rows(rows.selects(readable.test))
+    if empty := [name for name, part in (*sites.items(), ("the test", held)) if not len(part)]:
+        raise VeilfedError(f"where leaves no record for {listed(empty)}. Widen it.")
+    tests = {name: part for name, part in tests.items() if len(part)}
+    return replace(split, sites=sites, test=held, site_tests=tests)
 
 
 class _Splitter:
-    def __init__(self, plan: "Plan", randomness: Randomness) -> None:
+    def __init__(self, plan: Plan, randomness: Randomness) -> None:
         self.simulation = plan.simulation or SimulationPlan()
         self.task, self.folder, self.randomness = plan.task, plan.folder, randomness
 
-    def split(self, data: Source, test: Source) -> SimulatedData:
+    def split(self, data: Source, test: Source, altered: bool = True) -> SimulatedData:
         if test is None:
             test = self._paths(self.simulation.test)
         if data is None:
@@ -83,7 +97,7 @@ class _Splitter:
             )
         sources = _per_site(data)
         result = self._split_one(data, test) if sources is None else self._keep_apart(sources, test)
-        return self._alter(result)
+        return self._alter(result) if altered else result
 
     def _paths(self, paths: str | list[str] | None) -> Path | list[Path] | None:
         if isinstance(paths, list):

@@ -76,7 +76,7 @@ def evaluate(
         raise VeilfedError("model is the trained run's folder. Give an nn.Module as module=.")
     changes, trained = dict(overrides or {}), None
     if model is not None and Path(model).is_dir():
-        trained, model = _trained_run(RunFolder(Path(model)))
+        trained, model = trained_run(RunFolder(Path(model)))
         seed = trained.seed if seed is None else seed
     if model is not None:
         changes["model.weights"] = Path(model).absolute()
@@ -93,8 +93,7 @@ def evaluate(
             "This run trained an nn.Module that was given in Python. Pass it again, as module=..."
         )
     if trained:
-        _check_same_encoding(model_task(loaded), trained.plan.task)
-        loaded = load_plan(loaded, _filled_in(loaded, trained.plan))
+        loaded = for_trained(loaded, trained.plan)
     if test is None and not loaded.simulation.test and (not trained or seed != trained.seed):
         log.warning(
             "With no simulation.test, a fifth of the data is drawn to evaluate on. If the model "
@@ -102,6 +101,11 @@ def evaluate(
         )
     results = _simulate(loaded, out, seed=seed, data=data, test=test, model=module)
     return Evaluation(results, results.folder)
+
+
+def for_trained(evaluation: Plan, trained: Plan) -> Plan:
+    _check_same_encoding(model_task(evaluation), trained.task)
+    return load_plan(evaluation, _filled_in(evaluation, trained))
 
 
 def _filled_in(plan: Plan, trained: Plan) -> dict[str, Any]:
@@ -117,7 +121,7 @@ def _filled_in(plan: Plan, trained: Plan) -> dict[str, Any]:
     return found
 
 
-def _trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
+def trained_run(folder: RunFolder) -> tuple[Agreement, Path]:
     agreement = folder.read_agreement()
     if agreement.plan.study_table:
         raise VeilfedError(

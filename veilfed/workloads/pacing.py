@@ -114,7 +114,7 @@ class MadeUp:
         return Records(rows.inputs, rows.targets, persons)
 
 
-def loading_allowance(task: TaskPlan, rows: int) -> float:
+def loading_allowance(task: TaskPlan, rows: int, spare: float = LOADING_SPARE_SECONDS) -> float:
     """The seconds in which a site reads and encodes so many rows."""
     lines = ["12.5,0.25,100,7"] * 2000
     parsing = min(
@@ -127,7 +127,7 @@ def loading_allowance(task: TaskPlan, rows: int) -> float:
         shapes = task.shape.values() if isinstance(task.shape, dict) else [task.shape]
         cost = 50 + sum(map(math.prod, shapes)) / 100
     cells = cost * min(rows, limits.MAX_ROWS)
-    return LOADING_SPARE_SECONDS + LOADING_SLACK * cells * parsing / (4 * len(lines))
+    return spare + LOADING_SLACK * cells * parsing / (4 * len(lines))
 
 
 def _seconds(work: Callable[[], object]) -> float:

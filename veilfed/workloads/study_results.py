@@ -7,6 +7,7 @@ from typing import Any
 
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.pinned_files import pinned_files
+from veilfed.agreement.request import request_of
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
@@ -58,6 +59,11 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         "epsilon": terms.any_site.guarantee,
         "delta": stored.privacy.delta if terms.private else None,
     }
+    if stored.filter:
+        found["where"] = stored.filter.where
+    if stored.evaluation and not agreement.simulated:
+        shares = request.test_shares if (request := request_of(folder)) else {}
+        found["without_test_share"] = [site for site in sums[0].sites if not shares.get(site)]
     if study and stored.study is None:
         return found | dict(study.result(sums))
     assert stored.study

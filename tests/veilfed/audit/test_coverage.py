@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import veilfed
-from dp.account import Budget
+from dp.lifetime import Budget
 from protocol.keys import Identity
 from tests.support.audited import PLAN, change_lines
 from tests.support.deployment import unchanged

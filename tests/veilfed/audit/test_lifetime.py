@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from dp.account import Budget
+from dp.lifetime import Budget
 from protocol.keys import Identity
 from tests.support.audited import MARKUP, SITES, change_lines, sign_again
 from veilfed import audit_folder
@@ -143,7 +143,7 @@ def test_an_account_made_without_the_sites_key_cannot_claim_its_run(deployment, 
     home.card.write_text(forger.card.to_json())
     account = home.account_as(forger)
     account.create(Budget(100, 1e-3), {}, "board", lost)
-    account.reserve(nonce, deployment.digest, Budget(3, 1e-5), "record", "officer", "a study")
+    account.reserve(nonce, deployment.digest, Budget(3, 1e-5), [], unit="record")
     account.mark_released(nonce)
     account.close(nonce, "finished")
     assert audit_folder(home.path).verdict == "failed"

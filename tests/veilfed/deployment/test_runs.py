@@ -128,7 +128,8 @@ def test_a_new_run_follows_renewed_keys_and_starts_from_the_old_model(tmp_path):
     parties.complete(out=tmp_path / "second")
     before, after = (veilfed.load_model(tmp_path / name) for name in ("run", "second"))
     torch.testing.assert_close(after.state_dict(), before.state_dict())
-    assert parties.status("a")["left"]["epsilon"] == 1
+    # The plain sum would leave 1.
+    assert 2 < parties.status("a")["left"]["epsilon"] < 3.5
     audit = veilfed.audit_folder(parties.home("a").path)
     assert (audit.ok, len(audit.runs)) == (True, 2)
 

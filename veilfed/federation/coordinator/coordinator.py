@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from dp.ledger import Entry
@@ -48,12 +48,15 @@ class Coordinator:
         patience: Patience | None = None,
         evaluate: Callable[[State], Metrics] | None = None,
         on_attempt: Callable[[Entry], None] = lambda entry: None,
+        absent: Collection[str] = (),
     ) -> None:
         self._job, self._folder, self._randomness = job, folder, randomness
         self._patience = patience or Patience()
         self._evaluate, self._on_attempt = evaluate, on_attempt
         self._run = RunRecord(job, identity, folder)
-        self.members = self._run.members
+        self.members, self._absent = self._run.members, sorted(absent)
+        for site in absent:
+            self.members[site].absent = True
 
     @property
     def rounds_done(self) -> int:
@@ -175,6 +178,8 @@ class Coordinator:
         }
         if job.plan.training.calibration_rounds:
             summary["calibrated"] = rounds == job.plan.rounds
+        if self._absent:
+            summary["absent"] = self._absent
         if self.withdrawn:
             summary["withdrawn"] = self.withdrawn
         last = {site: member.release for site, member in self.members.items()}

@@ -265,7 +265,8 @@ def check_snapshot(job: Job, snapshot: Payload, signed: wire.Signature, rounds_d
 
 
 def _key_holder(job: Job) -> str:
-    return job.plan.aggregation.key_holder or next(iter(job.terms.sizes))
+    assert job.terms.key_holder
+    return job.terms.key_holder
 
 
 def _statement(job: Job, kind: str, subject: str | int, content: Payload) -> bytes:
