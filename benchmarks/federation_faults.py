@@ -9,6 +9,7 @@ import contextlib
 import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -41,7 +42,7 @@ PLANS = [
 NEURAL = {"rounds": 10, "task": TASK, "model": {"name": "linear"}}
 
 
-def one_run(parties, number, plan, victim, rng):
+def one_run(parties, number, plan, victim, rng, tally):
     """Returns when the run has ended. A killed analyst looks in the queue before asking again."""
     purpose, analyst = f"Run {number}", parties.analyst
     plan = plan | {"privacy": {"epsilon": 1}}
@@ -58,7 +59,12 @@ def one_run(parties, number, plan, victim, rng):
         fields = {"purpose": purpose, "ask": False, "gather": None}
         view = analyst.submit(*analyst.request(veilfed.load_plan(plan), DATA, **fields))
     if victim in parties.processes:
-        time.sleep(rng.uniform(0, 0.9))
+        is_late = rng.random() < 0.5
+        # Either on the way to round 1, or soon after it.
+        while is_late and (now := analyst.run(view.id)).is_open and not now.round:
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.1 if is_late else 0.35))
+        tally["kills while the run was open"] += analyst.run(view.id).is_open
         parties.processes[victim].kill()
         parties.processes[victim].wait()
         parties.processes[victim] = parties.start(victim, parties.address)
@@ -73,6 +79,8 @@ def one_run(parties, number, plan, victim, rng):
     view = analyst.wait(view, check_alive)
     if view.round:
         analyst.fetch(view, RunFolder(Path(f"result-{number}")))
+        if view.kind == "study" and (why := veilfed.read_study(f"result-{number}").declined):
+            tally[f"studies without figures: {why}"] += 1
     return view
 
 
@@ -130,15 +138,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng, runs, kills = random.Random(options.seed), [], Counter()
+    tally = Counter()
     scratch = Path(tempfile.mkdtemp(prefix="veilfed-federation-"))
-    print(f"The files are in {scratch}", flush=True)
     with contextlib.chdir(scratch), Running(scratch, 4, 8000, 100) as parties:
         for number in range(1, options.runs + 1):
             victim = rng.choice([ANALYST, COORDINATOR, *parties.processes])
             victim = victim if rng.random() < options.kills else None
             kills[victim] += 1
             plan = NEURAL if number % options.neural == 2 else rng.choice(PLANS)
-            runs.append(one_run(parties, number, plan, victim, rng))
+            runs.append(one_run(parties, number, plan, victim, rng, tally))
             if not options.kills and number % (options.runs // 5) == 0:
                 sizes = (
                     psutil.Process(p.pid).memory_info().rss for p in parties.processes.values()
@@ -148,7 +156,12 @@ def main():
     print("Kills:", {party: count for party, count in kills.items() if party})
     for (state, reason), count in Counter((run.state, run.reason) for run in runs).most_common():
         print(f"{count:4} {state} {reason}")
-    sys.exit("FAILED: " + "\n".join(faults[:10]) if faults else print("All checks held."))
+    for what, count in tally.items():
+        print(f"{count:4} {what}")
+    if faults:
+        sys.exit("FAILED: " + "\n".join([*faults[:10], f"The files are in {scratch}"]))
+    shutil.rmtree(scratch)
+    print("All checks held.")
 
 
 if __name__ == "__main__":

@@ -71,8 +71,8 @@ class Desk:
             raise Unreachable("This connection was closed.") from None
         try:
             return _read_packet(incoming)
-        except frames.Cut:
-            raise Unreachable("The coordinator's answer was cut short.") from None
+        except (frames.Cut, frames.BadFrame):
+            raise Unreachable("The coordinator's answer was cut short or malformed.") from None
         except grpc.RpcError as error:
             raise self._failure(error) from None
         finally:

@@ -68,7 +68,11 @@ def test_a_home_keeps_its_budget_and_takes_a_new_run():
     cards = {f"{site}/card.json": 60 for site in SITES}
     digest = veilfed.make_roster("plan.toml", coordinator="hub/card.json", sites=cards, out="new")
     veilfed.approve("plan.toml", "new", digest=digest, purpose="A test", home="a")
+    # What 0.1.0 summed stays deducted, and the rest holds far more than its 9 runs at epsilon 1.
     assert veilfed.status("a")["left"]["epsilon"] == 30 - 7 * 3
+    assert veilfed.status("a")["runs_left_at_epsilon_1"] > 50
+    assert not veilfed.write_report("a").problems
+    assert Path("a", "report.html").read_text("utf-8").count("Purpose:") == 7
 
 
 @pytest.mark.parametrize("name", ["halfway", "halfway-shared", "halfway-sealed", "halfway-count"])

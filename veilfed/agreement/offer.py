@@ -37,6 +37,11 @@ class Offer(Section):
             return None
         return kind_of(plan) == "evaluation"
 
+    def encoded_bytes(self, plan: Plan) -> int:
+        """Of a table of the declared size, and of the few more rows that any size allows."""
+        more = plan.filter.columns.values() if plan.filter else ()
+        return 4 * (plan.task.encoded_width + sum(c.width for c in more)) * (self.rows + 10)
+
     def size_for(self, plan: Plan) -> int:
         share = {None: 1, True: self.test_share, False: 1 - self.test_share}[self.held_out(plan)]
         return max(1, round(self.size * share))

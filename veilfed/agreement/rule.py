@@ -6,13 +6,15 @@ from typing import Literal
 from pydantic import Field
 
 from dp.lifetime import USUAL_DELTA, Budget, total
-from veilfed.agreement.offer import KINDS, Kind
+from veilfed.agreement.offer import KINDS, Kind, Offer
 from veilfed.agreement.policy import PROTECTIONS
 from veilfed.agreement.terms import RunTerms
 from veilfed.plan.section import Section
 from veilfed.text import listed
 
 USUAL_PARAMETERS = 10_000_000
+# A site works on one run at a time, so a person decides on one that could hold it for long.
+MOST_ROWS, MOST_STEPS, MOST_BYTES = 64, 1000, 2 * 1024**3
 _PLURALS = {"study": "studies", "training": "training", "evaluation": "evaluations"}
 
 
@@ -48,7 +50,7 @@ class Rule(Section):
             return f"allows epsilon {self.total:g} in all, of which {used.epsilon:g} is used"
         return None
 
-    def gap(self, terms: RunTerms, parameters: int) -> str | None:
+    def gap(self, terms: RunTerms, parameters: int, offer: Offer) -> str | None:
         """What else in a private run needs a person."""
         if terms.plan.own_code:
             return "never covers code"
@@ -60,7 +62,15 @@ class Rule(Section):
             return "never lets a machine's load leave"
         if parameters > self.parameters:
             return f"covers {self.parameters:,} parameters, and this model has {parameters:,}"
-        return None
+        plan, options = terms.plan, terms.plan.aggregation.options.values()
+        steps = [site.steps for site in terms.distinct_sites()]
+        work = {
+            "rows of a person": (plan.most_rows or 1, MOST_ROWS),
+            "steps a round": (max(*steps, *(o for o in options if type(o) is int), 1), MOST_STEPS),
+            "bytes of encoded records": (offer.encoded_bytes(plan), MOST_BYTES),
+        }
+        over = (f"covers {most:,} {what}" for what, (asked, most) in work.items() if asked > most)
+        return next(over, None)
 
     def in_words(self) -> str:
         noise = "local or shared" if self.shared_noise else "local"

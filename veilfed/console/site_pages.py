@@ -42,12 +42,17 @@ def _add_requests(pages: Blueprint) -> None:
         for name, data_set in decisions.data_sets.items():
             if (last := data_sets.last_reading(data_sets.folder_of(g.home, data_set)))["error"]:
                 stale[name] = f"{datetime.fromtimestamp(last['time'], UTC):%Y-%m-%d %H:%M} UTC"
-        change = offered_roster(g.home, decisions) and RosterChange.proposed(g.home, None)
+        try:
+            change = offered_roster(g.home, decisions) and RosterChange.proposed(g.home, None)
+            problem = ""
+        except inbox.FAULTS as error:
+            change, problem = None, f"The coordinator's new roster cannot be accepted. {error}"
         return render_template(
             "requests.html",
             waiting=inbox.waiting(g.home, decisions),
             held=decisions.open_requests(),
             change=change,
+            problem=problem,
             digest=change and spoken(change.new.digest),
             stale=stale,
             figures=site_report.budget_figures(decisions.balance),

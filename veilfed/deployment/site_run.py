@@ -47,8 +47,10 @@ WITHDRAWN = "This site has withdrawn from the run. To take part again, approve a
 log = logging.getLogger(__name__)
 
 
-def pacer_for(agreement: Agreement, on_overrun: Callable[[], None]) -> Unpaced:
-    return Pacer(on_overrun) if agreement.plan.privacy.enabled else Unpaced()
+def pacer_for(
+    agreement: Agreement, on_overrun: Callable[[], None], check: Callable[[], None] = lambda: None
+) -> Unpaced:
+    return Pacer(on_overrun, check) if agreement.plan.privacy.enabled else Unpaced()
 
 
 def approved_folder(home: Home, agreement: Agreement) -> RunFolder:
@@ -83,7 +85,10 @@ class SiteRun:
         self._folder = folder = home.run(agreement.digest)
         self._last_spend = home.last_spend_file(agreement.digest)
         self._last_spend.parent.mkdir(exist_ok=True)
-        pacer = pacer_for(agreement, partial(home.count_overrun, agreement.digest))
+        self._account_size = 0
+        pacer = pacer_for(
+            agreement, partial(home.count_overrun, agreement.digest), self._stop_if_withdrawn
+        )
         records = load(pacer)
         self._job = job_for(agreement, model, loss, home.identity.name)
         save = self._job.workload.save
@@ -109,7 +114,6 @@ class SiteRun:
         check_not_restored(home, agreement, site.ledger, site.gate, self._charged)
         # After a crash the last spend may not be noted yet. It is no new release, though.
         self._noted_releases, self._releases_at_start = -1, site.gate.releases
-        self._account_size = 0
         self._notices = CutNotices()
 
     def serve(
@@ -188,7 +192,8 @@ class SiteRun:
         draft.replace(self._last_spend)
         self._noted_releases, spend = gate.releases, gate.last_spend
         if gate.releases > self._releases_at_start:
-            log.info("released", extra={key: spend[key] for key in ("round", "attempt", "epsilon")})
+            shown = {key: spend[key] for key in ("round", "attempt", "epsilon")}
+            log.info("released", extra=shown | {"run": self._agreement.digest[:16]})
 
     def _stop_if_withdrawn(self) -> None:
         if self._withdrawn():

@@ -289,6 +289,12 @@ class TaskPlan(FileKeys):
         return [str(name) for name in self.classes or []] if self.kind == "multilabel" else []
 
     @property
+    def encoded_width(self) -> int:
+        """How many numbers a table's record becomes."""
+        inputs = sum(column.width + column.length * column.text for column in self.columns.values())
+        return inputs + (len(self.classes or ()) if self.kind == "multilabel" else 2)
+
+    @property
     def has_few_classes(self) -> bool:
         return self.kind == "classification" and 0 < len(self.classes or ()) <= FEW_CLASSES
 

@@ -27,6 +27,9 @@ MOST_TIMED_ROWS = 2048
 TIMINGS = 3
 # Reading a cell may take this many times as long as parsing one number: a file has other columns.
 LOADING_SLACK, LOADING_SPARE_SECONDS = 10, 1.0
+# Filling, selecting and hashing so many encoded values takes as long as a cell may.
+VALUES_A_CELL = 25
+WAKING_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +55,13 @@ class Unpaced:
 
 
 class Pacer(Unpaced):
-    def __init__(self, on_overrun: Callable[[], None]) -> None:
-        self._on_overrun = on_overrun
+    """`check` may raise to end long work. Only the site's own people may cause that: anyone else
+    could find the moment at which work turns into waiting."""
+
+    def __init__(
+        self, on_overrun: Callable[[], None], check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_overrun, self._check = on_overrun, check
         self._allowances: dict[Hashable, float] = {}
         self._allowed = self._worked = 0.0
         self._working = False
@@ -63,6 +71,7 @@ class Pacer(Unpaced):
         if self._working:
             yield
             return
+        self._check()
         self._working, start = True, time.perf_counter()
         try:
             yield
@@ -97,7 +106,10 @@ class Pacer(Unpaced):
                     "and the late answer can tell that. Check the declared size and the machine's "
                     "load. `veilfed status` counts these overruns, and the count stays here."
                 )
-        time.sleep(max(0.0, resumed + allowed - worked - time.perf_counter()))
+        while (left := resumed + allowed - worked - time.perf_counter()) > WAKING_SECONDS:
+            time.sleep(WAKING_SECONDS / 2)
+            self._check()
+        time.sleep(max(0.0, left))
 
 
 class MadeUp:
@@ -123,6 +135,7 @@ def loading_allowance(task: TaskPlan, rows: int, spare: float = LOADING_SPARE_SE
     )
     # In cells of a table. Words are shorter, and an array's values far cheaper.
     cost = len(task.columns) + 2 + (task.text_column.length / 4 if task.text_column else 0)
+    cost += task.encoded_width / VALUES_A_CELL
     if task.shape and not task.columns:
         shapes = task.shape.values() if isinstance(task.shape, dict) else [task.shape]
         cost = 50 + sum(map(math.prod, shapes)) / 100

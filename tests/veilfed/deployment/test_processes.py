@@ -65,3 +65,11 @@ def test_runs_survive_seeded_faults(kind, seed):
     )
     assert done.returncode == 0, done.stderr
     assert "All checks held for 5 faults" in done.stdout
+
+
+def test_a_standing_federation_survives_seeded_kills():
+    options = ["--runs", "5", "--kills", "1", "--neural", "1", "--seed", "1"]
+    script = BENCHMARKS / "federation_faults.py"
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "All checks held" in done.stdout

@@ -1,9 +1,6 @@
 """The report and the statement, in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.audited import MARKUP, change_lines, plan_with_markup
 from tests.support.federation import Federation, site_data, small_plan
@@ -13,15 +10,6 @@ from veilfed.text import rounded_up
 
 # The width of A4 less the page's margins, in CSS pixels.
 PRINTED_WIDTH = 672
-
-
-@pytest.fixture(scope="module")
-def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-    if found is None:
-        pytest.skip("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=found, timeout=0)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from veilfed.deployment.standing.delivery import open_delivery
 from veilfed.deployment.standing.membership import read_standing
 from veilfed.deployment.standing.messages import (
     BUNDLED,
+    TRANSFER_SECONDS,
     Overview,
     RunList,
     RunView,
@@ -41,7 +42,7 @@ from veilfed.workloads.registry import terms_of
 CONNECTION_FILE = "connection.json"
 # How long to go on trying: at first, and for a run that is in the queue already.
 FIRST_SECONDS, RESTART_SECONDS = 5.0, 600.0
-DELIVERY_SECONDS, TRANSFER_SECONDS = 60.0, 3600.0
+DELIVERY_SECONDS = 60.0
 PAUSE_SECONDS = 0.25
 
 Answer = TypeVar("Answer")

@@ -42,7 +42,7 @@ PROGRESS_SECONDS = 1.0
 _ASKERS = ("analyst", "coordinator")
 _CALLS = {
     "roster": ("site", *_ASKERS),
-    **dict.fromkeys(["watch", "report", "request", "file", "deliver"], ("site",)),
+    **dict.fromkeys(["watch", "present", "report", "request", "file", "deliver"], ("site",)),
     **dict.fromkeys(["sites", "runs", "run", "cancel", "result", "delivery"], _ASKERS),
     "submit": ("analyst",),
 }
@@ -90,6 +90,14 @@ class FrontDesk:
     # What sites ask.
 
     def _watch(self, question: _Question) -> Packet:
+        return self._hold(question, lambda: self._queue.seen != question["seen"], WATCH_SECONDS)
+
+    def _present(self, question: _Question) -> Packet:
+        return self._hold(question, lambda: False, None)
+
+    def _hold(
+        self, question: _Question, is_due: Callable[[], bool], seconds: float | None
+    ) -> Packet:
         queue, over = self._queue, threading.Event()
 
         def end() -> None:
@@ -101,9 +109,7 @@ class FrontDesk:
         with queue.changed:
             left = queue.note_watching(question.name)
             question.on_end(end)
-            queue.changed.wait_for(
-                lambda: over.is_set() or queue.seen != question["seen"], WATCH_SECONDS
-            )
+            queue.changed.wait_for(lambda: over.is_set() or is_due(), seconds)
             return packet({"seen": queue.seen})
 
     def _report(self, question: _Question) -> Packet:
@@ -191,13 +197,15 @@ class FrontDesk:
             return packet(run.view)
 
     def _submit(self, question: _Question) -> Packet:
-        queue = self._queue
+        queue, gone = self._queue, threading.Event()
+        question.on_end(gone.set)
         with queue.changed:
             queue.count_submission(question.name)
         request = RunRequest.from_json(question["request"])
         with queue.changed:
             self._check_parties(request, question.name)
-            if queue.has(request.id) or request.id in self._drafting:
+            queue.changed.wait_for(lambda: request.id not in self._drafting)
+            if queue.has(request.id):
                 raise VeilfedError(
                     f"Run {request.id} was submitted before, and a request serves once."
                 )
@@ -217,13 +225,17 @@ class FrontDesk:
             job = self._conductor.job_for(run)
             run.job = job if run.is_short else None  # a model is not kept while its run waits
             with queue.changed:
+                if gone.is_set():
+                    raise VeilfedError("The analyst went away before the run had a name.")
                 queue.add(run)
                 return packet(run.view)
         except Exception:
             shutil.rmtree(queue.folder_of(request.id), ignore_errors=True)
             raise
         finally:
-            self._drafting.discard(request.id)
+            with queue.changed:
+                self._drafting.discard(request.id)
+                queue.changed.notify_all()
 
     def _check_parties(self, request: RunRequest, analyst: str) -> None:
         roster, asked = self._queue.roster, request.agreement.roster

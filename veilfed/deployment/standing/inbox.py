@@ -1,8 +1,6 @@
 """A site's examination of an analyst's run, and its answer. Nothing here looks at a record."""
 
 import math
-import shutil
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -20,10 +18,10 @@ from veilfed.data.table import FileLayout, listing, locate
 from veilfed.deployment.account import MIN_RUN_PREFIX
 from veilfed.deployment.approval import Review
 from veilfed.deployment.home import Home, Place, checked_note, person
-from veilfed.deployment.rosters import REFUSED_FACTOR, SPARE_UNITS
+from veilfed.deployment.rosters import REFUSED_FACTOR
 from veilfed.deployment.standing.data_sets import named
 from veilfed.deployment.standing.membership import joined_roster, offered_roster
-from veilfed.deployment.standing.run_files import NotInstalled, lay_out
+from veilfed.deployment.standing.run_files import NotInstalled, check_installed
 from veilfed.errors import VeilfedError
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import Value
@@ -77,12 +75,10 @@ def find_waiting(home: Home, run: str) -> "Incoming":
 
 
 class Incoming:
-    """`fetch` gets a file that was sent with the run."""
+    """Its files are fetched only once it is approved."""
 
-    def __init__(
-        self, home: Home, request: RunRequest, fetch: Callable[[str], bytes] | None = None
-    ) -> None:
-        self.home, self.request, self._fetch = home, request, fetch
+    def __init__(self, home: Home, request: RunRequest) -> None:
+        self.home, self.request = home, request
         self.folder = request_folder(home, request.id)
         self.agreement = request.agreement_in(self.folder / "files")
 
@@ -94,9 +90,6 @@ class Incoming:
     def keep(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.request.save(self.folder)
-
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def examine(self, decisions: Decisions) -> Review:
         """Raises unless a person could approve the run now."""
@@ -110,7 +103,7 @@ class Incoming:
         review = Review(self.agreement, self.home, SOFTWARE_DECIDED, data_set.group)
         review.check_against(decisions.balance)
         try:
-            _ = self._has_files
+            check_installed(request, self.home)
         except NotInstalled as error:
             raise NotYet(str(error)) from None
         return review
@@ -133,7 +126,9 @@ class Incoming:
             if body.ask:
                 raise NotYet(reason)
             raise VeilfedError(f"{reason} To put it to a person, ask again with ask=True.")
-        if gap := signed.rule.gap(review.run_terms, self._parameters):
+        if gap := signed.rule.gap(
+            review.run_terms, self._parameters, self.data_set(decisions).offer
+        ):
             raise NotYet(f"Rule {signed.number} {gap}.")
         return signed
 
@@ -249,14 +244,11 @@ class Incoming:
         return True
 
     @cached_property
-    def _has_files(self) -> bool:
-        lay_out(self.request, self.home, self.agreement.folder, self._fetch)
-        return True
-
-    @cached_property
     def _parameters(self) -> int:
-        plan, folder = self.agreement.plan, self.agreement.folder
-        stored = sum(path.stat().st_size // 4 for path in folder.rglob("*.safetensors"))
+        plan, files = self.agreement.plan, check_installed(self.request, self.home).items()
+        stored = sum(
+            path.stat().st_size // 4 for name, path in files if name.endswith(".safetensors")
+        )
         if self.request.kind == "study" or plan.own_code:
             return stored
         from veilfed.models.builtin import count_parameters
@@ -300,8 +292,7 @@ def _check_fit(plan: Plan, offer: Offer, name: str) -> None:
         stated[task.label] = task.classes
     for column, values in stated.items():
         _check_codes(offer.codes.get(offer.columns[places[column]]), values, column)
-    width = sum(c.width + c.length * c.text for c in columns.values()) + len(task.classes or ())
-    if 4 * width * (REFUSED_FACTOR * offer.rows + SPARE_UNITS) > MAX_ARRAY_BYTES:
+    if REFUSED_FACTOR * offer.encoded_bytes(plan) > MAX_ARRAY_BYTES:
         limit = math.floor(MAX_ARRAY_BYTES / 2**30)
         raise VeilfedError(
             f"Encoded for this plan, {name} could pass {limit} GiB. Use fewer inputs."

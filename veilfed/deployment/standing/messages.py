@@ -17,6 +17,7 @@ MAX_OPEN_RUNS = 500
 MAX_TEXT = 2000
 # A party that waits for news asks again after this long, so that a dead call is found.
 WATCH_SECONDS = 20.0
+TRANSFER_SECONDS = 3600.0
 # What an analyst gets of a run folder: all that an audit reads.
 BUNDLED = re.compile(
     r"(run|plan|roster|request|summary)\.json|coordinator\.jsonl|(model|sums)\.safetensors"
@@ -123,7 +124,11 @@ def packet(fields: dict[str, Any] | _Message, payload: bytes = b"") -> Packet:
 
 
 def ask(
-    desk: Desk, call: str, payload: bytes = b"", seconds: float = ANSWER_SECONDS, **fields: Any
+    desk: Desk,
+    call: str,
+    payload: bytes = b"",
+    seconds: float | None = ANSWER_SECONDS,
+    **fields: Any,
 ) -> tuple[dict[str, Any], bytes]:
     """Raises VeilfedError with the coordinator's reason, if it refuses."""
     reply = desk.ask(

@@ -1,6 +1,5 @@
 """The files of a submitted run. Weights are sent with it; all else must be installed by digest."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Callable, Sequence
@@ -58,46 +57,50 @@ def sent_files(request: RunRequest) -> list[str]:
     return [name for name in request.body.files if _SENT.fullmatch(name)]
 
 
-def lay_out(
-    request: RunRequest, home: Home, folder: Path, fetch: Callable[[str], bytes] | None
-) -> None:
-    """Put in `folder` just the files that the plan names. No name in it can reach outside."""
-    plan, files = request.agreement_in(folder).plan, request.body.files
-    _check_names(plan, list(files))
-    folder.mkdir(parents=True, exist_ok=True)
-    lacking = []
-    for name, digest in ((n, d) for n, d in files.items() if not (folder / n).exists()):
-        if _SENT.fullmatch(name) and fetch:
-            if hashlib.sha256(content := fetch(name)).hexdigest() != digest:
-                raise VeilfedError(f"{name} is not the file that the analyst signed for.")
-            write_atomically(folder / name, content)
-        elif _installed(home, digest).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(_installed(home, digest), draft := folder / f"{name}.part")
-            draft.replace(folder / name)
-        else:
-            lacking.append(f"{name} ({digest[:16]})")
-    if lacking:
+def check_installed(request: RunRequest, home: Home) -> dict[str, Path]:
+    """By name, the files that are not sent. No name in the plan can reach outside its folder."""
+    files = request.body.files
+    _check_names(request.agreement.plan, list(files))
+    kept = {n: _installed(home, digest) for n, digest in files.items() if not _SENT.fullmatch(n)}
+    if lacking := [
+        f"{name} ({path.name[:16]})" for name, path in kept.items() if not path.exists()
+    ]:
         raise NotInstalled(
             f"{home.identity.name} has not installed {listed(lacking)}. Code is never sent with a "
             "run: its operator reads the files, and runs `veilfed install`."
         )
-    if pinned_files(plan) != files:
-        raise VeilfedError("The request's files are not the ones that its plan names.")
+    return kept
+
+
+def lay_out(request: RunRequest, home: Home, folder: Path, fetch: Callable[[str], bytes]) -> None:
+    """Put in `folder` just the files that the plan names."""
+    installed = check_installed(request, home)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in (name for name in request.body.files if not (folder / name).exists()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(
+            folder / name, installed[name].read_bytes() if name in installed else fetch(name)
+        )
+    if pinned_files(request.agreement_in(folder).plan) != request.body.files:
+        raise VeilfedError("The files are not the ones that the analyst signed for.")
 
 
 def _check_names(plan: Plan, files: list[str]) -> None:
     models, text = [plan.model, *plan.site_models.values()], plan.task.text_column
-    named: list[object] = [plan.aggregation.public_data, text and text.tokenizer]
-    named += [name for model in models for name in (model.weights, model.lora and model.lora.base)]
-    paths = [name for name in named if isinstance(name, str)]
+    # One of these that is no folder would be looked for on a model hub.
+    folders = [model.lora.base for model in models if model.lora]
+    folders += [text.tokenizer] if text and text.tokenizer else []
+    paths = [*folders, *filter(None, [plan.aggregation.public_data, *(m.weights for m in models)])]
     for name in (name for name in (*paths, *files) if not _INSIDE.fullmatch(name)):
         raise VeilfedError(
             f"The plan names the path {name!r:.200}. A submitted run can name only plain files "
             "and folders below its plan."
         )
-    # A folder that is not there would be looked for on a model hub.
-    for name in (n for n in paths if not any(f"{file}/".startswith(f"{n}/") for file in files)):
+    for name in paths:
+        if any(file.startswith(f"{name}/") for file in files) or (
+            name in files and name not in folders
+        ):
+            continue
         raise VeilfedError(f"The plan names {name!r}, and the request has no digest of it.")
     if any(model.name == "module" for model in models):
         raise VeilfedError("A module from Python cannot be sent. Name a model.factory in the plan.")

@@ -22,7 +22,8 @@ from veilfed.deployment.site_run import SiteRun, approved_folder
 from veilfed.deployment.standing.data_sets import SNAPSHOT, pin_snapshot
 from veilfed.deployment.standing.delivery import sealed_result
 from veilfed.deployment.standing.inbox import FAULTS, SOFTWARE_DECIDED, Incoming, request_folder
-from veilfed.deployment.standing.messages import ask
+from veilfed.deployment.standing.messages import TRANSFER_SECONDS, ask
+from veilfed.deployment.standing.run_files import lay_out
 from veilfed.deployment.status import Withdrawn
 from veilfed.errors import VeilfedError
 from veilfed.workloads.pacing import Unpaced, loading_allowance
@@ -78,6 +79,8 @@ class Participation:
         except (Interrupted, ProtocolError):
             self._called_off.wait(RETRY_SECONDS)
         except Exception as error:
+            if self._called_off.is_set():  # its connection may have been closed under it
+                return
             operator.warning("Run %s failed here, and this site leaves it. %s", self._run, error)
             with suppress(*FAULTS, OSError):
                 reason = f"It failed at this site, with {type(error).__name__}."
@@ -100,6 +103,7 @@ class Participation:
 
         folder = approved_folder(home, agreement)
         incoming.request.save(folder.path)
+        lay_out(incoming.request, home, agreement.folder, self._fetch)
         with running_in(folder):
             with self._turn:
                 site = SiteRun(home, agreement, load, turn=self._turn)
@@ -108,10 +112,13 @@ class Participation:
         if box := sealed_result(incoming.request, folder):
             self._deliver(box)
 
+    def _fetch(self, name: str) -> bytes:
+        return ask(self._desk, "file", seconds=TRANSFER_SECONDS, run=self._run, name=name)[1]
+
     def _deliver(self, box: bytes) -> None:
         for _ in range(DELIVERY_TRIES):
             with suppress(Unreachable):
-                ask(self._desk, "deliver", box, seconds=3600, run=self._run)
+                ask(self._desk, "deliver", box, seconds=TRANSFER_SECONDS, run=self._run)
                 return
             if self._called_off.wait(RETRY_SECONDS):
                 return

@@ -15,6 +15,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from dp.errors import AccountError
+from dp.ledger import Entry
 from protocol.addresses import Address, Proxy
 from protocol.desk import Desk
 from protocol.dialing import Dialer
@@ -24,7 +25,7 @@ from protocol.roster import StandingRoster
 from protocol.settings import Settings, withdrawal_statement
 from veilfed import SOFTWARE
 from veilfed.agreement.decisions import Decisions
-from veilfed.agreement.request import RunRequest
+from veilfed.agreement.request import LIFETIME, RunRequest
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.approval import member_name
 from veilfed.deployment.connection import check_seconds
@@ -154,7 +155,8 @@ class _SiteService:
 
     def serve(self, stop: threading.Event, wait: float) -> None:
         """Returns when it is stopped, or when keys have changed."""
-        threading.Thread(target=self._watch, daemon=True).start()
+        for calling in (self._watch, self._stay_present):
+            threading.Thread(target=calling, daemon=True).start()
         log.info("started", extra={"site": self._home.identity.name, "roster": self._roster.number})
         owed, heard = True, time.monotonic()
         while not stop.is_set() and self._has_same_keys():
@@ -209,9 +211,9 @@ class _SiteService:
         return (self._home.path / IDENTITY_FILE).stat().st_mtime_ns
 
     def _watch(self) -> None:
-        """An open call shows that this site is there, and ends when the queue has changed."""
+        """The call ends when the queue has changed."""
         seen, pause = "", RETRY_SECONDS
-        while not self._closed.is_set():
+        while self._may_call():
             try:
                 answer, _ = ask(self._desk, "watch", seconds=3 * WATCH_SECONDS, seen=seen)
             except FAULTS as error:
@@ -227,6 +229,18 @@ class _SiteService:
             self._connected, pause, self._trouble = True, RETRY_SECONDS, ""
             if seen != (seen := str(answer.get("seen"))):
                 self._news.set()
+
+    def _stay_present(self) -> None:
+        """This call stays open, and shows that the site is there also while it works."""
+        while not self._closed.wait(LOOK_SECONDS) and self._may_call():
+            with suppress(*FAULTS):
+                if self._connected:
+                    ask(self._desk, "present", seconds=None)
+
+    def _may_call(self) -> bool:
+        """Never amid work on records: the call's delay would tell computing from waiting."""
+        with self._turn:
+            return not self._closed.is_set()
 
     def _catch_up(self, must_ask: bool) -> None:
         """Tell the coordinator what has changed here, and act on what it says, until both rest."""
@@ -269,23 +283,29 @@ class _SiteService:
         decisions, asked = self._decisions, self._has_orders
         held = decisions.open_requests()
         for run, approval in held.items():
-            self._look_after(run, approval["analyst"], self._orders.get(run))
+            self._look_after(run, approval, self._orders.get(run))
         decided = decisions.approvals.keys() | decisions.refusals.keys()
         undecided = [r for r, o in self._orders.items() if r not in decided and o.action != "close"]
         kept = {*undecided[:MAX_OPEN_RUNS], *held, *self._working}
         self._incoming = {run: each for run, each in self._incoming.items() if run in kept}
         self._unrecorded = {run: each for run, each in self._unrecorded.items() if run in undecided}
         for run in (run for run in stored_requests(self._home) if asked and run not in kept):
-            close_run(self._home, self._decisions, run, "it did not begin here")
+            close_run(self._home, self._decisions, run, "withdrawn")
         for run in undecided[:MAX_OPEN_RUNS]:
             if self._unrecorded.get(run, _PENDING).state == "pending":
                 self._decide(run)
                 self._read_account()
 
-    def _look_after(self, run: str, analyst: str, order: Order | None) -> None:
+    def _look_after(self, run: str, approval: Entry, order: Order | None) -> None:
+        analyst, age = (
+            approval["analyst"],
+            datetime.now(UTC) - datetime.fromisoformat(approval["time"]),
+        )
         may_start = run not in self._working and len(self._working) < MOST_AT_ONCE
         if analyst not in self._roster.analysts:
             leave_run(self._home, self._decisions, run, f"{analyst} is no longer on the roster.")
+        elif age > LIFETIME and not self._decisions.balance.runs[approval["nonce"]].released:
+            leave_run(self._home, self._decisions, run, "It did not begin within 30 days.")
         elif order and order.action == "close" and run in self._working:
             self._working[run].call_off()
         elif order and order.action == "close":
@@ -298,30 +318,36 @@ class _SiteService:
         incoming, before = None, self._unrecorded.pop(run, None)
         try:
             incoming = self._incoming[run] = self._incoming.get(run) or self._fetch_request(run)
-            incoming.approve_by_rule(self._decisions)
-            log.info("run approved", extra={"run": run, "analyst": incoming.request.analyst.name})
+            try:
+                incoming.approve_by_rule(self._decisions)
+                log.info(
+                    "run approved", extra={"run": run, "analyst": incoming.request.analyst.name}
+                )
+            except NotYet as why:
+                incoming.keep()
+                self._unrecorded[run] = answer = SiteAnswer(state="pending", reason=str(why))
+                if answer != before:
+                    log.warning(
+                        "a run waits for a person", extra={"run": run, "cause": answer.reason}
+                    )
         except (Unreachable, Refused):
             raise
-        except NotYet as why:
-            assert incoming
-            incoming.keep()
-            self._unrecorded[run] = answer = SiteAnswer(state="pending", reason=str(why))
-            if answer != before:
-                log.warning("a run waits for a person", extra={"run": run, "cause": str(why)})
         except Exception as error:  # no request may stop the site, whatever its plan holds
             reason = (
                 str(error)
                 if isinstance(error, FAULTS)
                 else f"It fails with {type(error).__name__}."
             )
-            log.info("run refused", extra={"run": run, "cause": reason})
-            if incoming is None or isinstance(error, Stranger) or self._has_refused_plenty():
-                self._unrecorded[run] = SiteAnswer(state="refused", reason=reason)
-            else:
-                with suppress(NotYet):
-                    incoming.refuse(reason)
-            if incoming:
-                incoming.discard()
+            self._refuse(run, None if isinstance(error, Stranger) else incoming, reason)
+
+    def _refuse(self, run: str, incoming: Incoming | None, reason: str) -> None:
+        answer = SiteAnswer(state="refused", reason=reason)  # which cuts a long reason
+        log.info("run refused", extra={"run": run, "cause": answer.reason})
+        self._unrecorded[run] = answer
+        if incoming and not self._has_refused_plenty():
+            with suppress(*FAULTS):  # a person has decided meanwhile, or the disk is full
+                incoming.refuse(answer.reason)
+        close_run(self._home, self._decisions, run, answer.reason)
 
     def _has_refused_plenty(self) -> bool:
         """A flood must not fill the account."""
@@ -333,11 +359,7 @@ class _SiteService:
         request = RunRequest.from_json(str(ask(self._desk, "request", run=run)[0].get("request")))
         if request.id != run:
             raise VeilfedError("The coordinator gave this site the request of another run.")
-        return Incoming(
-            self._home,
-            request,
-            lambda name: ask(self._desk, "file", seconds=3600, run=run, name=name)[1],
-        )
+        return Incoming(self._home, request)
 
     def _report(self) -> SiteReport:
         decisions, balance = self._decisions, self._decisions.balance
