@@ -34,11 +34,12 @@ def main():
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--sites", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--persons", action="store_true", help="with an id, one row each")
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="veilfed-questions-") as scratch,
         contextlib.chdir(scratch),
-        Running(Path(scratch), options.sites, options.rows, 1000) as parties,
+        Running(Path(scratch), options.sites, options.rows, 1000, options.persons) as parties,
     ):
         fed, repeats = parties.fed, options.repeats
 

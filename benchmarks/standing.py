@@ -40,11 +40,14 @@ def patients(rows: int, seed: int) -> pd.DataFrame:
 class Running(LoopbackFederation):
     """Every site has a rule for all that the analyst asks."""
 
-    def __init__(self, folder: Path, sites: int, rows: int, budget: float) -> None:
+    def __init__(
+        self, folder: Path, sites: int, rows: int, budget: float, persons: bool = False
+    ) -> None:
         super().__init__(folder, {f"site-{n + 1}": rows // sites for n in range(sites)}, budget)
         for seed, (site, size) in enumerate(self.sizes.items()):
-            patients(size, seed).to_csv(self.data(site), index=False)
-            self.offer(site, DATA)
+            patients(size, seed).to_csv(self.data(site), index=persons, index_label="patient")
+            by_person = {"id": "patient", "rows": round(1.2 * size), "test_share": 0.2}
+            self.offer(site, DATA, **by_person if persons else {})
             self.allow(site, DATA, 3, 10_000)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -15,7 +15,7 @@ from veilfed.text import listed
 USUAL_PARAMETERS = 10_000_000
 # A site works on one run at a time, so a person decides on one that could hold it for long.
 MOST_ROWS, MOST_STEPS, MOST_BYTES = 64, 1000, 2 * 1024**3
-_PLURALS = {"study": "studies", "training": "training", "evaluation": "evaluations"}
+_PLURALS = {"study": "studies", "training": "trainings", "evaluation": "evaluations"}
 
 
 class Rule(Section):

@@ -14,6 +14,7 @@ from dp.ledger import Entry, read_lines
 from protocol.certificates import expiry
 from protocol.errors import Interrupted
 from veilfed.agreement.account_coverage import covering_balance, mixed_units
+from veilfed.agreement.decisions import Decisions
 from veilfed.agreement.entries import FINISHED
 from veilfed.agreement.files import read_json, write_json
 from veilfed.agreement.run_folder import RunFolder
@@ -188,6 +189,7 @@ def _home_status(home: Home) -> Status:
     if not home.account.exists() and not home.runs.exists():
         return found
     balance = covering_balance(home, card)
+    withdrawals = Decisions.of(balance).withdrawals
     return found | {
         "budget": asdict(balance.budget),
         "left": asdict(balance.left()),
@@ -196,17 +198,17 @@ def _home_status(home: Home) -> Status:
         "released_without_privacy": balance.unbounded,
         "mixed_units": mixed_units(home, balance),
         "policy": balance.policy,
-        "runs": [_reserved_run(home, reservation) for reservation in balance.runs.values()],
+        "runs": [_reserved_run(home, each, withdrawals) for each in balance.runs.values()],
     }
 
 
-def _reserved_run(home: Home, reservation: Reservation) -> Status:
+def _reserved_run(home: Home, reservation: Reservation, withdrawals: set[str]) -> Status:
     folder = home.run(reservation.run)
     found = (
         _run_status(folder) if folder.holds_run else {"run": reservation.run, "state": "missing"}
     )
     if reservation.closed and found["state"] not in (FINISHED, ENDED_EARLY, "missing"):
-        found["state"] = "withdrawn"
+        found["state"] = "withdrawn" if reservation.run[:16] in withdrawals else ENDED_EARLY
     charged = reservation.cost if reservation.counts else None
     overruns = home.overruns(reservation.run)
     return found | {"charged": asdict(charged) if charged else None, "overruns": overruns}

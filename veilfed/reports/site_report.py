@@ -151,5 +151,5 @@ def budget_chart(account: Balance) -> "Chart":
     return figure_chart(
         figure,
         f"The lifetime epsilon over time (UTC). It stands at {rounded_up(spent[-1])} of "
-        f"{budget[-1]:g}. It rises fast at first, and then ever more slowly.",
+        f"{budget[-1]:g}. The first runs raise it most.",
     )

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import time
 import zipfile
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ CONNECTION_FILE = "connection.json"
 FIRST_SECONDS, RESTART_SECONDS = 5.0, 600.0
 DELIVERY_SECONDS = 60.0
 PAUSE_SECONDS = 0.25
+ROWS_ABOVE_MEAN = 1.5
 
 Answer = TypeVar("Answer")
 
@@ -222,7 +224,7 @@ class Analyst:
 
 def fitted(plan: Plan, offers: dict[str, Offer]) -> Plan:
     """With the unit of privacy and the shape that the sites have fixed, if the plan names none."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for key, what in (("id", "id column"), ("shape", "shape")):
         found = {site: getattr(offer, key) for site, offer in offers.items()}
         if len(set(found.values())) > 1:
@@ -232,6 +234,11 @@ def fitted(plan: Plan, offers: dict[str, Offer]) -> Plan:
             )
         if getattr(plan.task, key) is None and (value := next(iter(found.values()))):
             changes[f"task.{key}"] = value
+    # A site waits as if each person had all the rows that the plan would read.
+    rows = math.ceil(ROWS_ABOVE_MEAN * max(offer.rows / offer.size for offer in offers.values()))
+    has_ids = any(offer.id for offer in offers.values())
+    if has_ids and "max_rows" not in plan.privacy.model_fields_set and rows < plan.privacy.max_rows:
+        changes["privacy.max_rows"] = rows
     return load_plan(plan, changes)
 
 

@@ -295,6 +295,11 @@ def _take(home: Home, name: str, offer: Offer, source: DataSource) -> tuple[Snap
         remarks.append(
             "That is far off. Its weight and its answers' times follow the declared size."
         )
+    if offer.id and offer.rows > 4 * snapshot.rows:
+        remarks.append(
+            f"It has {snapshot.rows:,} rows, and runs wait as if it had {offer.rows:,}. With a "
+            "round figure as --rows, they can be many times faster."
+        )
     for column in (c for c in offer.columns if c not in offer.codes and isinstance(data, Table)):
         if {text.strip() for text in data.columns[column].distinct[0]} - {""} == {"1", "2"}:  # type: ignore[union-attr]
             remarks.append(

@@ -251,23 +251,21 @@ class FrontDesk:
             raise VeilfedError("The request is over 30 days old, or a clock is wrong.")
 
     def _result(self, question: _Question) -> Packet:
-        queue, bundle = self._queue, io.BytesIO()
-        with self._bundling:
-            run = self._find(question)
-            if run.view.id in queue.open:  # also while a site that was away gets its result
-                return packet({"busy": True})
-            if not run.out.summary.exists():
-                raise VeilfedError(
-                    f"Run {run.view.id} has no result: {run.view.state}. {run.view.reason}"
-                )
-            before = run.out.log.stat().st_size
-            with zipfile.ZipFile(bundle, "w") as archive:
-                for path in run.out.path.rglob("*"):
-                    if BUNDLED.fullmatch(name := path.relative_to(run.out.path).as_posix()):
-                        archive.write(path, name)
-            if run.view.id in queue.open or run.out.log.stat().st_size != before:
-                return packet({"busy": True})
-        return packet({}, bundle.getvalue())
+        run, bundle = self._find(question), io.BytesIO()
+        if run.view.is_open or not run.out.summary.exists():
+            raise VeilfedError(
+                f"Run {run.view.id} has no result: {run.view.state}. {run.view.reason}"
+            )
+
+        def sizes() -> dict[str, int]:
+            names = (path.relative_to(run.out.path).as_posix() for path in run.out.path.rglob("*"))
+            return {n: (run.out.path / n).stat().st_size for n in names if BUNDLED.fullmatch(n)}
+
+        with self._bundling, zipfile.ZipFile(bundle, "w") as archive:
+            for name in (before := sizes()):
+                archive.write(run.out.path / name, name)
+        # They grow when a site that was away closes its ledger.
+        return packet({}, bundle.getvalue()) if sizes() == before else packet({"busy": True})
 
     def _delivery(self, question: _Question) -> Packet:
         run = self._find(question)

@@ -157,11 +157,12 @@ class Incoming:
         if review.cost is None:
             return {"This run's epsilon": "no limit"}
         after = review.balance_after(before)
+        room = (each.room(1, group) for each in (before, after))
         spent = (rounded_up(each.spent(group).epsilon) for each in (before, after))
         return {
             "This run's epsilon": f"{review.cost.epsilon:g}",
-            f"Lifetime epsilon, of {before.budget.epsilon:g}": " to ".join(spent),
-            "Further runs at epsilon 1": f"{before.room(1, group):,} to {after.room(1, group):,}",
+            f"Lifetime epsilon, of {before.budget.epsilon:g}": "from {} to {}".format(*spent),
+            "Further runs at epsilon 1": "from {:,} to {:,}".format(*room),
         }
 
     def in_words(self) -> dict[str, str]:

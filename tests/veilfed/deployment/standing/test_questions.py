@@ -14,7 +14,9 @@ from PIL import Image
 import veilfed
 from tests.support.network import eventually
 from tests.support.standing import COLUMNS, DATA, TRAINING, Standing, question
+from veilfed.agreement.offer import Offer
 from veilfed.deployment.loopback import ANALYST, COORDINATOR
+from veilfed.deployment.standing.analyst import fitted
 from veilfed.errors import VeilfedError
 
 
@@ -174,3 +176,12 @@ def test_metrics_are_the_same_whatever_the_records(parties):
     hub = scrape(ports[COORDINATOR])
     assert hub['veilfed_runs{state="finished"}'] == hub['veilfed_site_connected{site="d"}'] == "1.0"
     assert all(name.startswith("veilfed_") for name in hub)
+
+
+@pytest.mark.parametrize(
+    ("rows", "stated", "read"), [(120, None, 2), (1600, None, 16), (120, 9, 9)]
+)
+def test_the_rows_that_are_read_of_a_person_follow_the_declared_ones(rows, stated, read):
+    plan = veilfed.load_plan(question(privacy={"max_rows": stated} if stated else {}))
+    offers = {"a": Offer(size=100, rows=100, id="key"), "b": Offer(size=100, rows=rows, id="key")}
+    assert fitted(plan, offers).most_rows == read

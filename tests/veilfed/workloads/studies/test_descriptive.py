@@ -273,7 +273,7 @@ def test_too_few_records_give_no_figure(name, id):
 def test_a_site_may_leave_between_queries_but_not_join_a_description(name):
     study, sites = unmasked(study_plan(name), TABLE)
     everyone, left = study.sums(sites, 0), study.sums(sites, 0, absent=lambda n: "d" * (n > 1))
-    assert study.study.result(left)["notes"][-1] == "Left out, as they were away: d."
+    assert study.study.result(left)["notes"][-1] == "Left out, as they took no part: d."
     per_site = [
         s[-1].noise * s[-1].query.share ** 0.5 / len(s[-1].sites) ** 0.5 for s in (everyone, left)
     ]

@@ -47,7 +47,7 @@ class CountingStudy(BuiltInStudy, ABC):
         counts = next(each for each in sums if each.query.name == "counts")
         found = dict(self.report(counts, sums))
         if absent := [site for site in self.sizes if site not in counts.sites]:
-            found["notes"] = [*found["notes"], f"Left out, as they were away: {listed(absent)}."]
+            found["notes"] = [*found["notes"], f"Left out, as they took no part: {listed(absent)}."]
         return found
 
     @property
