@@ -135,8 +135,8 @@ class Balance:
         if cost and not self.with_run(cost, releases, group).fits(group):
             raise BudgetError(
                 f"The run needs {cost}, but of this site's lifetime budget ({self.budget}) only "
-                f"{self.left(group)} is left. Ask for a plan that needs less, or raise the "
-                "lifetime budget."
+                f"{self.left(group)} is left, which holds {self.room(1, group):,} more runs at "
+                "epsilon 1. Ask for a plan that needs less, or raise the lifetime budget."
             )
 
     def fits(self, group: str | None = None) -> bool:

@@ -80,7 +80,8 @@ def _wrong_party(certificate: bytes, address: Address, coordinator: Card) -> str
     if certificate == coordinator.certificate:
         return (
             f"The coordinator at {address} does not accept this party's certificate: its roster "
-            "does not hold this card, or its clock is wrong. Compare digests with the organiser."
+            "does not hold this card, or its clock is wrong. After `keygen --renew`, send the "
+            "organiser the new card. Otherwise compare digests with the organiser."
         )
     try:
         issuer = x509.load_der_x509_certificate(certificate).issuer.rfc4514_string()

@@ -24,7 +24,7 @@ from veilfed.plan.loading import describe_error, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.section import Section
 
-REQUEST_FILE = "request.json"
+REQUEST_FILE, FEDERATION_FILE = "request.json", "federation.json"
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_PURPOSE_LENGTH = 1000
 NO_PURPOSE = "No purpose was given."
@@ -138,7 +138,10 @@ class RunRequest:
         document = {"version": 1, "request": self.text, "signature": self.signature.hex()}
         return json.dumps(document) + "\n"
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, roster: StandingRoster | None = None) -> None:
+        """With the roster, an audit can hold the run to the digest that the sites compared."""
+        if roster and not self.unknown_to(roster) and not (folder / FEDERATION_FILE).exists():
+            write_atomically(folder / FEDERATION_FILE, roster.to_json())
         if not (folder / REQUEST_FILE).exists():
             write_atomically(folder / REQUEST_FILE, self.to_json())
 
@@ -179,6 +182,15 @@ class RunRequest:
     def has_lapsed(self) -> bool:
         return not -_CLOCK_ERROR <= datetime.now(UTC) - self.body.time <= LIFETIME
 
+    def unknown_to(self, roster: StandingRoster) -> list[str]:
+        """The parties to this run whose keys that roster lacks."""
+        if self.body.federation != roster.federation:
+            return [self.analyst.name]
+        run, members = self.agreement.roster, roster.members
+        cards = [("analyst", self.analyst), ("coordinator", run.coordinator)]
+        cards += [("site", card) for card in run.sites.values()]
+        return [card.name for role, card in cards if members.get((role, card.name)) != card]
+
     def check_plan(self) -> None:
         """The filled-in text must be what this release makes of the plan, with all its checks."""
         roster, body = self.agreement.roster, self.body
@@ -195,3 +207,8 @@ def request_of(folder: RunFolder) -> RunRequest | None:
     if request and request.agreement.digest != folder.read_agreement().digest:
         raise VeilfedError(f"{folder.path / REQUEST_FILE} is the request of another run.")
     return request
+
+
+def federation_in(folder: Path) -> StandingRoster | None:
+    path = folder / FEDERATION_FILE
+    return StandingRoster.from_json(read_text(path)) if path.exists() else None

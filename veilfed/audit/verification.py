@@ -4,8 +4,9 @@ from pathlib import Path
 
 from dp.account import Balance
 from protocol.errors import ProtocolError
+from protocol.roster import StandingRoster
 from veilfed.agreement.home_folder import HomeFolder
-from veilfed.agreement.request import REQUEST_FILE, request_of
+from veilfed.agreement.request import FEDERATION_FILE, REQUEST_FILE, federation_in, request_of
 from veilfed.agreement.run_folder import OWNER_FILE, RunFolder, folder_owner
 from veilfed.audit.arguments import check_site_home, coordinator_folder, digest_digits, run_folder
 from veilfed.audit.coordinator_log import CoordinatorLog
@@ -77,8 +78,7 @@ def _audit_run(
     ledgers = [SiteLedger(agreement, terms, folder, site) for site in names]
     sites = {ledger.party: ledger.result for ledger in ledgers}
     result = Audit(agreement, terms, own_site, sites, [], None, [], [], account)
-    _check_digest(result, folder, roster_digest)
-    _check_request(result, folder)
+    _check_digest(result, folder, roster_digest, _check_request(result, folder))
 
     if own_site is None and coordinator is not None:
         raise VeilfedError(
@@ -119,27 +119,40 @@ def _check_own_folder(result: Audit, folder: RunFolder, home: HomeFolder | None,
     result.problems += [Finding(site, str(path), reason) for path, reason in faults.items()]
 
 
-def _check_request(result: Audit, folder: RunFolder) -> None:
+def _check_request(result: Audit, folder: RunFolder) -> StandingRoster | None:
+    """Returns the federation's roster, if the folder has one with all the run's keys."""
     try:
-        result.request = request_of(folder)
+        result.request, federation = request_of(folder), federation_in(folder.path)
+        if federation and (not result.request or result.request.unknown_to(federation)):
+            raise VeilfedError(f"{FEDERATION_FILE} is not the roster of this run's parties.")
     except (VeilfedError, ProtocolError) as error:
         result.problems.append(Finding("analyst", str(folder.path / REQUEST_FILE), str(error)))
+        return None
+    return federation
 
 
-def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> None:
+def _check_digest(
+    result: Audit, folder: RunFolder, expected: str | None, federation: StandingRoster | None
+) -> None:
     agreement = result.agreement
     if expected is None:
+        trusted = "the run digest from a source that you trust, such as the signed statement"
+        if federation:
+            trusted = f"the digest of roster {federation.number} that the sites compared by phone"
         result.notes.append(
             "The keys were taken from the folder's own roster. To rule out that the whole folder "
-            "was replaced, audit this run with --roster-digest and the run digest from a source "
-            "that you trust, such as the signed statement."
+            f"was replaced, audit this run with --roster-digest and {trusted}."
         )
         return
     digits = digest_digits(expected, agreement)
-    if not any(known.startswith(digits) for known in (agreement.roster.digest, agreement.digest)):
+    roster = (federation or agreement.roster).digest
+    if not any(
+        known.startswith(digits) for known in (agreement.roster.digest, roster, agreement.digest)
+    ):
+        whose = f"that of roster {federation.number}" if federation else "its roster's"
         reason = (
-            f"the digest supplied is neither this run's, {agreement.digest[:32]}, nor its "
-            f"roster's, {agreement.roster.digest[:32]}. Unless you mistyped it, this is another "
+            f"the digest supplied is neither this run's, {agreement.digest[:32]}, nor "
+            f"{whose}, {roster[:32]}. Unless you mistyped it, this is another "
             "run or the folder was replaced."
         )
         result.problems.append(Finding("roster", str(folder.path / "roster.json"), reason))

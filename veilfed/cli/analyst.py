@@ -205,7 +205,7 @@ def _runs_at_site(home: "Home", run: str | None, as_json: bool) -> None:
     ]
     for each in waiting(home, decisions):
         why = {"who": None, "reason": each.why_it_waits(decisions)}
-        rows.append({"run": each.request.id, "state": "pending", **each.about(), **why})
+        rows.append({"run": each.request.id, "state": "waiting", **each.about(), **why})
     rows = [row for row in rows if row["run"].startswith((run or "")[:16])]
     if as_json:
         print(json.dumps(rows, indent=2))

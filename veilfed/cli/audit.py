@@ -10,9 +10,7 @@ import typer
 from veilfed.cli.terminal import console, text
 from veilfed.errors import VeilfedError
 
-Folder = Annotated[
-    Path, typer.Argument(metavar="DIR", help="A run folder: the coordinator's or a site's own.")
-]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a site's home.")]
 RosterDigest = Annotated[
     str | None,
     typer.Option(help="The run digest (or the roster's), from a source that you trust."),

@@ -19,20 +19,26 @@ def make_roster(
     sites: list[str], coordinator: Path, analysts: list[Path], out: Path, previous: Path | None
 ) -> None:
     from veilfed.deployment.rosters import spoken
-    from veilfed.deployment.standing.membership import make_federation, read_standing
+    from veilfed.deployment.standing.membership import (
+        changes_in_words,
+        make_federation,
+        read_standing,
+    )
 
     if sized := [site for site in sites if "=" in site and not Path(site).exists()]:
         raise VeilfedError(
             f"{sized[0]!r} has a size, which goes with a plan. In a standing federation, each data "
             "set declares its own."
         )
+    earlier = read_standing(previous) if previous else None
     digest = make_federation(
         coordinator=coordinator, sites=sites, analysts=analysts, out=out, previous=previous
     )
-    for role, name in (written := read_standing(out)).members:
-        console.print(f"{role.capitalize()}: {name}")
+    console.print("\n".join(changes_in_words(earlier, read_standing(out))))
+    if not analysts:
+        console.print("It lists no analyst, so nobody can ask. An analyst's card takes --analyst.")
     to = "any new party; the coordinator passes it on to its sites" if previous else "every party"
-    console.print(text(f"This is roster {written.number}. Send {out} to {to}."))
+    console.print(text(f"Send {out} to {to}."))
     console.print(text(f"Digest: {spoken(digest)}", "bold"))
 
 

@@ -48,7 +48,7 @@ def _home_lines(home: dict[str, Any]) -> Iterator[str]:
 
     yield f"{home['name']}, in {home['home']}; keys expire on {home['keys_expire']}"
     if "budget" not in home:
-        yield "No lifetime account here. For a coordinator's run, name the run's folder."
+        yield "No lifetime account here. Use `veilfed runs`, or name a run's folder."
         return
     yield f"Lifetime budget: {_amount(home['budget'])}. Left: {_amount(home['left'])}."
     yield room_in_words(home["runs_left_at_epsilon_1"])

@@ -14,6 +14,7 @@ from protocol.keys import Identity
 from protocol.run_streams import RunStreams
 from protocol.switchboard import RECONNECT_GRACE_SECONDS
 from veilfed.agreement.entries import FINISHED
+from veilfed.agreement.request import federation_in
 from veilfed.deployment.connection import settings_for
 from veilfed.deployment.coordinator_process import evaluator_for
 from veilfed.deployment.standing.inbox import FAULTS
@@ -191,7 +192,7 @@ class Conductor:
             raise VeilfedError("The coordinator has new keys. Submit it again.")
         job, queue = run.job or self.job_for(run), self._queue
         run.out.open_for(job.agreement)
-        run.request.save(run.out.path)
+        run.request.save(run.out.path, federation_in(run.folder))
         settings = settings_for(job.agreement, protection_for(job).payload_limit())
         grace = min(self._patience.reply, RECONNECT_GRACE_SECONDS)
         streams = RunStreams(settings, run.out.path, grace)

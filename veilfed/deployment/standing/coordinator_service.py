@@ -17,6 +17,7 @@ from protocol.server import Listener, check_coordinator
 from protocol.settings import Settings
 from veilfed import SOFTWARE
 from veilfed.agreement.files import write_atomically
+from veilfed.agreement.request import FEDERATION_FILE
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.connection import check_seconds
 from veilfed.deployment.home import Home, Place, running_in
@@ -64,7 +65,7 @@ def serve_federation(
     folder, stop = RunFolder(Path(out)), stop or threading.Event()
     stamp, current = _stamp(path), read_standing(path)
     check_coordinator(place.identity, current)
-    if not (served := folder.path / "federation.json").exists():
+    if not (served := folder.path / FEDERATION_FILE).exists():
         folder.check_unused()
         folder.path.mkdir(parents=True, exist_ok=True)
         write_atomically(served, current.to_json())

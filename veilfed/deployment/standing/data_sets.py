@@ -113,7 +113,9 @@ def add_dataset(
     check_name(name)
     place, who = Home.at(home), person(by)
     if (file is None) == (sql is None) or (sql is None) != (query is None):
-        raise VeilfedError("Give either --file, or --sql with --query.")
+        raise VeilfedError(
+            "Give either --file, or --query with the database's URL in --sql or VEILFED_SQL."
+        )
     if not id and (test_share or rows):
         raise VeilfedError("--test-share and --rows need --id, the column that names a person.")
     location = None if file is None else str(Path(file).expanduser().absolute())

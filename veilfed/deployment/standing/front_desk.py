@@ -238,15 +238,11 @@ class FrontDesk:
                 queue.changed.notify_all()
 
     def _check_parties(self, request: RunRequest, analyst: str) -> None:
-        roster, asked = self._queue.roster, request.agreement.roster
+        roster = self._queue.roster
         if request.analyst != roster.analysts.get(analyst):
             raise VeilfedError(f"The request is not signed by {analyst}, who submits it.")
-        if (request.body.federation, asked.coordinator) != (roster.federation, roster.coordinator):
-            raise VeilfedError("The request is for another federation.")
-        if unknown := [
-            site for site, card in asked.sites.items() if roster.sites.get(site) != card
-        ]:
-            raise VeilfedError(f"The roster lacks the request's keys of {listed(unknown)}.")
+        if unknown := request.unknown_to(roster):
+            raise VeilfedError(f"This federation's roster lacks the keys of {listed(unknown)}.")
         if request.has_lapsed:
             raise VeilfedError("The request is over 30 days old, or a clock is wrong.")
 

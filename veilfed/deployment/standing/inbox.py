@@ -7,7 +7,6 @@ from pathlib import Path
 from dp.account import Balance
 from dp.errors import DpError
 from protocol.errors import ProtocolError
-from protocol.roster import StandingRoster
 from veilfed.agreement.decisions import DataSet, Decisions, SignedRule
 from veilfed.agreement.offer import Offer
 from veilfed.agreement.request import REQUEST_FILE, RunRequest
@@ -196,7 +195,9 @@ class Incoming:
         self.keep()
         share = data_set.offer.test_share
         review.reserve(check, who=who, rule=rule, test_share=share, **self.about())
-        self.request.save(self.home.run(self.agreement.digest).path)
+        self.request.save(
+            self.home.run(self.agreement.digest).path, joined_roster(self.home, decisions)
+        )
 
     def about(self) -> dict[str, str]:
         request, body = self.request, self.request.body
@@ -214,22 +215,13 @@ class Incoming:
 
     def _check_parties(self, decisions: Decisions) -> None:
         accepted = joined_roster(self.home, decisions)
-        if not (unknown := self._unknown_to(accepted)):
+        if not (unknown := self.request.unknown_to(accepted)):
             return
         offered = offered_roster(self.home, decisions)
-        if offered and not self._unknown_to(offered):
+        if offered and not self.request.unknown_to(offered):
             raise NotYet(f"This site has yet to accept roster {offered.number}.")
         fault = Stranger if self.request.analyst.name in unknown else VeilfedError
         raise fault(f"The roster that this site accepted lacks the keys of {listed(unknown)}.")
-
-    def _unknown_to(self, roster: StandingRoster) -> list[str]:
-        analyst, run = self.request.analyst, self.agreement.roster
-        if self.request.body.federation != roster.federation:
-            return [analyst.name]
-        cards = [("analyst", analyst), ("coordinator", run.coordinator)]
-        cards += [("site", card) for card in run.sites.values()]
-        members = roster.members
-        return [card.name for role, card in cards if members.get((role, card.name)) != card]
 
     def _check_sizes(self, offer: Offer) -> None:
         name = self.home.identity.name

@@ -49,6 +49,15 @@ def make_federation(
     return roster.digest
 
 
+def changes_in_words(earlier: StandingRoster | None, roster: StandingRoster) -> list[str]:
+    old, new, lines = earlier.members if earlier else {}, roster.members, list[str]()
+    for role, name in (key for key in old | new if old.get(key) != new.get(key)):
+        change = "leaves" if (role, name) not in new else "has new keys"
+        line = f"The {role} {name} {change if (role, name) in old else 'joins'}."
+        lines.append(line if old else f"{role.capitalize()}: {name}")
+    return [f"Roster {roster.number}.", *(lines or ["No party or key has changed."])]
+
+
 def read_standing(path: Place) -> StandingRoster:
     return read_file(path, StandingRoster.from_json)
 
@@ -151,22 +160,16 @@ class RosterChange:
         return [number for number, each in rules if each.rule.analyst in self.new.analysts]
 
     def in_words(self) -> list[str]:
-        old, new = self.old.members if self.old else {}, self.new.members
-        lines = [f"Roster {self.new.number}."]
-        if not old:
-            return [*lines, *(f"{role.capitalize()}: {name}" for role, name in new)]
-        for role, name in (key for key in old | new if old.get(key) != new.get(key)):
-            change = "leaves" if (role, name) not in new else "has new keys"
-            lines.append(f"The {role} {name} {change if (role, name) in old else 'joins'}.")
+        lines = changes_in_words(self.old, self.new)
         if kept := self.kept_rules:
-            lines.append(f"These standing rules will hold for it too: {listed(map(str, kept))}.")
+            lines.append(f"These standing rules carry over: {listed(map(str, kept))}.")
         if ended := self.decisions.rules.keys() - kept:
             lines.append(f"These standing rules will end: {listed(map(str, sorted(ended)))}.")
         return lines
 
     def whom_to_call(self) -> str:
         if not self.new_keys:
-            return "No key is new, so no call is needed."
+            return "No other party has new keys, so you need call nobody."
         others = listed(self.new_keys) if self.old else "the organiser and the other sites"
         return f"Compare the digest by phone with {others}."
 

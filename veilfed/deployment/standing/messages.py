@@ -20,7 +20,7 @@ WATCH_SECONDS = 20.0
 TRANSFER_SECONDS = 3600.0
 # What an analyst gets of a run folder: all that an audit reads.
 BUNDLED = re.compile(
-    r"(run|plan|roster|request|summary)\.json|coordinator\.jsonl|(model|sums)\.safetensors"
+    r"(run|plan|roster|request|federation|summary)\.json|coordinator\.jsonl|(model|sums)\.safetensors"
     r"|ledgers/[A-Za-z0-9][\w.-]*\.jsonl",
     re.ASCII,
 )

@@ -1,5 +1,6 @@
 """A federation's sites and runs in words, for a notebook, the terminal and the console alike."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -34,7 +35,8 @@ def progress_in_words(view: RunView) -> str:
     state = "was " * (view.state in ("refused", "cancelled")) + "is " * view.is_open + view.state
     rounds = f", round {view.round} of {view.rounds}" * (view.state == "running")
     answers = answers_in_words(view) * (view.state != "refused")
-    return " ".join(filter(None, [f"Run {view.id} {state}{rounds}.", view.reason, answers]))
+    reason = view.reason * (view.state != "waiting" or any(view.answers.values()))
+    return " ".join(filter(None, [f"Run {view.id} {state}{rounds}.", reason, answers]))
 
 
 def wait_in_words(analyst: Analyst, view: RunView, show: Callable[[str], None]) -> RunView:
@@ -49,6 +51,9 @@ def wait_in_words(analyst: Analyst, view: RunView, show: Callable[[str], None]) 
     if not (view := analyst.wait(view, tell)).round:
         raise VeilfedError(progress_in_words(view))
     tell(view)
+    if absent := {site: view.answers[site] for site in view.answers if site not in view.sites}:
+        why = answers_in_words(view.model_copy(update={"answers": absent}))
+        logging.getLogger("veilfed.client").warning("This leaves out %s. %s", listed(absent), why)
     return view
 
 

@@ -157,7 +157,7 @@ class RunQueue:
 
     def add(self, run: QueuedRun) -> None:
         self.check_room(run.view.analyst)
-        run.request.save(run.folder)
+        run.request.save(run.folder, self.roster)
         run.save()
         self.open[run.view.id] = run
         log.info("run submitted", extra={"run": run.view.id, "analyst": run.view.analyst})

@@ -3,16 +3,13 @@
 import logging
 import math
 import os
-import subprocess
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from datetime import UTC, datetime
-from pathlib import Path
 
 from dp.errors import AccountError
 from dp.ledger import Entry
@@ -24,7 +21,6 @@ from protocol.keys import IDENTITY_FILE
 from protocol.roster import StandingRoster
 from protocol.settings import Settings, withdrawal_statement
 from veilfed import SOFTWARE
-from veilfed.agreement.decisions import Decisions
 from veilfed.agreement.request import LIFETIME, RunRequest
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.deployment.approval import member_name
@@ -32,7 +28,6 @@ from veilfed.deployment.connection import check_seconds
 from veilfed.deployment.home import Home, Place, running_in
 from veilfed.deployment.identity import NEW_KEYS
 from veilfed.deployment.logs import EventFile, events_to
-from veilfed.deployment.standing import data_sets
 from veilfed.deployment.standing.inbox import (
     FAULTS,
     Incoming,
@@ -54,6 +49,7 @@ from veilfed.deployment.standing.messages import (
     ask_for,
 )
 from veilfed.deployment.standing.metrics import Gauge, serving_metrics
+from veilfed.deployment.standing.refresher import Refresher
 from veilfed.deployment.standing.site_runs import Participation, close_run, leave_run
 from veilfed.errors import VeilfedError
 from veilfed.text import listed
@@ -61,7 +57,6 @@ from veilfed.text import listed
 # How soon a decision that another process has recorded is seen.
 LOOK_SECONDS = 0.2
 RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 5.0
-STALE_LOOK_SECONDS = 10.0
 MOST_AT_ONCE = 8
 REFUSALS_RECORDED_A_DAY = 100
 
@@ -86,7 +81,7 @@ def serve_site(
     place, stop = Home.at(home), stop or threading.Event()
     address, through = Address.parse(connect), Proxy.parse(proxy) if proxy else None
     _check_joined(roster, joined_roster(place, place.decisions()))
-    folder, refresher = RunFolder(place.path), _Refresher(place.path)
+    folder, refresher = RunFolder(place.path), Refresher(place.path)
     service = _SiteService(place, address, through, refresher)
     with (
         running_in(folder),
@@ -134,7 +129,7 @@ class _SiteService:
     """It lasts as long as the site's keys and the coordinator's do."""
 
     def __init__(
-        self, home: Home, address: Address, proxy: Proxy | None, refresher: "_Refresher"
+        self, home: Home, address: Address, proxy: Proxy | None, refresher: Refresher
     ) -> None:
         self._home, self._refresher = home, refresher
         self._keys, self._decisions = self._keys_stamp(), home.decisions()
@@ -389,45 +384,3 @@ class _SiteService:
 
 
 _PENDING = SiteAnswer(state="pending")
-
-
-@dataclass
-class _Refresher:
-    """Reads a changed source in a process of its own, whose time and memory no run shares."""
-
-    home: Path
-    _process: "subprocess.Popen[bytes] | None" = None
-    _looked: float = -math.inf
-    _tried: dict[str, float] = field(default_factory=dict)
-
-    def look(self, decisions: Decisions) -> None:
-        now = time.monotonic()
-        if now - self._looked < STALE_LOOK_SECONDS or (
-            self._process and self._process.poll() is None
-        ):
-            return
-        self._looked = now
-        for name, data_set in decisions.data_sets.items():
-            with suppress(VeilfedError):  # it was removed just now
-                # A refresh that crashes leaves no note of having been tried.
-                rested = now - self._tried.get(name, -math.inf) > 6 * STALE_LOOK_SECONDS
-                if rested and data_sets.is_stale(data_sets.folder_of(Home(self.home), data_set)):
-                    command = [
-                        "-m",
-                        "veilfed",
-                        "dataset",
-                        "refresh",
-                        name,
-                        "--home",
-                        str(self.home),
-                    ]
-                    self._process = subprocess.Popen(
-                        [sys.executable, *command], stdin=subprocess.DEVNULL
-                    )
-                    self._tried[name] = now
-                    return
-
-    def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()

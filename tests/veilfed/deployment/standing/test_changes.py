@@ -11,7 +11,7 @@ from tests.support.patients import patients
 from tests.support.standing import DATA, TRAINING, question
 from veilfed.deployment.loopback import ANALYST, COORDINATOR
 from veilfed.deployment.rosters import spoken
-from veilfed.deployment.standing import conductor, data_sets, site_service
+from veilfed.deployment.standing import conductor, data_sets, refresher
 from veilfed.errors import VeilfedError
 
 
@@ -71,7 +71,7 @@ def test_a_site_that_is_away_holds_nobody_up_and_settles_when_it_is_back(parties
 
 def test_a_run_outlasts_restarts_a_new_export_and_a_withdrawal(parties, monkeypatch):
     monkeypatch.setattr(data_sets, "SETTLING_SECONDS", 0)
-    monkeypatch.setattr(site_service, "STALE_LOOK_SECONDS", 0.2)
+    monkeypatch.setattr(refresher, "STALE_LOOK_SECONDS", 0.2)
     parties.allow_all()
     view = parties.serve().submit(TRAINING | {"rounds": 150, "privacy": {"max_releases": 160}})
     eventually(lambda: parties.analyst.run(view.id).round)

@@ -3,6 +3,7 @@
 import json
 import socket
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,18 @@ def test_one_notebook_runs_on_simulated_sites_and_on_real_ones(ruled):
     assert real[4]["overall"]["auc"]["value"] > 0.7
     assert "on which no run has trained" in repr(real[4])
     assert real[0].folder != real[5].folder
+
+
+def test_an_audit_takes_the_digest_that_the_sites_compared(ruled):
+    folder, roster = ruled.connect().crosstab("smoker", "ill").folder, ruled.analyst.roster
+    ruled.at_rest()
+    run = veilfed.audit_folder(folder).agreement.digest
+    for each in (folder, ruled.home("a").run(run).path):
+        assert veilfed.audit_folder(each, roster.digest).ok
+        assert "that of roster 1" in str(veilfed.audit_folder(each, "0" * 32).problems[0])
+    other = replace(roster, sites={"a": roster.sites["a"]})
+    (folder / "federation.json").write_text(other.to_json())
+    assert veilfed.audit_folder(folder, other.digest).verdict == "failed"
 
 
 def test_training_and_evaluation_share_no_person(ruled):

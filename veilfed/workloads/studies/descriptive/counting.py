@@ -18,8 +18,9 @@ from veilfed.workloads.studies.study import Query, Sum
 MAX_GROUPS = 20
 EVERYONE = "(all)"
 TOO_FEW = (
-    "The sums show too few records to stand clear of the noise. It takes more records, a larger "
-    "epsilon, or fewer columns and groups."
+    "The sums show too few records to stand clear of the noise. First check that the categories "
+    "are spelt as in the data. Then it takes more records, a larger epsilon, or fewer columns and "
+    "groups."
 )
 
 
