@@ -17,7 +17,7 @@ import safetensors.numpy
 
 from veilfed.agreement.files import write_atomically
 from veilfed.data.arrays import Arrays
-from veilfed.data.cells import UNKNOWN, positions
+from veilfed.data.cells import UNKNOWN, is_missing, positions
 from veilfed.data.column import Cells, cell_text
 from veilfed.data.features import check_strict, encode_inputs
 from veilfed.data.labels import is_number, numeric_labels, table_targets
@@ -53,7 +53,7 @@ class Snapshot:
             strays = positions(table.text(name), values) == UNKNOWN
             check_strict(table, name, Column(categories=values, strict=True), strays)
         for at, name in enumerate(names):
-            self._keep_column(at, table, name)
+            self._keep_column(at, table, name, counts)
         self.rows = self.units = len(table)
         self._ids: Cells | None = None
         if (persons := persons_in(data, task, np.arange(len(table)), counts)) is not None:
@@ -96,12 +96,16 @@ class Snapshot:
         cells = {LABEL: Cells(map(cell_text, labels.flat))}
         return Table(data.place, cells, np.arange(1, len(labels) + 1), [LABEL], typed=True)
 
-    def _keep_column(self, at: int, table: Table, name: str) -> None:
+    def _keep_column(self, at: int, table: Table, name: str, counts: Counter[str]) -> None:
         texts, codes = table.text(name).distinct
+        numbers = NumberReader(table, {name: None}).where_numbers(name)
+        if (gaps := np.isnan(numbers)).mean() < 0.5:
+            words = [not is_missing(texts[code]) for code in codes[gaps].tolist()]
+            counts[f"among the numbers of {name!r} that are none (missing to a run)"] += sum(words)
         self._tensors |= {
             f"{at}/texts": _as_bytes(texts),
             f"{at}/codes": codes.astype(np.int32),
-            f"{at}/numbers": NumberReader(table, {name: None}).where_numbers(name),
+            f"{at}/numbers": numbers,
             f"{at}/percent": np.array(list(map(is_percentage, texts)), bool)[codes],
         }
 

@@ -192,3 +192,9 @@ def test_the_account_holds_no_location_and_removal_deletes_the_copy(home, comman
     assert all(not path.stat().st_mode & 0o077 for path in home.path.glob("datasets/*/s*"))
     assert command("dataset", "remove", "data", "--reason", "Over", "--home", home.path)[0] == 0
     assert not any(home.path.glob("datasets/*"))
+
+
+def test_the_operator_hears_of_words_among_numbers(home, caplog):
+    TABLE.assign(age=["about 54", "NA", *TABLE.age[2:]]).to_csv("data.csv", index=False)
+    add(home)
+    assert "1 among the numbers of 'age'" in caplog.text and "'cost'" not in caplog.text
