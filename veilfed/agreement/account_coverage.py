@@ -44,7 +44,7 @@ class SpentRun:
         return len(self.lines) > 1
 
     def made(self) -> list[Release]:
-        """All of a ledger's releases. A copy of the last spend counts as one, at its epsilon."""
+        """All of a ledger's releases. A lone copy of the last spend stands for the whole cap."""
         is_ledger, found = self.path.suffix == ".jsonl", list[Release]()
         for *_, line in _spends(_ledger_lines(self.path) if is_ledger else self.lines[:1]):
             with suppress(TypeError, KeyError, DpError):
@@ -52,7 +52,7 @@ class SpentRun:
                 if is_ledger:
                     found += [Release(**event) for event in spend["releases"]]
                 else:
-                    noise = calibrate(spend["epsilon"], spend["delta"], 1.0, 1)
+                    noise = calibrate(spend["epsilon_guarantee"], spend["delta"], 1.0, 1)
                     found.append(Release("train", 1.0, noise, 1))
         return found
 

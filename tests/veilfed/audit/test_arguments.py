@@ -41,7 +41,7 @@ def test_a_wrong_path_names_the_run_near_it(run, deployment, command):
         ("audit", run.ledger("s0"), run.path),
         ("audit", run.ledgers, run.path),
         ("audit", run.path.parent, run.path),
-        ("report", own.parents[1], own),
+        ("report", own.parent, own),
     ):
         code, _, err = command(name, path)
         assert code == 1 and "Did you mean" in err and str(meant) in err.split("Did you")[1]

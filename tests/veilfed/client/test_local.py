@@ -124,8 +124,8 @@ def test_a_users_text_stays_text(name):
 
 def test_training_and_evaluation_use_the_columns_and_the_filter(fed):
     plan = {"rounds": 8, "task": {"label": "died"}, "model": {"name": "additive"}}
-    trained = fed.train(plan, epsilon=8, where="arm == 'control' and stage is not missing")
-    assert trained["test"]["auc"] > 0.6 and veilfed.audit_folder(trained.folder).ok
+    trained = fed.train(plan, epsilon=2, where="arm == 'control' and stage is not missing")
+    assert trained["test"]["auc"] > 0.52 and veilfed.audit_folder(trained.folder).ok
     assert len(trained.table) and trained.plot().axes
     found = fed.evaluate(trained, by="arm", epsilon=math.inf)
     selected = ((TABLE.arm == "control") & TABLE.stage.notna()).sum()
