@@ -155,8 +155,9 @@ class _SiteService:
         log.info("started", extra={"site": self._home.identity.name, "roster": self._roster.number})
         owed, heard = True, time.monotonic()
         while not stop.is_set() and self._has_same_keys():
-            told = self._news.wait(LOOK_SECONDS)
-            self._news.clear()
+            # News can come just after a wait has timed out, and must then stay for the next.
+            if told := self._news.wait(LOOK_SECONDS):
+                self._news.clear()
             heard = time.monotonic() if self._connected else heard
             if time.monotonic() - heard > wait:
                 raise Unreachable(f"No connection for {wait:g} seconds. {self._trouble}")

@@ -1,6 +1,7 @@
 """Persons who decide, parties that stop, and rosters that change."""
 
 import json
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.standing import DATA, TRAINING, question
 from veilfed.deployment.loopback import ANALYST, COORDINATOR
 from veilfed.deployment.rosters import spoken
 from veilfed.deployment.standing import conductor, data_sets, refresher
+from veilfed.deployment.standing.site_service import _SiteService
 from veilfed.errors import VeilfedError
 
 
@@ -181,3 +183,26 @@ def test_the_audit_recomputes_the_charge_and_the_rule(parties, forged):
         "epsilon": "allows epsilon 0.5",
     }
     assert audit.verdict == "failed" and expected[next(iter(forged))] in causes
+
+
+def test_news_that_comes_as_a_wait_times_out_is_not_lost(parties, monkeypatch):
+    class Late(threading.Event):
+        """Every other wait that it could answer has just timed out."""
+
+        missed = False
+
+        def wait(self, timeout):
+            if told := super().wait(timeout):
+                self.missed = not self.missed
+            return told and not self.missed
+
+    begin = _SiteService.serve
+
+    def serve(service, *arguments):
+        service._news = Late()
+        begin(service, *arguments)
+
+    monkeypatch.setattr(_SiteService, "serve", serve)
+    parties.allow_all()
+    parties.serve()
+    assert [parties.ended(parties.submit(question())).state for _ in range(2)] == ["finished"] * 2
