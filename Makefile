@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= .
 
-.PHONY: demo test lint stubs
+.PHONY: demo test test-gpu lint stubs
 
 demo: $(VENV)/.installed
 	$(BIN)/veilfed demo $(if $(KEEP),--keep)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU.')"
+	$(BIN)/pytest -q tests/veilfed/models/test_devices.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 """Tables of text, and results that show themselves at a prompt and in a notebook."""
 
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 
@@ -121,7 +123,7 @@ def _as_html(block: Block) -> str:
 
 def progress_line(wanted: bool | None) -> Callable[[str], None]:
     """In a notebook, one line that is rewritten. Elsewhere lines on standard error, if wanted."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = _shell()
     if wanted is False or not (wanted or hasattr(shell, "kernel")):
         return lambda line: None
     if not hasattr(shell, "kernel"):
@@ -129,3 +131,35 @@ def progress_line(wanted: bool | None) -> Callable[[str], None]:
     notebook = sys.modules["IPython.display"]
     handle = notebook.display({"text/plain": ""}, raw=True, display_id=True)
     return lambda line: handle.update({"text/plain": printable(line)}, raw=True)
+
+
+@contextmanager
+def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives what to tell of each finished part. Work that is soon over shows nothing."""
+    start = shown = time.monotonic()
+    is_terminal, done, line = sys.stderr.isatty(), 0, None
+    is_live = is_terminal or hasattr(_shell(), "kernel")
+
+    def advance(count: int) -> None:
+        nonlocal done, shown, line
+        done, now = done + count, time.monotonic()
+        if now - shown < (1 if is_live else 30) and not (line and done == total):
+            return
+        line = line or (_rewrite_line if is_terminal else progress_line(True))
+        bar, left = "#" * (20 * done // total), (now - start) * (total / done - 1)
+        line(f"{what} [{bar:20}] {done:,} of {total:,}, {left // 60:.0f}:{left % 60:02.0f} left ")
+        shown = now
+
+    try:
+        yield advance
+    finally:
+        if line and is_terminal:
+            print(file=sys.stderr)
+
+
+def _rewrite_line(line: str) -> None:
+    print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+
+def _shell() -> object:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

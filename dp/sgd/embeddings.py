@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dp.errors import Unsupported
 from dp.sgd.calls import Call, Found, by_position
+from dp.sgd.cuda import add_at
 from dp.sgd.gradients import TableRows
 
 
@@ -22,12 +23,12 @@ def _table_rows(
     owners, vectors = keys // table_rows, gradients.flatten(0, 1)
     if positions == 1 and scales is not None:
         # One bag: every row is a multiple of the same vector.
-        multiples = scales.new_zeros(len(keys)).index_add_(0, places, scales)
+        multiples = add_at(scales.new_zeros(len(keys)), places, scales)
         values = vectors.index_select(0, owners).mul_(multiples[:, None])
     else:
         terms = vectors.index_select(0, sources)
         terms = terms if scales is None else terms.mul_(scales[:, None])
-        values = gradients.new_zeros(len(keys), width).index_add_(0, places, terms)
+        values = add_at(gradients.new_zeros(len(keys), width), places, terms)
     return TableRows(values, keys - owners * table_rows, owners, units)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from dp.sgd.cuda import add_at
 from dp.sgd.kernels import add_product, aligned
 
 # Squares below float32's range vanish, which matters when the other factor is huge.
@@ -175,14 +176,14 @@ class TableRows:
 
     def squares(self) -> Tensor:
         squares = self.values.new_zeros(self.units)
-        return squares.index_add_(0, self.owners, squared_norms(self.values))
+        return add_at(squares, self.owners, squared_norms(self.values))
 
     def checksums(self) -> Tensor:
         sums = self.values.new_zeros(self.units, dtype=torch.int32)
         return sums.index_add_(0, self.owners, checksums(self.values))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        total.index_add_(0, self.ids, self.values * factors.index_select(0, self.owners)[:, None])
+        add_at(total, self.ids, self.values * factors.index_select(0, self.owners)[:, None])
 
     def only(self, keep: Tensor) -> Self:
         return replace(self, values=_zeroed(self.values, keep[self.owners]))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp.errors import Unsupported
@@ -73,17 +73,31 @@ def aligned_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 class AlignedLinear(TorchFunctionMode):
-    """Runs a model's linear layers through `aligned_linear`."""
+    """Runs a model's linear layers through `aligned_linear`.
+
+    It pads each parameter once, so one instance serves only while the weights stay as they are.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._padded: dict[Tensor, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.multi_head_attention_forward:
             with suppress(Unsupported):
-                return multi_head_attention(_aligned, *args, **(kwargs or {}))
-        return _aligned(func, *args, **(kwargs or {}))
+                return multi_head_attention(self._call, *args, **(kwargs or {}))
+        return self._call(func, *args, **(kwargs or {}))
 
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._linear if function is F.linear else function)(*args, **kwargs)
 
-def _aligned(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (aligned_linear if function is F.linear else function)(*args, **kwargs)
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        is_fixed = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
+        if is_fixed and not _ALWAYS and input.shape[-1:] == weight.shape[-1:]:
+            if weight not in self._padded:
+                self._padded[weight] = aligned(weight)
+            input, weight = aligned(input), self._padded[weight]
+        return aligned_linear(input, weight, bias)
 
 
 class _Linear(torch.autograd.Function):

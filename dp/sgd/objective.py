@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from dp.errors import DpError
 from dp.randomness import Randomness
 from dp.sgd.batch import Batch
+from dp.sgd.cuda import make_exact, without_assertions
 from dp.sgd.draws import SecretDraws
 
 Loss = Callable[[Any, Tensor], Tensor]
@@ -156,6 +157,11 @@ class Objective:
     forgets: bool = False
     # Set during a step of a model that draws random numbers.
     randomness: Randomness | None = None
+
+    def __post_init__(self) -> None:
+        if (first := next(self.model.parameters(), None)) is not None and first.is_cuda:
+            make_exact(first.device)
+            self.loss = without_assertions(self.loss)
 
     def outputs(self, records: Batch) -> Any:
         inputs = records.inputs

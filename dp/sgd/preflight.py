@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import starmap
 from types import MethodType
@@ -84,13 +84,6 @@ def make_probe(example: Batch, rows: int = PROBE_ROWS) -> Batch:
     return Batch(map_inputs(partial(_made_up, rows), example.inputs), targets)
 
 
-def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    """cuDNN convolves with a short mantissa by default, which would look like records mixing."""
-    if device.type != "cuda":
-        return nullcontext()
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
-
-
 def shaken(model: nn.Module) -> list[Tensor]:
     """Trainable weights near the model's own.
 
@@ -109,14 +102,14 @@ def trying(model: nn.Module, weights: list[Tensor], device: torch.device) -> Ite
     try:
         for (parameter, _), values in zip(own, weights, strict=True):
             parameter.data = values
-        with seeded_torch(0, device), _full_precision(device), kept_buffers(model):
+        with seeded_torch(0, device), kept_buffers(model):
             yield
     finally:
         for parameter, values in own:
             parameter.data = values
 
 
-def _same(first: Any, second: Any) -> bool:
+def same_outputs(first: Any, second: Any) -> bool:
     for left, right in zip(tree_leaves(first), tree_leaves(second), strict=True):
         if not isinstance(left, Tensor):
             continue
@@ -157,7 +150,7 @@ def check_loss(objective: Objective, probe: Batch) -> None:
         objective.loss(_rows_of(outputs, [row] * 3), probe.targets[[row] * 3])[0]
         for row in range(PROBE_ROWS)
     ]
-    if not _same(losses, torch.stack(alone)):
+    if not same_outputs(losses, torch.stack(alone)):
         raise DpError(
             "The loss couples records: one record's loss changes with the others in its batch, "
             "so clipping cannot bound a record's influence. Compute each loss from that "
@@ -255,10 +248,10 @@ def _check_recall(objective: Objective, probe: Batch, first_mode: bool, then_mod
             objective.model.train(first_mode)
             objective.outputs(probe.rows(earlier))
             objective.model.train(then_mode)
-            torch.default_generator.manual_seed(0)
-            results.append(_layer_outputs(objective, probe.rows([1, 2])))
+            with seeded_torch(0, probe.targets.device):
+                results.append(_layer_outputs(objective, probe.rows([1, 2])))
     for (name, first), (_, second) in zip(*results, strict=False):
-        if not _same(first, second):
+        if not same_outputs(first, second):
             raise DpError(
                 f"{name} gives another output for the same records after it has seen others, so "
                 "one record would affect the gradients of many. Keep no state between calls, "
@@ -291,21 +284,21 @@ def _layer_outputs(objective: Objective, records: Batch) -> list[tuple[str, Any]
 def depends_on_company(objective: Objective, probe: Batch) -> bool:
     """Whether a record's loss changes in a batch. A trace cannot see a use of the batch's size."""
     alone = torch.cat([objective.losses(probe.rows([row])) for row in range(PROBE_ROWS)])
-    return not _same(objective.losses(probe), alone)
+    return not same_outputs(objective.losses(probe), alone)
 
 
 def generator_states(device: torch.device) -> tuple[Any, ...]:
     """Of the global generators: equal before and after a model that uses none."""
     legacy = np.random.get_state(legacy=False)["state"]
+    return random.getstate(), legacy["key"].tobytes(), legacy["pos"], *torch_states(device)
+
+
+def torch_states(device: torch.device) -> list[bytes]:
+    """A model on a CUDA device can draw on the CPU too."""
     states = [torch.get_rng_state()]
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
-    return (
-        random.getstate(),
-        legacy["key"].tobytes(),
-        legacy["pos"],
-        *(state.numpy().tobytes() for state in states),
-    )
+    return [state.numpy().tobytes() for state in states]
 
 
 def draws_apart(objective: Objective, probe: Batch) -> bool:

@@ -30,6 +30,16 @@ def nearby(learner, seed=0):
     return start + 0.05 * np.random.default_rng(seed).normal(size=start.size).astype(np.float32)
 
 
+def assert_each_unit_moves_the_sum_by_the_clip(learner, records, clip=0.01):
+    """Leaves out each unit in turn. The clip is so small that every one reaches it."""
+    at, units = nearby(learner), np.arange(records.units)
+    whole = learner.gradient_sum(at, learner.prepare(records), clip, 0)
+    for unit in units:
+        rest = learner.prepare(records.select_units(units != unit))
+        moved = np.linalg.norm(whole - learner.gradient_sum(at, rest, clip, 0))
+        assert 0.99 * clip < moved <= 1.0001 * clip
+
+
 def write_code(path, source):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(textwrap.dedent(source))

@@ -15,6 +15,7 @@ from veilfed.text import listed
 USUAL_PARAMETERS = 10_000_000
 # A site works on one run at a time, so a person decides on one that could hold it for long.
 MOST_ROWS, MOST_STEPS, MOST_BYTES = 64, 1000, 2 * 1024**3
+MOST_RESOLUTION = 256
 _PLURALS = {"study": "studies", "training": "trainings", "evaluation": "evaluations"}
 
 
@@ -60,12 +61,17 @@ class Rule(Section):
             return f"asks for the protection {self.protection}"
         if "load" in terms.leaves:
             return "never lets a machine's load leave"
+        models = [terms.plan.model, *terms.plan.site_models.values()]
+        if any(model.backbone and (model.hidden or model.top_blocks) for model in models):
+            # Their weights, and the memory for their features, are not known before they are built.
+            return "covers an encoder only under one linear layer"
         if parameters > self.parameters:
             return f"covers {self.parameters:,} parameters, and this model has {parameters:,}"
         plan, options = terms.plan, terms.plan.aggregation.options.values()
         steps = [site.steps for site in terms.distinct_sites()]
         work = {
-            "rows of a person": (plan.most_rows or 1, MOST_ROWS),
+            "rows of a person": ((plan.most_rows or 1) * plan.training.views, MOST_ROWS),
+            "pixels a side": (max(model.resolution or 0 for model in models), MOST_RESOLUTION),
             "steps a round": (max(*steps, *(o for o in options if type(o) is int), 1), MOST_STEPS),
             "bytes of encoded records": (offer.encoded_bytes(plan), MOST_BYTES),
         }

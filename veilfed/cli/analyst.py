@@ -67,7 +67,7 @@ def submit(
     if evaluate:
         trained, model = trained_run(RunFolder(evaluate))
         changes = overrides(settings) | {"model.weights": model.absolute()}
-        loaded = for_trained(load_plan(plan, changes, with_table="evaluation"), trained.plan)
+        loaded = for_trained(load_plan(plan, changes, with_table="evaluation"), trained)
     else:
         loaded = load_plan(plan, overrides(settings))
     with _analyst(connect, roster, proxy, home) as analyst:

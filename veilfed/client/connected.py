@@ -121,7 +121,7 @@ class ConnectedFederation(Federation):
         return Summary.read(self._run(plan, out))
 
     def _evaluate(self, plan: Plan, trained: RunFolder, out: Folder) -> RunResult:
-        return result_in(self._run(for_trained(plan, trained.read_agreement().plan), out))
+        return result_in(self._run(for_trained(plan, trained.read_agreement()), out))
 
     def _run(self, plan: Plan, out: Folder) -> Path:
         check_out(out, plan)

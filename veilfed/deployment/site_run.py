@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dp.errors import DpError, RestoredLedgerError
@@ -36,6 +37,7 @@ from veilfed.federation.job import job_for
 from veilfed.federation.protection import protection_for
 from veilfed.federation.site.site import Site
 from veilfed.federation.steps import answer_both
+from veilfed.models.feature_cache import FEATURES_FOLDER
 from veilfed.workloads.pacing import Pacer, Unpaced
 from veilfed.workloads.registry import terms_of
 
@@ -80,6 +82,7 @@ class SiteRun:
         model: Any = None,
         loss: Any = None,
         turn: AbstractContextManager[Any] | None = None,
+        features: Path | None = None,
     ) -> None:
         self._home, self._agreement, self._turn = home, agreement, turn or nullcontext()
         self._folder = folder = home.run(agreement.digest)
@@ -91,6 +94,7 @@ class SiteRun:
         )
         records = load(pacer)
         self._job = job_for(agreement, model, loss, home.identity.name)
+        self._job.workload.features_folder = features or home.path / FEATURES_FOLDER
         save = self._job.workload.save
         balance, private = home.open_account().balance(), home.private_folder(agreement.digest)
         self._site = site = Site(

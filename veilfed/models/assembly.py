@@ -13,6 +13,7 @@ from dp.sgd.repair import make_trainable
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models import weights
+from veilfed.models.backbone import build_backbone
 from veilfed.models.builtin import as_in_weights, build_builtin
 from veilfed.models.example import made_up_example, output_notes
 from veilfed.models.lora import build_lora, load_adapter
@@ -93,6 +94,8 @@ def _build(plan: Plan, module: nn.Module | None) -> nn.Module:
         )
     if plan.model.lora is not None:
         return build_lora(plan)
+    if plan.model.backbone is not None:
+        return build_backbone(plan)
     if plan.model.factory is None:
         return build_builtin(plan)
     factory, task = load_reference(plan.folder, plan.model.factory), task_for(plan.task)

@@ -115,7 +115,7 @@ class BagOfWords(nn.Module):
         self.rest = nn.Sequential()
         if hidden:
             # The table of words stands for the first layer.
-            self.rest.extend(_dense(1, hidden, outputs, norm)[1:])
+            self.rest.extend(dense_layers(1, hidden, outputs, norm)[1:])
 
     def forward(self, tokens: Tensor, features: Tensor | None = None) -> Tensor:
         counts = tokens.count_nonzero(1).clamp(min=1)
@@ -158,17 +158,17 @@ def build_builtin(plan: Plan) -> nn.Module:
         hidden = () if name == "linear" else _or(model.hidden, usual)
         if model.pieces:
             curves = Curves(plan.task, model.pieces)
-            head = _dense(shape[0] + curves.added, hidden, task.outputs, model.norm)
+            head = dense_layers(shape[0] + curves.added, hidden, task.outputs, model.norm)
             return WithFeatures(curves, nn.Sequential(*head))
         return nn.Sequential(
-            nn.Flatten(), *_dense(math.prod(shape), hidden, task.outputs, model.norm)
+            nn.Flatten(), *dense_layers(math.prod(shape), hidden, task.outputs, model.norm)
         )
     image = _image_shape(name, shape)
     if name == "cnn":
         layers = _cnn(image, _or(model.hidden, CNN_HIDDEN), task.outputs, model.norm)
         return nn.Sequential(*([nn.Unflatten(1, image[:2])] if len(shape) == 2 else []), *layers)
     features = Scattering(*image)
-    head = _dense(features.width, model.hidden or (), task.outputs, model.norm)
+    head = dense_layers(features.width, model.hidden or (), task.outputs, model.norm)
     return WithFeatures(features, nn.Sequential(*head))
 
 
@@ -214,7 +214,7 @@ def _check_size(inputs: int, hidden: tuple[int, ...], outputs: int) -> None:
         )
 
 
-def _dense(inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool) -> list[nn.Module]:
+def dense_layers(inputs: int, hidden: tuple[int, ...], outputs: int, norm: bool) -> list[nn.Module]:
     _check_size(inputs, hidden, outputs)
     widths = (inputs, *hidden)
     layers: list[nn.Module] = []
@@ -240,4 +240,4 @@ def _cnn(
         nn.init.kaiming_normal_(convolution.weight, nonlinearity="tanh")
         layers += [convolution, *([nn.GroupNorm(NORM_GROUPS, after)] if norm else []), nn.Tanh()]
         channels, height, width = after, math.ceil(height / 2), math.ceil(width / 2)
-    return [*layers, nn.Flatten(), *_dense(channels * height * width, hidden, outputs, norm)]
+    return [*layers, nn.Flatten(), *dense_layers(channels * height * width, hidden, outputs, norm)]

@@ -19,10 +19,12 @@ from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import Task
 from veilfed.errors import VeilfedError
 from veilfed.models.forward import (
+    FEWEST_ROWS,
     LEAST_ROWS,
     as_tensor,
     as_tensors,
     chunk_rows,
+    light_rows,
     row_count,
     rows_of,
     scores,
@@ -60,8 +62,13 @@ class Evaluator:
                 model.eval()
                 alone = alone or self._checksums(Chunk(probe, len(probe), None), True) is None
                 objective.forgets |= alone
-                rows = 1 if alone else chunk_rows(example.inputs)
-                self.sizes = ChunkSizes(self._checksums, made_up, rows, rows, LEAST_ROWS)
+                rows, multiple = 1 if alone else chunk_rows(example.inputs), LEAST_ROWS
+                if not alone:
+                    computed = trace(model, self._run, probe).values_per_row
+                    if (fewer := light_rows(computed)) < rows:
+                        rows, multiple = fewer, FEWEST_ROWS
+                        made_up = made_up.rows(slice(max(MADE_UP_ROWS, rows // 2)))
+                self.sizes = ChunkSizes(self._checksums, made_up, rows, rows, multiple)
                 # What fails for every record would otherwise pass for a fault of each.
                 usual = Chunk(made_up, len(made_up), None).part(0, 1, self.sizes.usual())
                 if not np.isfinite(self._run(usual.records).numpy(force=True)).all():
@@ -79,13 +86,13 @@ class Evaluator:
     def losses(self, inputs: Inputs, targets: np.ndarray) -> np.ndarray:
         return self._apply(inputs, targets)[:, -1]
 
-    def _run(self, batch: Batch) -> Tensor:
+    def _run(self, batch: Batch, linear: AlignedLinear | None = None) -> Tensor:
         """Each row's outputs, then its loss. Neither rounding nor chance follows its position."""
         objective, rows = self._objective, len(batch)
         if rows < objective.least_rows:
-            return self._run(batch.rows([0] * objective.least_rows))[:rows]
+            return self._run(batch.rows([0] * objective.least_rows), linear)[:rows]
         with ExitStack() as stack:
-            stack.enter_context(AlignedLinear())
+            stack.enter_context(linear or AlignedLinear())
             if self._has_chance:
                 # Draws that cannot be turned off are the same for every record, as each runs alone.
                 stack.enter_context(seeded_torch(0, self._device))
@@ -104,11 +111,10 @@ class Evaluator:
 
     def _draws(self, probe: Batch, training: bool) -> bool:
         """Whether the model uses torch's generator."""
-        state = torch.cuda.get_rng_state if self._device.type == "cuda" else torch.get_rng_state
-        before = state()
+        before = preflight.torch_states(self._device)
         self._objective.model.train(training)
         self._objective.outputs(probe)
-        return not torch.equal(before, state())
+        return before != preflight.torch_states(self._device)
 
     def _apply(self, inputs: Inputs, targets: np.ndarray | None) -> np.ndarray:
         self._check_shape(inputs)
@@ -116,6 +122,7 @@ class Evaluator:
         if targets is None:
             targets = np.broadcast_to(like[0].numpy(force=True), (count, *like.shape[1:]))
         result = np.full((count, self._task.outputs + 1), np.nan, np.float32)
+        linear = AlignedLinear()
 
         def fill(start: int, stop: int, size: int) -> None:
             batch = Batch(
@@ -124,7 +131,9 @@ class Evaluator:
             )
             chunk = Chunk(batch.to(self._device), len(batch), None).part(0, len(batch), size)
             try:
-                result[start:stop] = self._run(chunk.records)[: len(batch)].numpy(force=True)
+                result[start:stop] = self._run(chunk.records, linear)[: len(batch)].numpy(
+                    force=True
+                )
             except Exception as error:
                 stop_if_out_of_memory(error)
                 if stop - start > 1:

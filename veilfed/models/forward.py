@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dp.sgd.batch import Batch, Chunk
 from dp.sgd.batch import Inputs as Tensors
-from dp.sgd.chunk_sizes import MADE_UP_ROWS, ChunkSizes
-from dp.sgd.gradients import checksums
-from dp.sgd.objective import seeded_torch
-from dp.sgd.preflight import make_probe
 from veilfed.data.records import Inputs, map_inputs
 from veilfed.data.tasks import Task
 
 # Rows go through a model in chunks of about this many input values, within these row counts.
 CHUNK_VALUES = 1 << 16
 LEAST_ROWS, MOST_ROWS = 32, 512
-_DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
+CHUNK_COMPUTED_VALUES, FEWEST_ROWS = 1 << 23, 8
+DTYPES = {torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 
 
 def call(model: nn.Module, inputs: Tensors) -> Any:
@@ -63,7 +58,7 @@ def as_tensors(inputs: Inputs, like: Tensors) -> Tensors:
 
 
 def as_tensor(array: np.ndarray, dtype: torch.dtype) -> Tensor:
-    tensor = torch.from_numpy(np.require(array, _DTYPES[dtype], ["C", "W"]))
+    tensor = torch.from_numpy(np.require(array, DTYPES[dtype], ["C", "W"]))
     return tensor.div_(255) if array.dtype == np.uint8 and dtype == torch.float32 else tensor
 
 
@@ -78,42 +73,10 @@ def chunk_rows(inputs: Inputs | Tensors) -> int:
     return 1 << (min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS).bit_length() - 1)
 
 
-def rows_of(inputs: Inputs, rows: slice) -> Inputs:
+def light_rows(values_a_row: int) -> int:
+    """The most rows for which a padded chunk is cheap, by the values that a model computes."""
+    return 1 << (max(CHUNK_COMPUTED_VALUES // max(values_a_row, 1), FEWEST_ROWS).bit_length() - 1)
+
+
+def rows_of(inputs: Inputs, rows: slice | np.ndarray) -> Inputs:
     return map_inputs(lambda array: array[rows], inputs)
-
-
-class FixedFeatures:
-    """Applies a built-in model's features. Crafted weights after them could magnify one bit."""
-
-    def __init__(self, features: nn.Module, example: Batch) -> None:
-        self._features, self._like, self._device = features, example.inputs, example.targets.device
-        with seeded_torch(0, self._device):
-            made_up = make_probe(example, MADE_UP_ROWS)
-        rows = chunk_rows(example.inputs)
-        self._sizes = ChunkSizes(self._checksums, made_up, rows, rows, LEAST_ROWS, usual_only=True)
-
-    def apply(self, inputs: Inputs, threads: int = 1) -> Inputs:
-        count = row_count(inputs)
-        result = {
-            name: np.empty((count, *values.shape[1:]), _DTYPES[values.dtype])
-            for name, values in self._run(self._like).items()
-        }
-
-        def fill(start: int, stop: int, size: int) -> None:
-            tensors = as_tensors(rows_of(inputs, slice(start, stop)), self._like)
-            batch = Batch(tensors, torch.zeros(stop - start)).to(self._device)
-            chunk = Chunk(batch, len(batch), None).part(0, len(batch), size)
-            for name, values in self._run(chunk.records.inputs).items():
-                result[name][start:stop] = values[: len(batch)].numpy(force=True)
-
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda chunk: fill(*chunk), self._sizes.split(count)))
-        return result.get("", result)
-
-    @torch.no_grad()
-    def _run(self, inputs: Tensors) -> dict[str, Tensor]:
-        found = call(self._features, inputs)
-        return found if isinstance(found, dict) else {"": found}
-
-    def _checksums(self, chunk: Chunk, traced: bool) -> Tensor:
-        return torch.stack(list(map(checksums, self._run(chunk.records.inputs).values())), 1)

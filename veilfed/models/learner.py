@@ -1,11 +1,13 @@
 """A PyTorch model behind a flat numpy vector: all that the round logic knows of a model."""
 
 import copy
+import hashlib
 import logging
 import math
 import re
 from collections.abc import Mapping
 from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
@@ -15,15 +17,21 @@ from torch import nn
 
 from dp.randomness import Randomness
 from dp.sgd.batch import Batch, even_slices
+from dp.sgd.cuda import make_exact
 from dp.sgd.engine import Engine, plain_sum
 from dp.sgd.objective import FlatGradient, Loss, seeded_torch, trainable
+from veilfed.agreement.pinned_files import code_digests
+from veilfed.data.augmentation import check_augmentable, views_of
 from veilfed.data.records import Records, map_inputs
+from veilfed.data.scratch import cache_folder
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models import forward, lora
 from veilfed.models.assembly import assemble
 from veilfed.models.builtin import WithFeatures
 from veilfed.models.evaluator import Evaluator
+from veilfed.models.feature_cache import FEATURES_FOLDER, FeatureCache
+from veilfed.models.features import FixedFeatures, split
 from veilfed.models.layout import Layout, TensorSlot
 from veilfed.models.output_line import LastLayer, OutputLine, find_last_layer
 from veilfed.models.weights import write_tensors
@@ -54,13 +62,18 @@ class TorchLearner:
     ) -> None:
         self._plan, self._task, self._rows_a_round = plan, task_for(plan.task), rows_a_round
         self._device = choose_device(plan.training.device)
+        make_exact(self._device)
         self._cores = torch.get_num_threads()
         self._loss = loss or _plans_loss(plan) or partial(forward.task_loss, self._task)
+        self._is_from_python = model is not None
         self._is_lora = model is None and plan.model.lora is not None
+        if plan.training.augment:
+            check_augmentable(self._task.input_shape, plan.training.augment)
         built = assemble(plan, seed, model)
         self._raw_example = built.example
         self.left_out = 0  # units that added nothing to the last clipped sum
         self._warned = False
+        self._features: FixedFeatures | None = None
         self._adopt(built.model.to(self._device))
         self.layout = _layout(self._model)
         self.notes = built.notes + (self._engine.notes if plan.privacy.enabled else [])
@@ -96,23 +109,37 @@ class TorchLearner:
         signed = gradient * np.where(np.frombuffer(stream.bytes(at.size), np.int8) < 0, -1, 1)
         return [float(signed[start::SKETCH_SIZE].sum()) for start in range(SKETCH_SIZE)]
 
-    def prepare(self, records: Records) -> Records:
+    def prepare(self, records: Records, cache: FeatureCache | None = None) -> Records:
         """Apply the model's fixed features, if it has any. Other methods take the result."""
         if self._features is None:
             return records
         # A simulation holds torch to one thread, and chunks can still use the other cores.
         threads = max(1, self._cores // torch.get_num_threads())
-        inputs = self._features.apply(records.inputs, threads)
+        inputs = self._features.apply(records.inputs, threads, cache)
         return Records(inputs, records.targets, records.persons)
+
+    def cache(self, folder: Path | None = None, scope: str = "") -> FeatureCache | None:
+        """In a site's own `folder`, for one `scope` of its records; or else for any simulation."""
+        # Nothing pins the code of a module from Python, which may have changed since.
+        if self._features is None or not self._features.is_costly or self._is_from_python:
+            return None
+        code = sorted(code_digests(self._plan).items())
+        library = version("transformers") if self._plan.model.backbone else ""
+        name = hashlib.sha256(repr((self._features.key, code, library, scope)).encode()).hexdigest()
+        place = folder or cache_folder() / FEATURES_FOLDER
+        return FeatureCache(place, name[:32], is_sole=folder is not None)
 
     def gradient_sum(
         self, at: np.ndarray, records: Records, clip: float | None, seed: int
     ) -> np.ndarray:
         """The sum of the units' gradients, each clipped unless `clip` is None.
 
-        `seed` drives dropout. With privacy it must be as secret as the noise.
+        `seed` drives dropout and augmentation. With privacy it must be as secret as the noise.
         """
         self._move_to(at)
+        if (training := self._plan.training).augment:
+            stream = Randomness.seeded(seed).derive("views")
+            records = views_of(records, training.augment, training.views, stream)
         weights = self._task.weights(records.targets)
         batch = Batch(
             forward.as_tensors(records.inputs, self._example.inputs),
@@ -204,12 +231,14 @@ class TorchLearner:
     def _adopt(self, model: nn.Module) -> None:
         self._model = model
         self._trained, self._example = model, self._raw_example
-        self._features = None
-        if isinstance(model, WithFeatures):
-            self._features = forward.FixedFeatures(model.features, self._example.to(self._device))
-            with torch.no_grad():
-                inputs = forward.call(model.features, self._example.to(self._device).inputs)
-            self._trained, self._example = model.head, Batch(inputs, self._example.targets)
+        example = self._example.to(self._device)
+        # A view of a record is new at each step, and so are its features.
+        if parts := None if self._plan.training.augment else split(model, example):
+            # Copies for other threads share it, as nothing writes to it.
+            is_loaded = self._plan.model.is_loaded or not isinstance(model, WithFeatures)
+            self._features = self._features or FixedFeatures(parts[0], example, is_loaded)
+            inputs = self._features.example.get("", self._features.example)
+            self._trained, self._example = parts[1], Batch(inputs, self._example.targets)
         self._parameters = trainable(self._trained)
         self._sizes = [parameter.numel() for parameter in self._parameters]
         training, deployed = self._plan.training, self._rows_a_round is not None
@@ -220,8 +249,9 @@ class TorchLearner:
             self._example,
             training.engine if training.engine != "auto" or (deployed and clips_units) else "tuned",
             # Large enough that a deployed site's one size seldom needs a chunk more.
-            usual_rows=training.batch_size + deployed * 3 * math.isqrt(training.batch_size),
-            rows_a_round=self._rows_a_round or 0,
+            usual_rows=training.views
+            * (training.batch_size + deployed * 3 * math.isqrt(training.batch_size)),
+            rows_a_round=training.views * (self._rows_a_round or 0),
         )
         self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
         self._engine.sizes.usual_only = self._evaluator.sizes.usual_only = deployed

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from veilfed.agreement.files import write_atomically
-from veilfed.agreement.pinned_files import base_model_folder
+from veilfed.agreement.pinned_files import pretrained_folder
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models.weights import write_tensors
@@ -37,9 +37,9 @@ def build_lora(plan: Plan) -> nn.Module:
         import transformers
     except ImportError:
         raise VeilfedError("model.lora needs peft: pip install 'veilfed[lora]'.") from None
-    folder = base_model_folder(lora, plan.folder)
+    folder = pretrained_folder(plan.model, plan.folder)
     try:
-        with _quiet(transformers.logging):
+        with quiet(transformers.logging):
             base, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
                 folder,
                 num_labels=task.outputs,
@@ -51,7 +51,8 @@ def build_lora(plan: Plan) -> nn.Module:
                 output_loading_info=True,
             )
         if base.config.pad_token_id is None:  # decoders find a text's last token by it
-            base.config.pad_token_id = base.config.eos_token_id
+            ends = base.config.eos_token_id
+            base.config.pad_token_id = ends[0] if isinstance(ends, list | tuple) else ends
         # Whatever the base file lacks starts at random, so it must be saved with the adapters.
         new = {name.rpartition(".")[0] for name in loading["missing_keys"]}
         config = peft.LoraConfig(
@@ -111,7 +112,7 @@ def _last_blocks(base: Any, count: int | None) -> list[int] | None:
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def quiet(logging: Any) -> Iterator[None]:
     """transformers warns that the new head is untrained, which is the point."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

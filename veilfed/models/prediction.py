@@ -1,26 +1,33 @@
 """A finished run's model, and its predictions on new records."""
 
 import os
+from contextlib import suppress
 from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 from torch import nn
 
+from dp.sgd.objective import seeded_torch
+from dp.sgd.preflight import WithoutChance
+from veilfed.agreement.pinned_files import check_backbone
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.data.images import image_files
 from veilfed.data.loading import load_inputs
-from veilfed.data.records import Inputs
+from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
 from veilfed.models.assembly import assemble
 from veilfed.models.evaluator import Evaluator
-from veilfed.models.forward import task_loss
+from veilfed.models.forward import as_tensors, call, row_count, rows_of, scores, task_loss
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
+
+LARGE_WEIGHTS, FEW_ROWS = 1_000_000, 64
 
 
 def load_model(
@@ -74,7 +81,9 @@ class Predictor:
         return Evaluator(built.model, partial(task_loss, task), built.example, task)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
-        outputs = self._evaluator.outputs(inputs)
+        outputs = self._one_by_one(inputs)
+        if outputs is None:
+            outputs = self._evaluator.outputs(inputs)
         failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
         if len(failed):
             raise VeilfedError(
@@ -82,6 +91,20 @@ class Predictor:
                 f"record {failed[0] + 1}. Check that record's values."
             )
         return outputs
+
+    def _one_by_one(self, inputs: Inputs) -> np.ndarray | None:
+        """For a large model, a few rows take less than the checks that let them share a batch."""
+        model, like, count = self._built.model, self._built.example.inputs, row_count(inputs)
+        is_large = sum(parameter.numel() for parameter in model.parameters()) >= LARGE_WEIGHTS
+        fits = shape_of(inputs) == shape_of(cast(Inputs, like))
+        if not (is_large and fits and 0 < count <= FEW_ROWS):
+            return None
+        rows = (as_tensors(rows_of(inputs, np.array([row])), like) for row in range(count))
+        task = task_for(self.plan.task)
+        # The evaluator names what is wrong with a model that fails here.
+        with suppress(Exception), torch.no_grad(), seeded_torch(0), WithoutChance():
+            return torch.cat([scores(call(model.eval(), row), 1, task) for row in rows]).numpy()
+        return None
 
 
 def with_threshold(task: TaskPlan, threshold: float | None) -> TaskPlan:
@@ -118,7 +141,7 @@ def trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tup
             "which leaves the model only in the sites' own folders."
         )
     if has_module:
-        stored = stored.with_values("model", factory=None, lora=None)
+        stored = stored.with_values("model", factory=None, lora=None, backbone=None)
     named = _named_sources(stored)
     if not named:
         return stored, file
@@ -134,11 +157,13 @@ def trained_plan(path: Path, source: PlanSource | None, has_module: bool) -> tup
             f"This run uses {others[0]!r}, which the plan does not name. Give the run's own plan, "
             "with any --set that the run had."
         )
-    return stored.model_copy(update={"folder": given.folder}), file
+    stored = stored.model_copy(update={"folder": given.folder})
+    check_backbone(stored, stored, agreement.files)
+    return stored, file
 
 
 def _named_sources(plan: Plan) -> list[str]:
     """The code and the downloads that rebuilding the model and its inputs would load."""
-    lora, text = plan.model.lora, plan.task.text_column
-    names = (plan.model.factory, lora.base if lora else None, text.tokenizer if text else None)
+    model, text = plan.model, plan.task.text_column
+    names = (model.factory, model.pretrained, text.tokenizer if text else None)
     return [name for name in names if name]

@@ -69,6 +69,7 @@ PROFILES = {
     "cnn": Profile(0.05, 1.0, 0.1, 0.02, 0.003),
     "scattering": Profile(0.2, 12.0, 1.0, 0.015, 0.01),
     "text": Profile(0.3, 6.0, 1.0, 0.1, 0.02),
+    "backbone": Profile(0.2, 6.0, 1.0, 0.03, 0.01),
     "module": Profile(0.1, 0.5, 0.1, 0.02, 0.003),
 }
 
@@ -76,7 +77,7 @@ PROFILES = {
 def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     """Fill in what the plan leaves unsaid, from public values alone."""
     model = plan.model
-    unchosen = not (model.name or model.factory or model.lora)
+    unchosen = not (model.name or model.is_loaded)
     if unchosen:
         plan = plan.with_values("model", name=builtin_for(plan.task))
     if plan.study_table:
@@ -97,8 +98,9 @@ def with_defaults(plan: Plan, sizes: Mapping[str, int]) -> Plan:
     # Whoever gives a learning rate has tuned it for the plain values of the other settings.
     if "learning_rate" in plan.training.model_fields_set:
         return plan
-    profile = PROFILES[plan.model.name or "module"]
-    if plan.model.hidden and plan.model.name in ("scattering", "text"):
+    kind = "backbone" if model.backbone and not model.top_blocks else plan.model.name or "module"
+    profile = PROFILES[kind]
+    if plan.model.hidden and kind in ("scattering", "text", "backbone"):
         profile = PROFILES["mlp"]
     if plan.model.name in ("linear", "mlp") and plan.task.columns:
         plan = _with_pieces(plan, sizes) if unchosen else plan

@@ -23,6 +23,7 @@ MODEL_SOURCES = {
     "name": ("name", "hidden", "norm", "pieces", "pairs"),
     "factory": ("factory",),
     "lora": ("lora",),
+    "backbone": ("backbone", "resolution", "top_blocks", "top_rank"),
 }
 # tomllib takes quadratic time over the parts of one dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
@@ -68,12 +69,24 @@ def load_plan(
     if "folder" in tables:
         raise VeilfedError(f"{name}: unknown key 'folder'. Paths start at the plan's own folder.")
     try:
-        plan = as_study(Plan.model_validate({**tables, "folder": folder}))
+        plan = as_study(_with_tokenizer(Plan.model_validate({**tables, "folder": folder})))
     except ValidationError as error:
         raise VeilfedError(f"{name}: {describe_error(error, Plan)}") from None
     if not plan.task.has_label and (plan.study_table is None or plan.evaluation):
         raise VeilfedError(f"{name}: {NO_LABEL}")
     return plan
+
+
+def _with_tokenizer(plan: Plan) -> Plan:
+    """A text backbone reads its own tokens."""
+    text, backbone = plan.task.text_column, plan.model.backbone
+    if not (text and backbone) or text.tokenizer == backbone:
+        return plan
+    if text.tokenizer:
+        raise VeilfedError("model.backbone brings its own tokenizer. Remove the column's.")
+    own = text.model_copy(update={"tokenizer": backbone})
+    columns = {name: own if column.text else column for name, column in plan.task.columns.items()}
+    return plan.with_values("task", columns=columns)
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:

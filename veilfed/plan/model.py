@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from veilfed.plan.section import Section
+from veilfed.plan.section import Section, optional
 from veilfed.plan.task import TaskPlan
 from veilfed.plan.user_code import check_reference
 
@@ -32,7 +32,7 @@ class LoraPlan(Section):
 
 
 class ModelPlan(Section):
-    """With none of name, factory and lora, the kind of input picks a built-in model."""
+    """With none of name, factory, lora and backbone, the kind of input picks a built-in model."""
 
     # "module" stands for an nn.Module that is given in Python.
     name: Literal["linear", "mlp", "cnn", "scattering", "text", "additive", "module"] | None = None
@@ -43,6 +43,10 @@ class ModelPlan(Section):
     pairs: tuple[tuple[str, str], ...] = Field(default=(), max_length=MAX_PAIRS)  # for "additive"
     factory: Reference | None = None
     lora: LoraPlan | None = None
+    backbone: str | None = optional(min_length=1)  # a folder beside the plan, or a name on the hub
+    resolution: int | None = optional(ge=14, le=1024)  # in place of an image backbone's own
+    top_blocks: int = optional(0, ge=0, le=100)  # of the backbone, that are trained too
+    top_rank: int = optional(0, ge=0, le=MAX_LORA_RANK)  # with LoRA of this rank, if any
     loss: Reference | None = None
     weights: str | None = Field(default=None, min_length=1)
     fresh: tuple[str, ...] = ()  # layers that do not take the starting weights, such as a new head
@@ -50,14 +54,20 @@ class ModelPlan(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        given = [key for key in ("name", "factory", "lora") if getattr(self, key) is not None]
+        given = [
+            key for key in ("name", "factory", "lora", "backbone") if getattr(self, key) is not None
+        ]
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each choose a model: keep one of them")
         if (self.factory or self.lora) and (self.hidden is not None or self.norm):
             raise ValueError(f"hidden and norm shape a built-in model: remove them, or {given[0]}")
         if self.name == "linear" and (self.hidden or self.norm):
             raise ValueError('a linear model has no hidden or norm layers: use name = "mlp"')
-        if self.pieces and (self.factory or self.lora or self.name not in (None, "linear", "mlp")):
+        if (self.resolution or self.top_blocks) and not self.backbone:
+            raise ValueError('resolution and top_blocks need backbone = "NAME"')
+        if self.top_rank and not self.top_blocks:
+            raise ValueError("top_rank needs top_blocks, the number of blocks to adapt")
+        if self.pieces and (self.is_loaded or self.name not in (None, "linear", "mlp")):
             raise ValueError('pieces are for the built-in "linear" and "mlp": remove them')
         if self.pairs and self.name != "additive":
             raise ValueError('pairs need name = "additive"')
@@ -66,6 +76,15 @@ class ModelPlan(Section):
         if self.fresh and self.weights is None:
             raise ValueError("fresh names layers to leave out of weights, but weights is not set")
         return self
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it comes from code or from a pretrained model, and is no built-in one."""
+        return bool(self.factory or self.lora or self.backbone)
+
+    @property
+    def pretrained(self) -> str | None:
+        return self.lora.base if self.lora else self.backbone
 
 
 def builtin_for(task: TaskPlan) -> str:

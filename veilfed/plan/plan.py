@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, field_validator
 from veilfed.plan.descriptive import CrosstabPlan, DescribePlan, KaplanMeierPlan
 from veilfed.plan.model import ModelPlan
 from veilfed.plan.regression import CoxPlan, GlmPlan
-from veilfed.plan.section import Section
+from veilfed.plan.section import Section, optional
 from veilfed.plan.settings import AggregationPlan, PrivacyPlan, TrainingPlan
 from veilfed.plan.simulation import SimulationPlan
 from veilfed.plan.studies import EvaluationPlan, OwnStudyPlan, StatisticsPlan, StudyTable
@@ -35,7 +35,7 @@ class Plan(Section):
     version: int = Field(default=1, ge=1, le=1)
     rounds: int = Field(default=40, ge=1, le=MAX_ROUNDS)
     task: TaskPlan
-    filter: FilterPlan | None = Field(default=None, exclude_if=lambda table: table is None)
+    filter: FilterPlan | None = optional()
     model: ModelPlan = Field(default_factory=ModelPlan)
     site_models: dict[str, ModelPlan] = Field(default_factory=dict)
     training: TrainingPlan = Field(default_factory=TrainingPlan)

@@ -5,9 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from veilfed.plan.section import Section
+from veilfed.plan.section import Section, optional
 
 MAX_LOCAL_STEPS = 1_000_000
+MAX_VIEWS = 64
+Augmentation = Literal["flip", "flip_vertical", "rotate", "shift", "brightness"]
 
 
 class TrainingPlan(Section):
@@ -21,6 +23,8 @@ class TrainingPlan(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     averaging: float = Field(default=0.0, ge=0, lt=1)
     calibration_rounds: int | None = Field(default=None, ge=0)
+    augment: tuple[Augmentation, ...] = optional((), max_length=5)
+    views: int = optional(1, ge=1, le=MAX_VIEWS)  # of each record, averaged before it is clipped
     evaluate_every: int = Field(default=1, ge=1)
     engine: Literal["auto", "opacus", "tuned"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -29,6 +33,8 @@ class TrainingPlan(Section):
     def _momentum_is_for_sgd(self) -> Self:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError('momentum goes with optimizer = "sgd"; Adam has its own')
+        if self.views > 1 and not self.augment:
+            raise ValueError('views need augment, such as ["flip", "shift"]')
         return self
 
     def sampling_rate(self, declared_size: float) -> float:

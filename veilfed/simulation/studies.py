@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from veilfed.agreement.agreement import Agreement
+from veilfed.agreement.pinned_files import check_backbone
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.errors import VeilfedError
 from veilfed.plan.as_study import model_task
@@ -93,7 +94,7 @@ def evaluate(
             "This run trained an nn.Module that was given in Python. Pass it again, as module=..."
         )
     if trained:
-        loaded = for_trained(loaded, trained.plan)
+        loaded = for_trained(loaded, trained)
     if test is None and not loaded.simulation.test and (not trained or seed != trained.seed):
         log.warning(
             "With no simulation.test, a fifth of the data is drawn to evaluate on. If the model "
@@ -103,15 +104,16 @@ def evaluate(
     return Evaluation(results, results.folder)
 
 
-def for_trained(evaluation: Plan, trained: Plan) -> Plan:
-    _check_same_encoding(model_task(evaluation), trained.task)
-    return load_plan(evaluation, _filled_in(evaluation, trained))
+def for_trained(evaluation: Plan, trained: Agreement) -> Plan:
+    _check_same_encoding(model_task(evaluation), trained.plan.task)
+    check_backbone(evaluation, trained.plan, trained.files)
+    return load_plan(evaluation, _filled_in(evaluation, trained.plan))
 
 
 def _filled_in(plan: Plan, trained: Plan) -> dict[str, Any]:
     """The built-in model and the decision rule that the run had, where the plan leaves them out."""
     found, model, task = dict[str, Any](), plan.model, plan.task
-    if trained.model.name not in (None, "module") and not (model.factory or model.lora):
+    if trained.model.name not in (None, "module") and not model.is_loaded:
         chosen = trained.model.model_dump(include=set(MODEL_SOURCES["name"]), exclude_none=True)
         stated = model.model_dump(exclude_unset=True)
         found["model"] = chosen | stated if model.name in (None, trained.model.name) else stated

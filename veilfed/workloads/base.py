@@ -137,6 +137,8 @@ class Workload(ABC):
     # A few numbers that are close for two parties if they compute the same.
     sketch: Sequence[float] = ()
     notes: Sequence[str] = ()
+    # Where a deployed site keeps features for later runs.
+    features_folder: Path | None = None
     # No round has more values, and no packed state more bytes.
     most_values: int
     most_bytes: int

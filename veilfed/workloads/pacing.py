@@ -84,7 +84,7 @@ class Pacer(Unpaced):
     ) -> float:
         if key not in self._allowances:
             most = UNDERSTATEMENT * units + 2 * math.sqrt(units)
-            timed = min(math.ceil(most), max(MOST_TIMED_ROWS // made_up.most_rows, 1))
+            timed = min(math.ceil(most), max(made_up.timed_rows // made_up.most_rows, 1))
             records = made_up.units(timed)
             work(records)  # the first call also makes the checks of chunk sizes
             seconds = statistics.median(_seconds(lambda: work(records)) for _ in range(TIMINGS))
@@ -115,7 +115,10 @@ class Pacer(Unpaced):
 class MadeUp:
     """The slowest units that the plan allows: `example`'s rows, `most_rows` to a person."""
 
-    def __init__(self, example: Records, most_rows: int | None) -> None:
+    def __init__(
+        self, example: Records, most_rows: int | None, timed_rows: int = MOST_TIMED_ROWS
+    ) -> None:
+        self.timed_rows = timed_rows
         self._example, self._persons, self.most_rows = example, bool(most_rows), most_rows or 1
 
     def units(self, count: int) -> Records:

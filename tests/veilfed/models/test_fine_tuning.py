@@ -31,13 +31,13 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(tmp_path, pretrained
     learner = learner_for(network(), SHAPE, folder=tmp_path, **options)
     records, at = random_records(SHAPE), nearby(learner)
     assert [slot.name for slot in learner.layout] == ["1.weight", "1.bias"]
-    assert learner.gradient_sum(at, records, 1.0, 0).shape == (99,)
+    assert learner.gradient_sum(at, learner.prepare(records), 1.0, 0).shape == (99,)
     learner.save(at, tmp_path / "tuned.safetensors")
     saved, plain = load_file(tmp_path / "tuned.safetensors"), network().eval()
     assert all(torch.equal(saved[name], pretrained[name]) for name in saved if name[0] == "0")
     plain.load_state_dict(saved)
     expected = plain(torch.tensor(records.inputs)).detach()
-    np.testing.assert_allclose(learner.outputs(at, records), expected, atol=1e-5)
+    np.testing.assert_allclose(learner.outputs(at, learner.prepare(records)), expected, atol=1e-5)
 
 
 def test_a_run_with_replaced_layers_can_start_the_next(tmp_path):

@@ -365,3 +365,12 @@ def test_padded_sequences_are_scored_in_batches_and_a_detour_is_announced():
     centred = Net(lambda n, x: n.f(x if n.training else x - x.mean(0)), f=nn.Linear(5, 3))
     assert not any("Scoring one" in note for note in learner_for(padded, (4, 8)).notes)
     assert "Scoring one record at a time" in learner_for(centred).notes[-1]
+
+
+def test_a_heavy_model_scores_a_few_records_in_a_small_chunk():
+    learner = learner_for(nn.Sequential(nn.Linear(5, 400_001), nn.Tanh(), nn.Linear(400_001, 3)))
+    records, rows = random_records(count=3), []
+    hook = nn.modules.module.register_module_forward_hook(lambda _, x, y: rows.append(len(y)))
+    with hook:
+        learner.outputs(learner.start(), records)
+    assert set(rows) == {8}

@@ -9,13 +9,13 @@ import transformers
 from safetensors.torch import load_file
 
 import veilfed
+from tests.support.encoders import WORDS, save_text_encoder
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.errors import VeilfedError
 from veilfed.models.learner import TorchLearner
 from veilfed.models.prediction import load_model, predict
 from veilfed.plan.loading import load_plan
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "a", "film", "plot"]
 PLAN = """
 rounds = 6
 [task]
@@ -37,14 +37,7 @@ sites = 3
 @pytest.fixture(scope="module")
 def plan(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
-    config = transformers.DistilBertConfig(
-        vocab_size=len(WORDS), dim=16, n_layers=2, n_heads=2, hidden_dim=16, initializer_range=0.3
-    )
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        transformers.DistilBertModel(config).save_pretrained(folder / "base")
-    vocabulary = {word: at for at, word in enumerate(WORDS)}
-    transformers.DistilBertTokenizer(vocab=vocabulary).save_pretrained(folder / "base")
+    save_text_encoder(folder / "base")
     (folder / "plan.toml").write_text(PLAN)
     return folder / "plan.toml"
 
@@ -130,3 +123,14 @@ def test_a_base_that_would_load_unpinned_weights_is_refused(plan, tmp_path, name
 def test_a_bad_plan_gets_one_clear_error(plan, overrides, message):
     with pytest.raises(VeilfedError, match=message):
         TorchLearner(load_plan(plan, overrides), 0)
+
+
+def test_a_decoder_may_have_several_end_tokens(plan, tmp_path):
+    shutil.copytree(plan.parent, tmp_path, dirs_exist_ok=True)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS), num_hidden_layers=1, eos_token_id=[0, 3], **sizes
+    )
+    transformers.LlamaModel(config).save_pretrained(tmp_path / "decoder")
+    learner = TorchLearner(load_plan(tmp_path / "plan.toml", {"model.lora.base": "decoder"}), 0)
+    assert learner.gradient_sum(learner.start(), learner.example(), 1.0, 0).any()

@@ -30,6 +30,7 @@ from veilfed.data.table_files import is_table_folder, read_table
 from veilfed.deployment.home import Home, Place, checked_note, person
 from veilfed.deployment.rosters import DOUBTED_FACTOR, REFUSED_FACTOR, is_off
 from veilfed.errors import VeilfedError
+from veilfed.models.feature_cache import FEATURES_FOLDER, remove_unused
 from veilfed.plan.loading import describe_error, plain
 from veilfed.plan.mapping import load_mapping
 from veilfed.plan.section import Section
@@ -155,6 +156,7 @@ def refresh_dataset(name: str, *, home: Place | None = None) -> list[str]:
     source = source_of(folder)
     with FileLock(folder / "refresh.lock"):
         changed = source.changed_at()
+        remove_unused(folder / FEATURES_FOLDER)
         try:
             snapshot, remarks = _take(place, name, data_set.offer, source)
             if snapshot.shape != data_set.offer.shape:

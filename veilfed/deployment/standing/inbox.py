@@ -247,7 +247,9 @@ class Incoming:
         from veilfed.models.builtin import count_parameters
 
         plans = [plan, *map(plan.for_site, plan.site_models)]
-        return max([stored, *(count_parameters(each) for each in plans if not each.model.lora)])
+        return max(
+            [stored, *(count_parameters(each) for each in plans if not each.model.pretrained)]
+        )
 
 
 def _check_fit(plan: Plan, offer: Offer, name: str) -> None:

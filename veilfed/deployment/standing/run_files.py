@@ -88,7 +88,7 @@ def lay_out(request: RunRequest, home: Home, folder: Path, fetch: Callable[[str]
 def _check_names(plan: Plan, files: list[str]) -> None:
     models, text = [plan.model, *plan.site_models.values()], plan.task.text_column
     # One of these that is no folder would be looked for on a model hub.
-    folders = [model.lora.base for model in models if model.lora]
+    folders = [model.pretrained for model in models if model.pretrained]
     folders += [text.tokenizer] if text and text.tokenizer else []
     paths = [*folders, *filter(None, [plan.aggregation.public_data, *(m.weights for m in models)])]
     for name in (name for name in (*paths, *files) if not _INSIDE.fullmatch(name)):

@@ -19,13 +19,14 @@ from veilfed.deployment.account import settle
 from veilfed.deployment.connection import settings_for
 from veilfed.deployment.home import Home, running_in
 from veilfed.deployment.site_run import SiteRun, approved_folder
-from veilfed.deployment.standing.data_sets import SNAPSHOT, pin_snapshot
+from veilfed.deployment.standing.data_sets import SNAPSHOT, folder_of, pin_snapshot
 from veilfed.deployment.standing.delivery import sealed_result
 from veilfed.deployment.standing.inbox import FAULTS, SOFTWARE_DECIDED, Incoming, request_folder
 from veilfed.deployment.standing.messages import TRANSFER_SECONDS, ask
 from veilfed.deployment.standing.run_files import lay_out
 from veilfed.deployment.status import Withdrawn
 from veilfed.errors import VeilfedError
+from veilfed.models.feature_cache import FEATURES_FOLDER
 from veilfed.workloads.pacing import Unpaced, loading_allowance
 from veilfed.workloads.studies.selection import filtered
 
@@ -101,12 +102,15 @@ class Participation:
             with pacer.working(seconds * (1 + bool(plan.filter))):
                 return filtered(plan, lambda task: load_snapshot(path, task, plan.folder, part))
 
-        folder = approved_folder(home, agreement)
+        folder, features = (
+            approved_folder(home, agreement),
+            folder_of(home, data_set) / FEATURES_FOLDER,
+        )
         incoming.request.save(folder.path)
         lay_out(incoming.request, home, agreement.folder, self._fetch)
         with running_in(folder):
             with self._turn:
-                site = SiteRun(home, agreement, load, turn=self._turn)
+                site = SiteRun(home, agreement, load, turn=self._turn, features=features)
             dialer = replace(self._desk.dialer, settings=settings_for(agreement))
             site.serve(dialer, math.inf, self._called_off.is_set)
         if box := sealed_result(incoming.request, folder):

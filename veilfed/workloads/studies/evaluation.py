@@ -56,7 +56,7 @@ class _ByGroup(Tally):
         scored = plan.with_values("privacy", enabled=False).with_values("training", engine="tuned")
         scored = scored.model_copy(update={"task": task})
         model = TorchLearner(scored, 0, module, rows_a_round=0 if deployed else None)
-        self.notes = model.notes
+        self.notes, cache = model.notes, None if deployed else model.cache()
 
         def features(records: Records) -> Records:
             if not len(records):
@@ -66,7 +66,8 @@ class _ByGroup(Tally):
                 group = readable_columns(plan.task)[self._by].read(records)
             if self._by and self._by not in task.columns:
                 inputs = _without_last_features(inputs, plan.task.columns[self._by].width)
-            outputs = model.outputs(model.start(), model.prepare(replace(records, inputs=inputs)))
+            prepared = model.prepare(replace(records, inputs=inputs), cache)
+            outputs = model.outputs(model.start(), prepared)
             return replace(records, inputs={"outputs": outputs, "group": group})
 
         return features

@@ -20,6 +20,7 @@ from veilfed.data.loading import load_inputs
 from veilfed.data.records import Records
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
+from veilfed.models.feature_cache import FeatureCache
 from veilfed.models.forward import row_count
 from veilfed.models.learner import TorchLearner
 from veilfed.workloads.base import (
@@ -68,7 +69,7 @@ class Training(Workload):
         self, terms: RunTerms, agreement: Agreement, model: Any, loss: Any, deployed: str | None
     ) -> None:
         super().__init__(terms)
-        plan, seed = self.plan, agreement.public_seed
+        plan, seed, self._simulated = self.plan, agreement.public_seed, agreement.simulated
         if model is not None and plan.model.name != "module":
             raise VeilfedError(
                 'To pass a model from Python, the plan must say name = "module" under [model], so '
@@ -113,8 +114,9 @@ class Training(Workload):
         learner = self._own_learners.get(site, self.learner)
         strategy = self.strategy if learner is self.learner else self._strategy_for(learner)
         prepare = learner.prepare if learner.has_features else None
+        cache = self._cache_of(learner, site)
         held = SiteRecords(
-            self.terms, site, records, learner.example(), prepare, coins, fresh, pacer
+            self.terms, site, records, learner.example(), prepare, coins, fresh, pacer, cache
         )
         private = PrivateRecords(self.terms, held, learner)
         return SiteTraining(
@@ -209,7 +211,7 @@ class Training(Workload):
 
     def predictor(self, records: Records, site: str = "") -> Callable[[State], np.ndarray]:
         learner = self._own_learners.get(site, self.learner)
-        prepared = learner.prepare(records)
+        prepared = learner.prepare(records, learner.cache() if self._simulated else None)
 
         def outputs(state: State) -> np.ndarray:
             raw, line = learner.outputs(state["model"], prepared), line_in(state)
@@ -231,6 +233,13 @@ class Training(Workload):
             yield min(cores, cohort)
         finally:
             torch.set_num_threads(cores)
+
+    def _cache_of(self, learner: TorchLearner, site: str) -> FeatureCache | None:
+        if self._simulated:
+            return learner.cache()
+        # Another task, filter or size takes other records, whose features would be missing.
+        scope = self.plan.model_dump_json(include={"task", "filter"}) + str(self.terms.sizes[site])
+        return learner.cache(self.features_folder, scope) if self.features_folder else None
 
     def _strategy_for(self, learner: TorchLearner) -> Strategy:
         return self._strategy_class(self.plan, learner, self._public_records)

@@ -13,6 +13,7 @@ import tomli_w
 from PIL import Image
 
 import veilfed
+from tests.support.encoders import save_image_encoder, tinted
 from tests.support.network import eventually
 from tests.support.standing import COLUMNS, DATA, TRAINING, Standing, question
 from veilfed.agreement.offer import Offer
@@ -165,6 +166,37 @@ def test_an_evaluation_without_a_test_share_says_so_and_images_train(parties):
     found = fed.evaluate(fed.train(plan | {"model": {"name": "linear"}}, epsilon=100))
     assert found["overall"]["auc"]["value"] > 0.9
     assert "No test share was kept at a, b, c, d" in repr(found)
+
+
+def test_sites_keep_an_installed_encoders_features_with_their_data_set(parties):
+    save_image_encoder(Path("encoder"))
+    for seed, site in enumerate(parties.sizes):
+        np.savez(f"{site}.npz", **dict(zip("xy", tinted(60, seed), strict=True)))
+        parties.offer(site, "scans", file=f"{site}.npz", size=60)
+        parties.allow(site, "scans", 100, 1000)
+    for party in (COORDINATOR, *parties.sizes):
+        veilfed.install(["encoder"], home=parties.home(party).path)
+    fed = parties.serve().connect(data="scans")
+    plan = {
+        "rounds": 4,
+        "task": {"classes": 3, "shape": [3, 12, 12]},
+        "model": {"backbone": "encoder"},
+    }
+    plan["training"] = {"engine": "tuned"}
+    deeper = parties.analyst.request(
+        veilfed.load_plan(plan, {"model.top_blocks": 1}), "scans", [], purpose="A test", ask=False, gather=None
+    )
+    view = parties.analyst.submit(*deeper)
+    assert all("an encoder only under one linear layer" in why for why in parties.pending(view))
+    fed.cancel(view.id)
+    runs = [fed.train(plan, epsilon=100) for _ in range(2)]
+    images, labels = tinted(50, 9)
+    assert (veilfed.predict(runs[1].folder, images, plan)["prediction"] == labels).mean() > 0.9
+    parties.at_rest()
+    (kept,) = parties.home("a").path.rglob("*.sqlite")
+    assert "runs" not in kept.parts and not any(parties.out.rglob("*.sqlite"))
+    veilfed.remove_dataset("scans", reason="Done", home=parties.home("a").path)
+    assert not kept.exists()
 
 
 def test_metrics_are_the_same_whatever_the_records(parties):

@@ -1,0 +1,68 @@
+"""Random views of images. A view is made of its own row and its own draws, and of nothing else."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dp.randomness import Randomness
+from veilfed.data.records import Records
+from veilfed.errors import VeilfedError
+
+MOST_SHIFT = 1 / 8  # of a side
+MOST_BRIGHTNESS_CHANGE = 0.2
+
+
+def check_augmentable(shape: object, names: Sequence[str]) -> None:
+    if not (isinstance(shape, tuple) and len(shape) in (2, 3)):
+        raise VeilfedError(
+            f"training.augment takes images, and a record has the shape {shape}. Remove it."
+        )
+    if len(shape) == 3 and shape[2] <= 4 < shape[0]:
+        raise VeilfedError(
+            f"training.augment takes images with their channels first, and a record has the shape "
+            f"{shape}. Save them as (channels, height, width)."
+        )
+    if "rotate" in names and shape[-2] != shape[-1]:
+        raise VeilfedError(
+            f'"rotate" in training.augment takes square images, and these are {shape[-2]} x '
+            f"{shape[-1]}."
+        )
+
+
+def views_of(records: Records, names: Sequence[str], views: int, stream: Randomness) -> Records:
+    """The views of one unit are one person's rows, so their mean gradient is clipped once."""
+    assert isinstance(records.inputs, np.ndarray)
+    images = records.inputs.repeat(views, 0)
+    count, sides = len(images), images.shape[-2:]
+    planes = images.reshape(count, int(np.prod(images.shape[1:-2])), *sides)
+
+    def coins() -> np.ndarray:
+        return stream.uniform(count) < 0.5
+
+    for name, axis in (("flip", 3), ("flip_vertical", 2)):
+        if name in names:
+            chosen = coins()
+            planes[chosen] = np.flip(planes[chosen], axis)
+    if "rotate" in names:
+        turns = (4 * stream.uniform(count)).astype(int)
+        for turn in (1, 2, 3):
+            planes[turns == turn] = np.rot90(planes[turns == turn], turn, (2, 3))
+    if "shift" in names:
+        planes = _shifted(planes, stream)
+    if "brightness" in names:
+        factors = 1 + MOST_BRIGHTNESS_CHANGE * (2 * stream.uniform(count) - 1)
+        lit = planes * factors.astype(np.float32)[:, None, None, None]
+        planes = lit.round().clip(0, 255).astype(np.uint8) if images.dtype == np.uint8 else lit
+    units = np.arange(len(records)) if records.persons is None else records.persons
+    persons = units.repeat(views) if views > 1 else records.persons
+    return Records(planes.reshape(images.shape), records.targets.repeat(views, 0), persons)
+
+
+def _shifted(planes: np.ndarray, stream: Randomness) -> np.ndarray:
+    """What moves into view is the mirror image of the edge."""
+    count, sides = len(planes), planes.shape[2:]
+    margins = [round(side * MOST_SHIFT) for side in sides]
+    padded = np.pad(planes, [(0, 0), (0, 0), *((m, m) for m in margins)], "reflect")
+    tops, lefts = (((2 * m + 1) * stream.uniform(count)).astype(int) for m in margins)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, sides, (2, 3))
+    return windows[np.arange(count), :, tops, lefts]
