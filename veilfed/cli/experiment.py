@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import re
 import sys
+import zipfile
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -112,8 +114,12 @@ def budget(
     ] = None,
     purpose: Annotated[str, typer.Option(help="What the model is for, for the statement.")] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    timed: Annotated[
+        bool | None,
+        typer.Option("--time/--no-time", help="Time a few steps. Off by default with --json."),
+    ] = None,
 ) -> None:
-    """Show the noise, epsilon per round and bytes per round, before any training."""
+    """Show the noise, epsilon per round, bytes per round and time, before any training."""
     from veilfed.plan.loading import load_plan
 
     # These checks are quick, and come before the seconds that importing torch takes.
@@ -126,7 +132,8 @@ def budget(
     from veilfed.reports.pages import write_statement
     from veilfed.simulation.budget import budget as forecast_for
 
-    forecast = forecast_for(loaded, roster=roster, sizes=sizes or (), seed=seed)
+    timed = not as_json if timed is None else timed
+    forecast = forecast_for(loaded, roster=roster, sizes=sizes or (), seed=seed, timed=timed)
     if statement:
         write_statement(forecast, statement, purpose)
     if as_json:
@@ -207,7 +214,8 @@ def predict(
         Path | None, typer.Option(metavar="PLAN", help="The plan, for a factory's or a LoRA model.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A new file, in place of standard output.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A new .csv or .npz file, in place of the terminal."),
     ] = None,
     threshold: Annotated[
         float | None,
@@ -227,10 +235,27 @@ def predict(
 
     given = None if plan is None else load_plan(plan, overrides(settings))
     columns = prediction.predict(run, file, given, threshold=threshold)
-    if out is None:
+    if out is not None and out.suffix.lower() == ".npz":
+        write_atomically(out, as_npz(columns))
+    elif any(column.ndim > 1 for column in columns.values()):
+        raise VeilfedError("Masks do not fit a line of CSV. Give --out masks.npz.")
+    elif out is None:
         sys.stdout.write(as_csv(columns))
     else:
         write_atomically(out, as_csv(columns))
+
+
+def as_npz(columns: Mapping[str, Any]) -> bytes:
+    """`numpy.savez` would pickle text, and cannot name an array `file`."""
+    from numpy.lib.format import write_array
+
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, column in columns.items():
+            # A class's name may be part of a column's, and must not become a path.
+            with archive.open(re.sub(r"[/\\]", "_", name) + ".npy", "w", force_zip64=True) as file:
+                write_array(file, column.astype(str) if column.dtype == object else column)
+    return content.getvalue()
 
 
 def as_csv(columns: Mapping[str, Iterable[object]]) -> str:

@@ -4,16 +4,32 @@ import math
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from veilfed.data.limits import MAX_ARRAY_BYTES, MAX_ROWS, check_limit
+from veilfed.data.limits import (
+    MAX_ARRAY_BYTES,
+    MAX_RECORD_BYTES,
+    MAX_ROWS,
+    MAX_STORED_BYTES,
+    check_limit,
+)
 from veilfed.data.records import Inputs, map_inputs
+from veilfed.data.stored_rows import (
+    BLOCK_BYTES,
+    RowWriter,
+    blocks,
+    converted,
+    fits_memory,
+    gathered,
+    is_stored,
+    rows_a_block,
+)
 from veilfed.data.table import listing
 from veilfed.errors import VeilfedError
 
@@ -31,6 +47,8 @@ class Arrays:
     labels: np.ndarray | None = None
     ids: np.ndarray | None = None
     integers_are_tokens: bool = False
+    are_encoded: bool = False  # the inputs, and any masks, are as a model takes them
+    origins: dict[str, np.ndarray] = field(default_factory=dict)  # each record's file and slice
 
     def model_inputs(self, counts: Counter[str]) -> Inputs:
         """The inputs as float32, but for uint8 and token numbers. What is not finite becomes 0."""
@@ -58,7 +76,11 @@ class Arrays:
                 return array.astype(np.int64, copy=False)
             return _as_floats(array, counts)
 
-        return map_inputs(convert, self.inputs)
+        def converted_whole(array: np.ndarray) -> np.ndarray:
+            is_ready = self.are_encoded or (array.dtype == np.uint8 and array.ndim > 1)
+            return array if is_ready else converted(array, convert)
+
+        return map_inputs(converted_whole, self.inputs)
 
 
 def _as_floats(given: np.ndarray, counts: Counter[str]) -> np.ndarray:
@@ -76,28 +98,37 @@ def _as_floats(given: np.ndarray, counts: Counter[str]) -> np.ndarray:
     return array
 
 
-def read_npz(path: Path, id_name: str | None) -> Arrays:
-    """Inputs are `x`, or one `x_NAME` for each named input; labels are `y`."""
+def read_npz(
+    path: Path,
+    id_name: str | None,
+    max_length: int | None = None,
+    counts: Counter[str] | None = None,
+) -> Arrays:
+    """Inputs are `x`, or one `x_NAME` for each named input; labels are `y`.
+
+    Sequences lie end to end in `x`, and `lengths` says how long each is.
+    """
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
             size = sum(max(each.file_size, _claimed(archive, each)) for each in archive.infolist())
-        check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays", path)
-        with np.load(path, allow_pickle=False) as file:
+            check_limit(size, MAX_STORED_BYTES, "bytes of arrays", path)
+
+            def read(name: str | None) -> Any:
+                return _member(archive, file, name, path) if name and name in file else None
+
             named = [name for name in file.files if name.startswith("x_")]
-            if "x" not in file and (not named or "x_train" in named):
+            if "x" not in file and (not named or "x_train" in named or max_length):
                 raise VeilfedError(
                     f"{path} holds {listing(file.files)} but no array x. "
                     "Save it with numpy.savez(path, x=inputs, y=labels)."
                 )
-            return Arrays(
-                str(path),
-                np.asarray(file["x"])
-                if "x" in file
-                else {name[2:]: np.asarray(file[name]) for name in named},
-                np.asarray(file["y"]) if "y" in file else None,
-                np.asarray(file[id_name]) if id_name and id_name in file else None,
-                integers_are_tokens="x" not in file,
-            )
+            inputs: Any = read("x") if "x" in file else {name[2:]: read(name) for name in named}
+            found = Arrays(str(path), inputs, read("y"), read(id_name), "x" not in file)
+            if max_length is None:
+                return found
+            sequences = _sequences(inputs, read("lengths"), path)
+            padded = read_memory((sequences,), max_length, counts).inputs
+            return replace(found, inputs=padded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise VeilfedError(
             f"{path} is not a readable .npz file ({error}). Save it with "
@@ -105,18 +136,55 @@ def read_npz(path: Path, id_name: str | None) -> Arrays:
         ) from None
 
 
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    first_format = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if first_format else npy.read_array_header_2_0)(file)
+
+
 def _claimed(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
     """The bytes that numpy would set aside for an array, going by its header."""
     if not member.filename.endswith(".npy"):
         return 0
     with archive.open(member) as file:
-        first_format = npy.read_magic(file) == (1, 0)
-        read = npy.read_array_header_1_0 if first_format else npy.read_array_header_2_0
-        shape, _, dtype = read(file)
+        shape, _, dtype = _header(file)
     return math.prod(shape) * dtype.itemsize
 
 
-def read_memory(source: Any) -> Arrays:
+def _member(archive: zipfile.ZipFile, arrays: Any, name: str, path: Path) -> np.ndarray:
+    member = archive.getinfo(name if name in archive.namelist() else f"{name}.npy")
+    size = max(member.file_size, claimed := _claimed(archive, member))
+    if not fits_memory(claimed):
+        with archive.open(member) as file:
+            (count, *shape), by_columns, dtype = _header(file)
+            if shape and dtype.kind in "biuf" and not by_columns:
+                check_limit(count, MAX_ROWS, "records", path)
+                check_limit(claimed // count, MAX_RECORD_BYTES, "bytes in a record", path)
+                step = rows_a_block(tuple(shape), dtype)
+                parts = (min(step, count - start) for start in range(0, count, step))
+                return gathered(
+                    np.frombuffer(file.read(claimed // count * rows), dtype).reshape(rows, *shape)
+                    for rows in parts
+                )
+    check_limit(size, MAX_ARRAY_BYTES, "bytes of arrays", path)
+    return np.asarray(arrays[name])
+
+
+def _sequences(steps: np.ndarray, lengths: np.ndarray | None, path: Path) -> Iterator[np.ndarray]:
+    if lengths is None:
+        return (row for block in blocks(steps) for row in block)
+    is_whole = lengths.ndim == 1 and lengths.dtype.kind in "iu" and (lengths >= 0).all()
+    if not is_whole or sum(lengths.tolist()) != len(steps):
+        raise VeilfedError(
+            f"{path}: lengths must hold a whole number for each sequence, and add up to the "
+            f"{len(steps):,} steps in x."
+        )
+    ends = zip(lengths.tolist(), lengths.cumsum().tolist(), strict=True)
+    return (np.asarray(steps[end - length : end]) for length, end in ends)
+
+
+def read_memory(
+    source: Any, max_length: int | None = None, counts: Counter[str] | None = None
+) -> Arrays:
     """A tuple (x, y) or (x, y, ids), inputs alone, or a dataset whose items are such tuples."""
     if hasattr(source, "batch_sampler"):
         raise VeilfedError(
@@ -126,11 +194,15 @@ def read_memory(source: Any) -> Arrays:
     if isinstance(source, Mapping) or hasattr(source, "shape"):
         source = (source,)
     place = "The data" if isinstance(source, tuple) else "The dataset"
+    padding = _Padding(max_length, Counter() if counts is None else counts) if max_length else None
     try:
         if isinstance(source, tuple):
             tokens = isinstance(source[0], Mapping) or hasattr(source[0], "detach")
+            if padding:
+                sequences = ((each,) for each in source[0])
+                source = (*_read_items(sequences, place, tokens, padding), *source[1:])
         else:
-            source, tokens = _read_items(source, place), True
+            source, tokens = _read_items(source, place, True, padding), True
         x, y, ids = [*source, None, None][: max(3, len(source))]
         if isinstance(x, Mapping):
             inputs: Inputs = {str(name): _inputs(x[name], tokens, place) for name in x}
@@ -140,8 +212,23 @@ def read_memory(source: Any) -> Arrays:
     except (TypeError, ValueError, IndexError, KeyError) as error:
         raise VeilfedError(
             f"{place} cannot be read as records ({error}). Give a path, (x, y) arrays, or a "
-            "Dataset whose items are (x, y) or (x, y, person id), all of one shape."
+            "Dataset whose items are (x, y) or (x, y, person id), all of one shape. For sequences "
+            "of unequal length, set task.max_length."
         ) from None
+
+
+class _Padding:
+    """To the plan's length: the longest sequence's would tell of that record."""
+
+    def __init__(self, length: int, counts: Counter[str]) -> None:
+        self._length, self._counts = length, counts
+
+    def __call__(self, sequence: Any) -> dict[str, np.ndarray]:
+        steps, length = _as_array(sequence), self._length
+        self._counts["sequences over task.max_length (cut at the end)"] += len(steps) > length
+        values = np.zeros((length, *steps.shape[1:]), steps.dtype)
+        values[: len(steps)] = steps[:length]
+        return {"values": values, "mask": np.arange(length) < len(steps)}
 
 
 class _FromLists(np.ndarray):
@@ -188,6 +275,8 @@ def _inputs(value: Any, tokens: bool, place: str) -> np.ndarray:
     def reading(kind: Any) -> tuple[bool, bool]:
         return kind == np.uint8, tokens and np.issubdtype(kind, np.integer)
 
+    if _is_on_disk(value):
+        return _stored(value)
     value = np.asarray(value) if hasattr(value, "iloc") else value
     array, kinds = _as_array(value), set(map(_item_type, _items(value)))
     # Python's own numbers are never scaled, and 40 beside 40.5 is no mistake.
@@ -204,6 +293,8 @@ def _values(value: Any, exact: bool = False) -> np.ndarray | None:
     """Labels or ids. Where their types differ each keeps its own, or 1 would turn into "1"."""
     if value is None:
         return None
+    if _is_on_disk(value):
+        return _stored(value)
     if isinstance(value, Mapping):
         raise ValueError("only inputs can be a dict")
     array, items = _as_array(value, exact), _items(value)
@@ -213,7 +304,19 @@ def _values(value: Any, exact: bool = False) -> np.ndarray | None:
     return np.array(own, dtype=object)
 
 
-def _read_items(dataset: Any, place: str) -> tuple[Any, ...]:
+def _is_on_disk(value: Any) -> bool:
+    is_mapped = isinstance(value, np.memmap) and value.ndim > 1 and not fits_memory(value.nbytes)
+    return is_mapped or is_stored(value)
+
+
+def _stored(value: np.ndarray) -> np.ndarray:
+    """A copy of a user's own file, which could change during the run."""
+    return value if is_stored(value) else gathered(blocks(value))
+
+
+def _read_items(
+    dataset: Any, place: str, tokens: bool, padding: _Padding | None
+) -> tuple[Any, ...]:
     """Reads every item once, so a random transform is applied once and not at every step."""
     items = dataset
     # torch's IterableDataset inherits a __getitem__ that only raises.
@@ -237,14 +340,53 @@ def _read_items(dataset: Any, place: str) -> tuple[Any, ...]:
         return array.view(_FromLists) if plain else array
 
     rows: list[list[Any]] = []
+    overflow = _Overflow(place, tokens)
     for item in items:
-        parts = item if isinstance(item, (list, tuple)) else [item]
+        parts = list(item) if isinstance(item, (list, tuple)) else [item]
+        parts[:1] = map(padding, parts[:1]) if padding else parts[:1]
         rows.append([kept(part, exact=at == 2) for at, part in enumerate(parts)])
-        check_limit(size, MAX_ARRAY_BYTES, "bytes", place)
+        check_limit(size, MAX_STORED_BYTES, "bytes", place)
         check_limit(len(rows), MAX_ROWS, "records", place)
+        if not fits_memory(size) and size - overflow.size >= BLOCK_BYTES:
+            overflow.take(rows, size)
     if not rows:
         raise ValueError("it is empty")
+    if overflow.size:
+        return overflow.columns(rows, size)
     return tuple(map(_by_name, zip(*rows, strict=True)))
+
+
+class _Overflow:
+    """Takes the inputs and masks out of a dataset's items, once they outgrow memory."""
+
+    def __init__(self, place: str, tokens: bool) -> None:
+        self._place, self._tokens = place, tokens
+        self._writers: dict[tuple[int, str | None], RowWriter] = {}
+        self._taken = self.size = 0
+
+    def take(self, rows: list[list[Any]], size: int) -> None:
+        step = max(1, (len(rows) - self._taken) * BLOCK_BYTES // max(size - self.size, 1))
+        for start in range(self._taken, len(rows), step):
+            self._take_block(rows[start : start + step])
+        self._taken, self.size = len(rows), size
+
+    def columns(self, rows: list[list[Any]], size: int) -> tuple[Any, ...]:
+        self.take(rows, size)
+        found: list[Any] = list(zip(*rows, strict=True))
+        for at in {at for at, _ in self._writers}:
+            parts = {name: w.finish() for (own, name), w in self._writers.items() if own == at}
+            found[at] = parts.get(None, parts)
+        return tuple(found)
+
+    def _take_block(self, rows: list[list[Any]]) -> None:
+        has_masks = len(rows[0]) > 1 and np.ndim(rows[0][1]) > 1
+        for at in range(1 + has_masks):
+            parts = _by_name(tuple(row[at] for row in rows))
+            for name, part in (parts if isinstance(parts, dict) else {None: parts}).items():
+                block = _inputs(part, self._tokens, self._place)
+                self._writers.setdefault((at, name), RowWriter()).add(block)
+            for row in rows:
+                row[at] = None
 
 
 def _by_name(parts: tuple[Any, ...]) -> Any:

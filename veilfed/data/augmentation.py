@@ -1,6 +1,8 @@
 """Random views of images. A view is made of its own row and its own draws, and of nothing else."""
 
+import math
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
@@ -30,39 +32,43 @@ def check_augmentable(shape: object, names: Sequence[str]) -> None:
 
 
 def views_of(records: Records, names: Sequence[str], views: int, stream: Randomness) -> Records:
-    """The views of one unit are one person's rows, so their mean gradient is clipped once."""
-    assert isinstance(records.inputs, np.ndarray)
-    images = records.inputs.repeat(views, 0)
+    """The views of one unit are one person's rows, so their mean gradient is clipped once.
+
+    A mask moves with its image.
+    """
+    images, targets = (np.asarray(a).repeat(views, 0) for a in (records.inputs, records.targets))
     count, sides = len(images), images.shape[-2:]
-    planes = images.reshape(count, int(np.prod(images.shape[1:-2])), *sides)
-
-    def coins() -> np.ndarray:
-        return stream.uniform(count) < 0.5
-
+    moving = [images, targets] if targets.ndim > 2 else [images]
+    stacks = [each.reshape(count, math.prod(each.shape[1:-2]), *sides) for each in moving]
     for name, axis in (("flip", 3), ("flip_vertical", 2)):
         if name in names:
-            chosen = coins()
-            planes[chosen] = np.flip(planes[chosen], axis)
+            chosen = stream.uniform(count) < 0.5
+            for planes in stacks:
+                planes[chosen] = np.flip(planes[chosen], axis)
     if "rotate" in names:
         turns = (4 * stream.uniform(count)).astype(int)
-        for turn in (1, 2, 3):
+        for planes, turn in product(stacks, (1, 2, 3)):
             planes[turns == turn] = np.rot90(planes[turns == turn], turn, (2, 3))
     if "shift" in names:
-        planes = _shifted(planes, stream)
+        shares = stream.uniform(count), stream.uniform(count)
+        stacks = [_shifted(planes, shares) for planes in stacks]
     if "brightness" in names:
         factors = 1 + MOST_BRIGHTNESS_CHANGE * (2 * stream.uniform(count) - 1)
-        lit = planes * factors.astype(np.float32)[:, None, None, None]
-        planes = lit.round().clip(0, 255).astype(np.uint8) if images.dtype == np.uint8 else lit
+        lit = stacks[0] * factors.astype(np.float32)[:, None, None, None]
+        stacks[0] = lit.round().clip(0, 255).astype(np.uint8) if images.dtype == np.uint8 else lit
     units = np.arange(len(records)) if records.persons is None else records.persons
     persons = units.repeat(views) if views > 1 else records.persons
-    return Records(planes.reshape(images.shape), records.targets.repeat(views, 0), persons)
+    targets = stacks[1].reshape(targets.shape) if len(stacks) > 1 else targets
+    return Records(stacks[0].reshape(images.shape), targets, persons)
 
 
-def _shifted(planes: np.ndarray, stream: Randomness) -> np.ndarray:
+def _shifted(planes: np.ndarray, shares: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     """What moves into view is the mirror image of the edge."""
     count, sides = len(planes), planes.shape[2:]
     margins = [round(side * MOST_SHIFT) for side in sides]
     padded = np.pad(planes, [(0, 0), (0, 0), *((m, m) for m in margins)], "reflect")
-    tops, lefts = (((2 * m + 1) * stream.uniform(count)).astype(int) for m in margins)
+    tops, lefts = (
+        ((2 * m + 1) * share).astype(int) for m, share in zip(margins, shares, strict=True)
+    )
     windows = np.lib.stride_tricks.sliding_window_view(padded, sides, (2, 3))
     return windows[np.arange(count), :, tops, lefts]

@@ -26,7 +26,9 @@ def column_lines(
 ) -> Iterator[str]:
     """`targets` are those of the rows that have a label."""
     found = (
-        {task.label or "The labels": _label(task, targets, len(table))} if task.has_label else {}
+        {task.label or "The labels": _label(task, targets, len(table))}
+        if task.label_columns
+        else {}
     )
     if task.id:
         sizes = np.bincount(table.columns[task.id].distinct[1])

@@ -9,7 +9,9 @@ from numpy.dtypes import StringDType
 
 from veilfed.data.cells import MISSING, UNKNOWN, check_code, is_missing, positions
 from veilfed.data.column import Cells, as_written, cell_text
+from veilfed.data.dense_tasks import mask_values
 from veilfed.data.numbers import NumberReader, readings
+from veilfed.data.stored_rows import blocks, gathered
 from veilfed.data.table import IN_QUOTES, Table, listing, quoted
 from veilfed.data.tasks import Regression
 from veilfed.errors import VeilfedError
@@ -29,14 +31,17 @@ def has_numeric_label(task: TaskPlan) -> bool:
 
 def numeric_labels(task: TaskPlan) -> list[str]:
     """The label's columns that are read as numbers."""
-    return task.label_columns[:1] if has_numeric_label(task) else []
+    return list(task.ranges or task.label_columns[: has_numeric_label(task)])
 
 
 def table_targets(
     table: Table, task: TaskPlan, numbers: NumberReader, counts: Counter[str]
 ) -> Targets:
-    if not task.has_label:
+    if not task.label_columns:
         return np.zeros(len(table), np.int64), np.ones(len(table), bool)
+    if task.ranges:
+        each = task.each_target().values()
+        return _side_by_side([table_targets(table, own, numbers, counts) for own in each])
     name = task.label_columns[0]
     if event := task.event:
         flags = _events(table.text(event), task, lambda row: table.describe(event, row))
@@ -62,7 +67,7 @@ def refuse_skipped_records(table: Table, task: TaskPlan) -> None:
         return
     word = "row" if table.typed else "line"
     cells = [row[name] for _, row, _ in table.skipped for name in task.label_columns[:1]]
-    if not task.has_label:
+    if not task.label_columns:
         labelled = [_holds_a_value(row, task) for _, row, _ in table.skipped]
     elif has_numeric_label(task):
         labelled = list(map(is_number, cells))
@@ -96,6 +101,17 @@ def _holds_a_value(row: dict[str, str], task: TaskPlan) -> bool:
 
 def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counter[str]) -> Targets:
     classes = task.classes or []
+    if task.kind == "segmentation":
+        return mask_positions(labels, task, place), np.ones(len(labels), bool)
+    labels = np.asarray(labels)
+    if task.ranges:
+        if labels.shape[1:] != (len(task.ranges),):
+            raise VeilfedError(
+                f"{place}: y has shape {labels.shape}, but task.ranges names {len(task.ranges)} "
+                "targets. Give a column for each, in that order."
+            )
+        each = zip(labels.T, task.each_target().values(), strict=True)
+        return _side_by_side([array_targets(column, own, place, counts) for column, own in each])
     if labels.dtype == object and (has_numeric_label(task) or task.kind == "multilabel"):
         labels = np.array([float(str(y)) if isinstance(y, np.floating) else y for y in labels])
     if task.kind == "survival":
@@ -119,10 +135,10 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
         return labels.astype(np.float32), np.ones(len(labels), dtype=bool)
     if labels.size != len(labels):
         remedy = (
-            "Train one model for each target."
+            "For several targets, give task.ranges."
             if task.kind == "regression"
             else "For one-hot rows give y.argmax(axis=1); for several classes at once, use kind = "
-            '"multilabel".'
+            '"multilabel", and for masks, kind = "segmentation".'
         )
         raise VeilfedError(
             f"{place}: y has shape {labels.shape}, but {task.kind} takes one label a record. "
@@ -149,6 +165,34 @@ def array_targets(labels: np.ndarray, task: TaskPlan, place: str, counts: Counte
 
     found = _find(Cells(map(cell_text, different)), classes, task, describe)[codes]
     return found, found != MISSING
+
+
+def _side_by_side(each: list[Targets]) -> Targets:
+    """A record that lacks one of its targets has no label."""
+    columns, flags = zip(*each, strict=True)
+    return np.column_stack(columns), np.all(flags, axis=0)
+
+
+def mask_positions(masks: np.ndarray, task: TaskPlan, place: str) -> np.ndarray:
+    if masks.dtype.kind not in "biuf" or masks.ndim < 3:
+        raise VeilfedError(
+            f"{place}: y has shape {masks.shape} and type {masks.dtype}, but segmentation takes a "
+            "mask of numbers for each image."
+        )
+    values = mask_values(task)
+    order, rising = np.argsort(values).astype(np.uint8), np.sort(values)
+
+    def as_positions(part: np.ndarray) -> np.ndarray:
+        part = part[:, 0] if part.ndim > 3 and part.shape[1] == 1 else part
+        found = np.searchsorted(rising[:-1], part)
+        if (strays := rising[found] != part).any():
+            raise VeilfedError(
+                f"{place}: a mask holds {float(part[strays][0]):g}, and the plan's classes are "
+                f"{listing(values)}. List the masks' values as task.classes, the background first."
+            )
+        return order[found]
+
+    return gathered(map(as_positions, blocks(masks)))
 
 
 def array_ids(ids: np.ndarray, task: TaskPlan, place: str) -> Cells:

@@ -1,4 +1,4 @@
-"""How large a site's data may be. Everything is held in memory."""
+"""How large a site's data may be."""
 
 from veilfed.errors import VeilfedError
 
@@ -7,6 +7,9 @@ MAX_CELLS = 500_000_000
 MAX_LINE_CHARACTERS = 4_000_000
 MAX_TABLE_CHARACTERS = 4_000_000_000
 MAX_ARRAY_BYTES = 32 << 30
+MAX_STORED_BYTES = 1 << 40  # of arrays that are kept on disk
+MAX_RECORD_BYTES = 1 << 30
+MAX_VOXELS = 500_000_000
 MAX_IMAGE_PIXELS = 80_000_000
 # A table's header must lie within this many rows of the top.
 MAX_TITLE_ROWS = 50

@@ -16,9 +16,9 @@ import numpy as np
 
 from veilfed.data.arrays import Arrays, read_memory, read_npz
 from veilfed.data.column import Cells
+from veilfed.data.dense_tasks import mask_shape, next_tokens
 from veilfed.data.features import encode_inputs
-from veilfed.data.images import SUFFIXES as IMAGE_SUFFIXES
-from veilfed.data.images import read_images
+from veilfed.data.image_folders import read_images, suffix_of
 from veilfed.data.inspection import column_lines
 from veilfed.data.labels import (
     array_ids,
@@ -75,13 +75,23 @@ def load_grouped(
         counts += numbers.counts
         for line in column_lines(data, task, numbers, targets[labelled]) if on_line else ():
             on_line(line)  # type: ignore[misc]
+        targets = targets if (own := next_tokens(task, inputs)) is None else own
     else:
         inputs = _array_inputs(data, task, counts)
         if data.labels is None:
             raise VeilfedError(f"{data.place} has no labels. {_where_labels_go(source)}")
         if column:
             raise VeilfedError(f"{data.place} is not a table, so it has no column {column!r}.")
-        targets, labelled = array_targets(data.labels, task, data.place, counts)
+        if task.is_dense and data.are_encoded:
+            targets, labelled = data.labels, np.ones(len(data.labels), bool)
+        else:
+            targets, labelled = array_targets(data.labels, task, data.place, counts)
+        if task.is_dense and targets.shape[1:] != mask_shape(shape_of(inputs)):
+            raise VeilfedError(
+                f"{data.place} has images of shape {shape_of(inputs)} and masks of shape "
+                f"{targets.shape[1:]}. Give each mask its image's height and width, with a class "
+                "at each pixel."
+            )
     rows = np.flatnonzero(labelled)
     if not len(rows):
         raise VeilfedError(
@@ -102,8 +112,15 @@ def load_grouped(
 
 def load_inputs(source: Source, task: TaskPlan, folder: Path = Path(), warn: bool = True) -> Inputs:
     """Encode records for prediction: all of them, in the source's order, with no need of labels."""
+    return load_named_inputs(source, task, folder, warn)[0]
+
+
+def load_named_inputs(
+    source: Source, task: TaskPlan, folder: Path = Path(), warn: bool = True
+) -> tuple[Inputs, dict[str, np.ndarray]]:
+    """With columns that say which file and slice each record is, if they come from images."""
     counts: Counter[str] = Counter()
-    data = _read(source, task, list(task.columns), counts)
+    data = _read(source, task, list(task.columns), counts, labelled=False)
     if isinstance(data, Table):
         numbers = _number_reader(data, task, [])
         inputs = encode_inputs(data, task, numbers, folder, counts)
@@ -112,11 +129,11 @@ def load_inputs(source: Source, task: TaskPlan, folder: Path = Path(), warn: boo
         inputs = _array_inputs(data, task, counts)
     if warn:
         report_counts(data.place, counts)
-    return inputs
+    return inputs, {} if isinstance(data, Table) else data.origins
 
 
 def _read(
-    source: Source, task: TaskPlan, wanted: list[str], counts: Counter[str]
+    source: Source, task: TaskPlan, wanted: list[str], counts: Counter[str], labelled: bool = True
 ) -> Table | Arrays:
     wanted = list(dict.fromkeys(wanted))
     codes = [name for name, column in task.columns.items() if not column.range]
@@ -131,12 +148,12 @@ def _read(
         encoding=task.encoding,
         has_ids=bool(task.id),
         codes=codes,
-        unlabelled=not task.has_label,
+        unlabelled=not task.label_columns,
     )
     if not isinstance(source, str | os.PathLike):
         # A model that was trained on (frame, y) takes a frame as an array, too.
         if not hasattr(source, "iloc") or (task.shape is not None and not task.columns):
-            return read_memory(source)
+            return read_memory(source, task.max_length, counts)
         _need_columns(task, "The data frame")
         return replace(read_frame(source, layout), decimal=task.decimal)
     path = Path(source)
@@ -146,10 +163,10 @@ def _read(
             f"There is no data at {path}. Check the path; one in a plan is relative to the plan."
         )
     is_folder = path.is_dir() and not (task.columns and is_table_folder(path))
-    if is_folder or path.suffix.lower() in IMAGE_SUFFIXES:
-        return read_images(path, task, counts)
+    if is_folder or suffix_of(path):
+        return read_images(path, task, counts, labelled)
     if path.suffix.lower() == ".npz":
-        return read_npz(path, task.id)
+        return read_npz(path, task.id, task.max_length, counts)
     refuse_other_formats(path)
     _need_columns(task, str(path))
     table = read_table(path, layout, task.decimal)
@@ -217,7 +234,8 @@ def persons_in(
     if data.ids is None or data.ids.size != len(data.ids):
         raise VeilfedError(
             f"{data.place} does not give one person id a record, which task.id asks for. Add an "
-            f"array {task.id!r} to an .npz file, or give (x, y, ids) from Python."
+            f"array {task.id!r} to an .npz file, give (x, y, ids) from Python, or put each "
+            "person's images in a folder of their own."
         )
     ids = data.ids.reshape(-1)[rows]
     return person_codes(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from veilfed.data.stored_rows import blocks, gathered, is_stored
 from veilfed.errors import VeilfedError
 
 Inputs = np.ndarray | dict[str, np.ndarray]
@@ -39,7 +40,14 @@ def _joined(arrays: Sequence[Any]) -> np.ndarray:
         raise VeilfedError(
             "Some of the data is uint8, which is divided by 255, and some is not. Give one type."
         )
-    return np.concatenate(arrays)
+    return _stacked(arrays)
+
+
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    if not any(map(is_stored, arrays)):
+        return np.concatenate(arrays)
+    dtype = np.result_type(*(array.dtype for array in arrays))
+    return gathered(block.astype(dtype, copy=False) for array in arrays for block in blocks(array))
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +55,7 @@ class Records:
     """Rows of inputs and targets. A unit of privacy is one row, or all rows of one person.
 
     `persons` holds an integer for each row. Rows are put in its order, so that each person's
-    rows lie together.
+    rows lie together. Large inputs and masks may be `StoredRows`.
     """
 
     inputs: Inputs
@@ -120,7 +128,8 @@ class Records:
         for name, array in [*sorted(named.items()), ("y", self.targets), ("id", self.persons)]:
             if array is not None:
                 state.update(repr((name, array.dtype.str, array.shape)).encode())
-                state.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                for block in blocks(array):
+                    state.update(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
         return state.hexdigest()
 
 
@@ -136,6 +145,6 @@ def join_records(parts: Sequence[Records]) -> Records:
         )
     return Records(
         join_inputs([part.inputs for part in parts]),
-        np.concatenate([part.targets for part in parts]),
+        _stacked([part.targets for part in parts]),
         persons,
     )

@@ -1,4 +1,4 @@
-"""Where features lie on disk, outside a site's home."""
+"""Where features and large records lie on disk, outside a site's home."""
 
 import os
 from pathlib import Path

@@ -19,8 +19,10 @@ from veilfed.agreement.files import write_atomically
 from veilfed.data.arrays import Arrays
 from veilfed.data.cells import UNKNOWN, is_missing, positions
 from veilfed.data.column import Cells, cell_text
+from veilfed.data.dense_tasks import next_tokens
 from veilfed.data.features import check_strict, encode_inputs
 from veilfed.data.labels import is_number, numeric_labels, table_targets
+from veilfed.data.limits import MAX_ARRAY_BYTES, check_limit
 from veilfed.data.loading import persons_in, report_counts
 from veilfed.data.numbers import NumberReader, is_percentage
 from veilfed.data.records import Inputs, Records, map_inputs
@@ -92,6 +94,7 @@ class Snapshot:
                 f"{data.place} cannot be a data set: that needs one array x, and one label a "
                 "record in y. Use it in a single run, with `veilfed site PLAN ROSTER`."
             )
+        check_limit(inputs.nbytes, MAX_ARRAY_BYTES, "bytes of arrays", data.place)
         self._tensors["inputs"] = inputs
         cells = {LABEL: Cells(map(cell_text, labels.flat))}
         return Table(data.place, cells, np.arange(1, len(labels) + 1), [LABEL], typed=True)
@@ -145,7 +148,8 @@ def _encode(file: Any, task: TaskPlan, folder: Path) -> tuple[Inputs, np.ndarray
     targets, labelled = table_targets(table, task, numbers, counts)
     if not task.columns:
         return file.get_tensor("inputs"), targets, labelled
-    return encode_inputs(table, task, numbers, folder, counts), targets, labelled
+    inputs = encode_inputs(table, task, numbers, folder, counts)
+    return inputs, targets if (own := next_tokens(task, inputs)) is None else own, labelled
 
 
 class _StoredNumbers(NumberReader):

@@ -1,11 +1,11 @@
-"""Kinds of task. Each owns its per-record loss, its bounded score and its metrics."""
+"""The tasks with a few labels a record, and the choice among all kinds of task."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from veilfed.data.dense_tasks import NextToken, Segmentation
 from veilfed.data.metrics import (
     at_threshold,
     balanced_accuracy,
@@ -16,7 +16,7 @@ from veilfed.data.metrics import (
     rate_by,
     sigmoid,
 )
-from veilfed.data.records import InputShape
+from veilfed.data.task_base import Mean, Task
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import NO_LABEL, TaskPlan, Value, written
 
@@ -34,72 +34,6 @@ PRIOR_HAZARD = 0.3
 OWN_SCALE = 0.5
 
 
-class Task(ABC):
-    """`outputs` arguments are the model's raw outputs, of shape (records, self.outputs)."""
-
-    outputs: int
-    chance: float
-    """The score, averaged over groups, of a model that knows nothing."""
-    group_count = 1
-
-    def __init__(self, plan: TaskPlan) -> None:
-        self.plan = plan
-
-    @property
-    def input_shape(self) -> InputShape:
-        """The shape of one record's inputs, or one shape for each named input."""
-        if not self.plan.columns:
-            if self.plan.shape is None:
-                raise VeilfedError(
-                    "The plan does not say what a record looks like. Under [task], list a table's "
-                    "columns, or give the shape of one array record, such as shape = [1, 28, 28]."
-                )
-            return self.plan.shape
-        width = sum(column.width for column in self.plan.columns.values())
-        text = self.plan.text_column
-        if text is None:
-            return (width,)
-        if text.tokenizer is None and not width:
-            return (text.length,)
-        names = ["input_ids", "attention_mask"] if text.tokenizer else ["tokens"]
-        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(names, (text.length,))
-        return shapes | {"features": (width,)} if width else shapes
-
-    @abstractmethod
-    def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        """One loss a record, shape (records,)."""
-
-    def weights(self, targets: np.ndarray) -> np.ndarray | None:
-        """Each record's public weight, at most 1, which applies after clipping."""
-        return None
-
-    @abstractmethod
-    def score(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """One score a record, in [0, 1] whatever the outputs hold: privacy rests on that bound."""
-
-    def groups(self, targets: np.ndarray) -> np.ndarray:
-        """The group in which each record's score is counted."""
-        return np.zeros(len(targets), dtype=np.int64)
-
-    @abstractmethod
-    def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """Test metrics, the headline one first."""
-
-    def finite_metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """Whatever the outputs hold, these can be written as JSON."""
-        with np.errstate(all="ignore"):
-            metrics = self.metrics(outputs, targets)
-        return {name: value for name, value in metrics.items() if np.isfinite(value)}
-
-    def calibration(self, outputs: np.ndarray, targets: np.ndarray) -> list[dict[str, float]]:
-        """The points of a calibration plot, if the task predicts chances."""
-        return []
-
-    @abstractmethod
-    def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
-        """Named columns in the label's own terms, one row a record."""
-
-
 class Unlabelled(Task):
     """A table that is only studied. Targets are int64 zeros."""
 
@@ -108,7 +42,7 @@ class Unlabelled(Task):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise VeilfedError(f"task: {NO_LABEL}")
 
-    loss = score = metrics = predictions = _refuse
+    loss = score = metrics = predictions = made_up_targets = _refuse
 
 
 class Classification(Task):
@@ -120,6 +54,9 @@ class Classification(Task):
         self.outputs = len(self.classes)
         self.chance = 1 / self.outputs
         self.group_count = self.outputs if plan.has_few_classes else 1
+
+    def made_up_targets(self, rows: int) -> np.ndarray:
+        return np.arange(rows, dtype=np.int64) % self.outputs
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return -outputs.log_softmax(1).gather(1, targets.long().unsqueeze(1)).squeeze(1)
@@ -185,6 +122,9 @@ class Multilabel(Task):
         super().__init__(plan)
         self.classes = plan.classes or []
         self.outputs = len(self.classes)
+
+    def made_up_targets(self, rows: int) -> np.ndarray:
+        return ((np.arange(rows)[:, None] + np.arange(self.outputs)) % 2).astype(np.float32)
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return (outputs.logaddexp(outputs.new_zeros(())) - outputs * targets).sum(1)
@@ -255,6 +195,9 @@ class Regression(Task):
         low, high = plan.range
         self.middle, self.unit = low / 2 + high / 2, (high - low) / (2 * SPAN)
 
+    def made_up_targets(self, rows: int) -> np.ndarray:
+        return np.linspace(-1, 1, rows, dtype=np.float32)
+
     def scaled(self, labels: np.ndarray) -> np.ndarray:
         return (
             ((labels.astype(np.float64) - self.middle) / self.unit)
@@ -283,6 +226,47 @@ class Regression(Task):
         return {"prediction": _clamped(outputs) * self.unit + self.middle}
 
 
+class SeveralTargets(Task):
+    """Targets are float32 rows, with a column as a `Regression` has it for each of the ranges."""
+
+    chance = Regression.chance
+
+    def __init__(self, plan: TaskPlan) -> None:
+        super().__init__(plan)
+        self._each = {name: Regression(own) for name, own in plan.each_target().items()}
+        self.outputs = len(self._each)
+        for name, task in self._each.items():
+            span = 2 * SPAN * task.unit
+            self.means |= {f"{name}_mse": span * span, f"{name}_mae": span}
+
+    def made_up_targets(self, rows: int) -> np.ndarray:
+        return np.linspace(-1, 1, rows * self.outputs, dtype=np.float32).reshape(rows, -1)
+
+    def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        return (outputs - targets.clamp(-SPAN, SPAN)).square().mean(1) / 2
+
+    def score(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        columns = zip(self._each.values(), outputs.T, targets.T, strict=True)
+        return np.mean([task.score(*pair) for task, *pair in columns], axis=0)
+
+    def metrics(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        columns = zip(self._each.items(), outputs.T, targets.T, strict=True)
+        each = {name: task.metrics(*pair) for (name, task), *pair in columns}
+        relative = [own["relative_mse"] for own in each.values() if "relative_mse" in own]
+        found = {"relative_mse": float(np.mean(relative))} if relative else {}
+        return found | {f"{name}_{key}": each[name][key] for name in each for key in ("mse", "mae")}
+
+    def bounded(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Mean]:
+        errors = (outputs.clip(-SPAN, SPAN) - targets.clip(-SPAN, SPAN)) / (2 * SPAN)
+        return (Mean(np.abs(own) ** power) for own in errors.T for power in (2, 1))
+
+    def predictions(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            f"prediction_{name}": task.predictions(own)["prediction"]
+            for (name, task), own in zip(self._each.items(), outputs.T, strict=True)
+        }
+
+
 class Survival(Task):
     """Targets are float32 rows of a time and a flag for the event.
 
@@ -303,6 +287,10 @@ class Survival(Task):
         self._prior = np.log(np.expm1(PRIOR_HAZARD * self._widths / edges[-1]))
         # As targets hold it, so that an event at the very end is in time.
         self.horizon = float(np.float32(edges[-1]))
+
+    def made_up_targets(self, rows: int) -> np.ndarray:
+        times = np.linspace(0.1, 1.1, rows) * self.times[-1]
+        return np.column_stack([times, np.arange(1, rows + 1) % 2]).astype(np.float32)
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         prior, starts, widths = map(outputs.new_tensor, (self._prior, self._starts, self._widths))
@@ -389,7 +377,9 @@ def task_for(plan: TaskPlan) -> Task:
     kinds = {
         "classification": Classification,
         "multilabel": Multilabel,
-        "regression": Regression,
+        "regression": SeveralTargets if plan.ranges else Regression,
         "survival": Survival,
+        "segmentation": Segmentation,
+        "next-token": NextToken,
     }
-    return kinds[plan.kind](plan)  # type: ignore[abstract]
+    return kinds[plan.kind](plan)

@@ -96,7 +96,8 @@ class AdditiveLayout:
 
     def __init__(self, plan: Plan) -> None:
         task = plan.task
-        if not task.columns or task.text_column or task.kind not in (*CLASSIFIERS, "regression"):
+        has_one_label = task.kind in (*CLASSIFIERS, "regression") and not task.ranges
+        if not task.columns or task.text_column or not has_one_label:
             raise VeilfedError(
                 "An additive model predicts classes or a number, from a table whose "
                 "[task.columns] are numbers and categories. Choose another model."

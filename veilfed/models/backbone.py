@@ -29,6 +29,9 @@ _BILINEAR = 2  # as Pillow numbers it
 
 def build_backbone(plan: Plan) -> nn.Module:
     model, task = plan.model, task_for(plan.task)
+    if plan.task.is_dense:
+        remedy = "[model.lora]" if plan.task.columns else 'name = "unet", or your own factory'
+        raise VeilfedError(f"model.backbone gives one answer a record. Use {remedy}.")
     try:
         import transformers
     except ImportError:

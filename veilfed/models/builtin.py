@@ -14,6 +14,8 @@ from veilfed.errors import VeilfedError
 from veilfed.models.additive import AdditiveLayout, axes_of
 from veilfed.models.forward import call
 from veilfed.models.scattering import Scattering
+from veilfed.models.unet import WIDTHS as UNET_WIDTHS
+from veilfed.models.unet import UNet
 from veilfed.plan.model import MAX_PIECES, builtin_for
 from veilfed.plan.plan import Plan
 from veilfed.plan.task import TaskPlan
@@ -26,6 +28,7 @@ CNN_HIDDEN = (32,)
 CNN_CHANNELS = (16, 32)
 CNN_LAST_SIDE = 4
 NORM_GROUPS = 4
+SEQUENCE_CHANNELS, SEQUENCE_KERNEL = 16, 5
 # The norm of a text's word vector. With a clip of 1, only well-fitted records go unclipped.
 WORDS_NORM = 4.0
 
@@ -125,6 +128,25 @@ class BagOfWords(nn.Module):
         return self.rest(total)
 
 
+class SequenceModel(nn.Module):
+    """A convolution along the steps, whose mean, maximum and last value go to dense layers."""
+
+    def __init__(self, width: int, hidden: tuple[int, ...], outputs: int, norm: bool) -> None:
+        super().__init__()
+        # It also reads the mask, which tells it where a sequence starts and ends.
+        self.steps = nn.Conv1d(width + 1, SEQUENCE_CHANNELS, SEQUENCE_KERNEL, padding="same")
+        self.rest = nn.Sequential(*dense_layers(3 * SEQUENCE_CHANNELS, hidden, outputs, norm))
+
+    def forward(self, values: Tensor, mask: Tensor) -> Tensor:
+        there = (mask > 0).float()[:, None]
+        steps = values.reshape(*mask.shape, -1).transpose(1, 2) * there
+        found = self.steps(torch.cat([steps, there], 1)).tanh()
+        last = there - F.pad(there[..., 1:], (0, 1))
+        mean = (found * there).sum(2) / there.sum(2).clamp(min=1)
+        most = ((found + 1) * there).amax(2) - 1
+        return self.rest(torch.cat([mean, most, (found * last).sum(2)], 1))
+
+
 def build_builtin(plan: Plan) -> nn.Module:
     task, model = task_for(plan.task), plan.model
     name, shape = model.name or builtin_for(plan.task), task.input_shape
@@ -136,11 +158,19 @@ def build_builtin(plan: Plan) -> nn.Module:
             "A text column with a tokenizer needs the model that goes with it: add [model.lora] "
             "or model.factory. For the built-in text model, remove the tokenizer."
         )
-    if (name == "text") != (text is not None):
-        raise VeilfedError(
-            f'model.name is "{name}", but a column with text = true and model.name = "text" go '
-            "together. Remove model.name to get the model that fits the task."
-        )
+    for own, is_due, need in (
+        ("unet", plan.task.kind == "segmentation", 'task.kind = "segmentation"'),
+        ("sequence", plan.task.max_length is not None, "task.max_length"),
+        ("text", text is not None, "a column with text = true"),
+    ):
+        if (name == own) != is_due:
+            raise VeilfedError(
+                f'model.name is "{name}", but {need} and model.name = "{own}" go '
+                "together. Remove model.name to get the model that fits the task."
+            )
+    if name == "sequence" and isinstance(shape, dict) and shape.keys() == {"values", "mask"}:
+        width = math.prod(shape["values"][1:])
+        return SequenceModel(width, model.hidden or (), task.outputs, model.norm)
     if text is not None:
         columns = sum(column.width for column in plan.task.columns.values())
         hidden = model.hidden or ()
@@ -164,6 +194,9 @@ def build_builtin(plan: Plan) -> nn.Module:
             nn.Flatten(), *dense_layers(math.prod(shape), hidden, task.outputs, model.norm)
         )
     image = _image_shape(name, shape)
+    if name == "unet":
+        _check_size(9 * image[0], tuple(5 * width for width in model.hidden or ()), task.outputs)
+        return UNet(image[0], model.hidden or UNET_WIDTHS, task.outputs)
     if name == "cnn":
         layers = _cnn(image, _or(model.hidden, CNN_HIDDEN), task.outputs, model.norm)
         return nn.Sequential(*([nn.Unflatten(1, image[:2])] if len(shape) == 2 else []), *layers)

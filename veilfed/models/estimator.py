@@ -43,6 +43,8 @@ def load_estimator(
     """
     predictor = Predictor(*trained_plan(Path(run), plan, model is not None), model)
     task = with_threshold(predictor.plan.task, threshold)
+    if task.is_dense:
+        raise VeilfedError(f"scikit-learn has no estimator for {task.kind}. Use veilfed.predict.")
     if task.classes:
         return Classifier(predictor, encoded, threshold)
     return (RiskScorer if task.kind == "survival" else Regressor)(predictor, encoded)
@@ -120,7 +122,9 @@ class _Model(_Fitted):
             self.feature_names_in_, self.n_features_in_ = np.array(names, object), len(names)
 
     def predict(self, X: Any) -> np.ndarray:
-        return task_for(self.predictor.plan.task).predictions(self._outputs(X))["prediction"]
+        task = self.predictor.plan.task
+        columns = task_for(task).predictions(self._outputs(X))
+        return np.column_stack(list(columns.values())) if task.ranges else columns["prediction"]
 
     def _outputs(self, X: Any) -> np.ndarray:
         plan = self.predictor.plan

@@ -1,7 +1,7 @@
 """A model's outputs on records, such that no record can affect another's."""
 
 from contextlib import ExitStack
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from veilfed.models.forward import (
     light_rows,
     row_count,
     rows_of,
-    scores,
+    summary,
 )
 from veilfed.plan.user_code import describe_failure
 
@@ -80,11 +80,31 @@ class Evaluator:
                 f"The model fails on made-up records in evaluation mode: {describe_failure(error)}."
             ) from error
 
-    def outputs(self, inputs: Inputs) -> np.ndarray:
-        return self._apply(inputs, None)[:, :-1]
+    def outputs(self, inputs: Inputs, targets: np.ndarray | None = None) -> np.ndarray:
+        """The task's summaries. Those of a dense task need the targets."""
+        return self._apply(inputs, targets if self._task.plan.is_dense else None)[:, :-1]
 
     def losses(self, inputs: Inputs, targets: np.ndarray) -> np.ndarray:
         return self._apply(inputs, targets)[:, -1]
+
+    def measuring(self, metric: Loss, name: str) -> "Evaluator":
+        """One whose loss is the user's metric, which so passes the same checks."""
+
+        def bounded(outputs: Any, targets: Tensor) -> Tensor:
+            values = metric(outputs, targets)
+            if not isinstance(values, Tensor) or values.numel() != len(targets):
+                raise ValueError("it must give a tensor with one number for each record")
+            return values.float().nan_to_num(0).clamp(0, 1).reshape(len(targets))
+
+        try:
+            twin = Evaluator(self._objective.model, bounded, self._example, self._task)
+        except VeilfedError as error:
+            cause = describe_failure(error.__cause__ or error)
+            raise VeilfedError(
+                f"model.metric: {name} fails on made-up records: {cause}."
+            ) from error
+        twin.sizes.usual_only = self.sizes.usual_only
+        return twin
 
     def _run(self, batch: Batch, linear: AlignedLinear | None = None) -> Tensor:
         """Each row's outputs, then its loss. Neither rounding nor chance follows its position."""
@@ -98,7 +118,7 @@ class Evaluator:
                 stack.enter_context(seeded_torch(0, self._device))
                 stack.enter_context(preflight.WithoutChance())
             outputs = objective.outputs(batch)
-            found = scores(outputs, rows, self._task).clone()
+            found = summary(self._task, outputs, batch.targets).float().clone()
             return torch.cat([found, objective.loss(outputs, batch.targets).float().view(-1, 1)], 1)
 
     def _checksums(self, chunk: Chunk, traced: bool) -> Tensor | None:
@@ -121,7 +141,7 @@ class Evaluator:
         count, like = row_count(inputs), self._example.targets
         if targets is None:
             targets = np.broadcast_to(like[0].numpy(force=True), (count, *like.shape[1:]))
-        result = np.full((count, self._task.outputs + 1), np.nan, np.float32)
+        result = np.full((count, self._task.width + 1), np.nan, np.float32)
         linear = AlignedLinear()
 
         def fill(start: int, stop: int, size: int) -> None:

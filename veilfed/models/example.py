@@ -29,7 +29,7 @@ def made_up_example(model: nn.Module, task: Task) -> Batch:
             first_error = first_error or error
         else:
             _check_outputs(outputs, task)
-            return Batch(inputs, _targets(task))
+            return Batch(inputs, torch.from_numpy(task.made_up_targets(ROWS)))
     assert first_error is not None
     raise VeilfedError(
         f"The model fails on made-up records of shape {task.input_shape}: "
@@ -47,7 +47,7 @@ def output_notes(model: nn.Module, example: Batch, task: Task) -> list[str]:
     while step is not None and step.name().startswith(("View", "Squeeze", "Unsqueeze")):
         step = step.next_functions[0][0]
     last = step.name().partition("Backward")[0] if step else ""
-    if last == "Sigmoid" and (task.plan.kind == "multilabel" or outputs.numel() == ROWS):
+    if last == "Sigmoid" and (task.plan.kind == "multilabel" or outputs.shape[1:2] in ((), (1,))):
         raise VeilfedError(
             "The model ends in a sigmoid, but veilfed reads its outputs as logits, so every answer "
             "would be yes. Remove the sigmoid; a loss of your own must then take logits too."
@@ -86,22 +86,12 @@ def _values(kind: str, shape: tuple[int, ...], ids: int) -> Tensor:
     return values if kind == "id" else values.float()
 
 
-def _targets(task: Task) -> Tensor:
-    if task.plan.kind == "classification":
-        return torch.arange(ROWS) % task.outputs
-    if task.plan.kind == "multilabel":
-        return ((torch.arange(ROWS)[:, None] + torch.arange(task.outputs)) % 2).float()
-    if task.plan.times:
-        times = torch.linspace(0.1, 1.1, ROWS) * task.plan.times[-1]
-        return torch.stack([times, (torch.arange(1, ROWS + 1) % 2).float()], 1)
-    return torch.linspace(-1, 1, ROWS)
-
-
 def _check_outputs(outputs: object, task: Task) -> None:
     try:
         scores(outputs, ROWS, task)
     except ValueError as error:
+        shape = ", ".join(str(side or "the vocabulary") for side in (ROWS, *task.output_shape))
         raise VeilfedError(
             f"For {ROWS} records the model gives {error}, and the task needs a tensor of shape "
-            f"({ROWS}, {task.outputs}). Give the model's last layer {task.outputs} outputs."
+            f"({shape}). Give the model's last layer {task.outputs or 'as many'} outputs."
         ) from None

@@ -6,11 +6,13 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from veilfed.data.records import Inputs
+from veilfed.data.stored_rows import blocks
 from veilfed.errors import VeilfedError
 
 FEATURES_FOLDER = "features"
@@ -27,13 +29,11 @@ def record_keys(inputs: Inputs) -> list[bytes]:
     )
     form = hashlib.sha256(repr([(array.dtype.str, array.shape[1:]) for array in arrays]).encode())
     keys = []
-    for start in range(0, len(arrays[0]), _KEYS_A_QUERY):
-        parts = [np.asarray(array[start : start + _KEYS_A_QUERY]) for array in arrays]
-        for row in zip(*parts, strict=True):
-            state = form.copy()
-            for values in row:
-                state.update(values.tobytes())
-            keys.append(state.digest())
+    for row in zip(*(chain.from_iterable(blocks(array)) for array in arrays), strict=True):
+        state = form.copy()
+        for values in row:
+            state.update(values.tobytes())
+        keys.append(state.digest())
     return keys
 
 
@@ -64,8 +64,7 @@ class FeatureCache:
 
     def fill(self, keys: list[bytes], result: Mapping[str, np.ndarray]) -> np.ndarray:
         """Returns the rows that it does not have."""
-        rows = _as_bytes(result)
-        found, edges = np.zeros(len(keys), bool), np.cumsum([part.shape[1] for part in rows])
+        layout, found = _layout(result), np.zeros(len(keys), bool)
         with self._open() as database:
             if self._is_sole:
                 gone = {key for (key,) in database.execute("SELECT key FROM features")} - set(keys)
@@ -76,18 +75,22 @@ class FeatureCache:
                     f"SELECT key, value FROM features WHERE key IN ({','.join('?' * len(asked))})"
                 )
                 stored = dict(database.execute(query, asked))
-                for at, key in enumerate(asked, start):
-                    if len(value := stored.get(key, b"")) == edges[-1]:
-                        for part, end in zip(rows, edges, strict=True):
-                            part[at] = np.frombuffer(
-                                value, np.uint8, part.shape[1], end - part.shape[1]
-                            )
-                        found[at] = True
+                values = [stored.get(key, b"") for key in asked]
+                rows = start + np.flatnonzero([len(value) == layout.itemsize for value in values])
+                parts = np.frombuffer(b"".join(values[at - start] for at in rows), layout)
+                for field, (_, array) in zip(
+                    layout.names or (), sorted(result.items()), strict=True
+                ):
+                    array[rows] = parts[field]
+                found[rows] = True
         return np.flatnonzero(~found)
 
     def add(self, keys: list[bytes], result: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
-        parts = _as_bytes(result)
-        values = ((keys[at], b"".join(part[at].tobytes() for part in parts)) for at in rows)
+        parts = zip(*(np.asarray(array[rows]) for _, array in sorted(result.items())), strict=True)
+        values = (
+            (keys[at], b"".join(part.tobytes() for part in own))
+            for at, own in zip(rows, parts, strict=True)
+        )
         if not self._is_full:
             try:
                 with self._open() as database:
@@ -112,9 +115,6 @@ class FeatureCache:
             ) from None
 
 
-def _as_bytes(result: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """Views, with a row for each record."""
-    return [
-        a.reshape(len(a), int(np.prod(a.shape[1:]))).view(np.uint8)
-        for _, a in sorted(result.items())
-    ]
+def _layout(result: Mapping[str, np.ndarray]) -> np.dtype:
+    """Of one record's stored bytes."""
+    return np.dtype([("", array.dtype, array.shape[1:]) for _, array in sorted(result.items())])

@@ -22,6 +22,7 @@ from dp.sgd.gradients import checksums
 from dp.sgd.objective import Objective, seeded_torch, stop_if_out_of_memory
 from dp.sgd.tracing import trace
 from veilfed.data.records import Inputs
+from veilfed.data.stored_rows import empty_rows
 from veilfed.display import progress_bar
 from veilfed.models.builtin import WithFeatures
 from veilfed.models.feature_cache import FeatureCache, record_keys
@@ -36,7 +37,7 @@ from veilfed.models.forward import (
     rows_of,
 )
 
-# Features are kept in memory, so a first part must not make a record much larger.
+# Features are kept for a whole run, so a first part must not make a record much larger.
 MOST_GROWTH, ANY_RECORD_VALUES = 4, 4096
 # With fewer weights, computing a record's features is about as quick as looking them up.
 LEAST_CACHED_WEIGHTS = 100_000
@@ -185,7 +186,7 @@ class FixedFeatures:
     def apply(self, inputs: Inputs, threads: int = 1, cache: FeatureCache | None = None) -> Inputs:
         count = row_count(inputs)
         result = {
-            name: np.empty((count, *values.shape[1:]), DTYPES[values.dtype])
+            name: empty_rows((count, *values.shape[1:]), DTYPES[values.dtype])
             for name, values in self.example.items()
         }
         keys = record_keys(inputs) if cache else []

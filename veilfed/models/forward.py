@@ -25,7 +25,7 @@ def call(model: nn.Module, inputs: Tensors) -> Any:
 
 
 def scores(outputs: Any, rows: int, task: Task) -> Tensor:
-    """A model's outputs as (rows, task.outputs). Raises ValueError with what they were instead."""
+    """A model's outputs in the task's shape. Raises ValueError with what they were instead."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         outputs = outputs["logits"]
     elif isinstance(outputs, tuple | list) and outputs:
@@ -33,8 +33,15 @@ def scores(outputs: Any, rows: int, task: Task) -> Tensor:
     if not isinstance(outputs, Tensor):
         raise ValueError(f"a {type(outputs).__name__}")
     outputs = outputs.float()
-    if outputs.shape == (rows, task.outputs):
+    wanted = (rows, *task.output_shape)
+    if outputs.dim() == len(wanted) and all(
+        side in (None, found) for side, found in zip(wanted, outputs.shape, strict=True)
+    ):
         return outputs
+    if task.plan.is_dense:
+        if task.outputs == 2 and outputs.shape == (rows, 1, *wanted[2:]):
+            return torch.cat([torch.zeros_like(outputs), outputs], 1)
+        raise ValueError(f"shape {tuple(outputs.shape)}")
     # Rows must stay first, but a bare `squeeze()` takes that axis from a single row.
     if rows == 1 or outputs.shape[:1] == (rows,):
         if outputs.numel() == rows * task.outputs:
@@ -42,6 +49,10 @@ def scores(outputs: Any, rows: int, task: Task) -> Tensor:
         if outputs.numel() == rows and task.plan.kind == "classification" and task.outputs == 2:
             return F.pad(outputs.reshape(rows, 1), (1, 0))  # one logit, for the second class
     raise ValueError(f"shape {tuple(outputs.shape)}")
+
+
+def summary(task: Task, outputs: Any, targets: Tensor) -> Tensor:
+    return task.summary(scores(outputs, len(targets), task), targets)
 
 
 def task_loss(task: Task, outputs: Any, targets: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ class TorchLearner:
         """Of a gradient on made-up records and weights, which owe nothing to torch's generator."""
         stream = Randomness.seeded(0)
         at, records = self._made_up(stream)
-        pulls = stream.normal(len(records) * self._task.outputs).reshape(len(records), -1)
+        pulls = stream.normal(len(records) * self._task.width).reshape(len(records), -1)
         gradient = np.nan_to_num(self.backpropagate(at, records, pulls), posinf=0, neginf=0)
         signed = gradient * np.where(np.frombuffer(stream.bytes(at.size), np.int8) < 0, -1, 1)
         return [float(signed[start::SKETCH_SIZE].sum()) for start in range(SKETCH_SIZE)]
@@ -140,13 +140,7 @@ class TorchLearner:
         if (training := self._plan.training).augment:
             stream = Randomness.seeded(seed).derive("views")
             records = views_of(records, training.augment, training.views, stream)
-        weights = self._task.weights(records.targets)
-        batch = Batch(
-            forward.as_tensors(records.inputs, self._example.inputs),
-            forward.as_tensor(records.targets, self._example.targets.dtype),
-            None if records.owners is None else torch.from_numpy(records.owners),
-            None if weights is None else torch.from_numpy(weights),
-        )
+        batch = self._batch(records, self._task.weights(records.targets))
         if clip is None:
             total = plain_sum(self._trained, self._loss, batch, seed)
         else:
@@ -155,9 +149,17 @@ class TorchLearner:
         return total.cpu().numpy()
 
     def outputs(self, at: np.ndarray, records: Records) -> np.ndarray:
-        """Raw outputs of shape (rows, the task's outputs), each from its own row alone."""
+        """Raw outputs, or a dense task's summaries of them, each from its own row alone."""
         self._move_to(at)
-        return self._evaluator.outputs(records.inputs)
+        return self._evaluator.outputs(records.inputs, records.targets)
+
+    def own_metric(
+        self, at: np.ndarray, records: Records, line: OutputLine | None = None
+    ) -> np.ndarray:
+        """The plan's `model.metric` of each row: from 0 to 1, whatever that function gives."""
+        assert self._measurer
+        self._move_to(self._with_line(at, line))
+        return np.nan_to_num(self._measurer.losses(records.inputs, records.targets)).clip(0, 1)
 
     def losses(self, at: np.ndarray, records: Records) -> np.ndarray:
         self._move_to(at)
@@ -172,10 +174,10 @@ class TorchLearner:
         self._trained.eval()
         with torch.enable_grad(), seeded_torch(0, self._device):
             for rows in even_slices(len(records), forward.chunk_rows(records.inputs)):
-                inputs = forward.as_tensors(records.select_rows(rows).inputs, self._example.inputs)
-                batch = Batch(inputs, given[rows]).to(self._device)
+                batch = self._batch(records.select_rows(rows)).to(self._device)
                 outputs = forward.call(self._trained, batch.inputs)
-                weighted = forward.scores(outputs, len(batch), self._task) * batch.targets
+                found = forward.summary(self._task, outputs, batch.targets)
+                weighted = found * given[rows].to(self._device)
                 total.add_gradient(weighted.sum(), self._parameters)
         return total.vector.cpu().numpy()
 
@@ -208,6 +210,14 @@ class TorchLearner:
         exclusive = self._plan.task.kind == "classification"
         with np.errstate(all="ignore"):
             return find_last_layer(self.layout, at, lambda x: self.outputs(x, records), exclusive)
+
+    def _batch(self, records: Records, weights: np.ndarray | None = None) -> Batch:
+        return Batch(
+            forward.as_tensors(records.inputs, self._example.inputs),
+            forward.as_tensor(records.targets, self._example.targets.dtype),
+            None if records.owners is None else torch.from_numpy(records.owners),
+            None if weights is None else torch.from_numpy(weights),
+        )
 
     def _with_line(self, at: np.ndarray, line: OutputLine | None) -> np.ndarray:
         return self.last_layer.with_line(at, line) if line and self.last_layer else at
@@ -255,6 +265,11 @@ class TorchLearner:
         )
         self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
         self._engine.sizes.usual_only = self._evaluator.sizes.usual_only = deployed
+        self._measurer = None
+        if name := self._plan.model.metric:
+            self._measurer = self._evaluator.measuring(
+                load_reference(self._plan.folder, name), name
+            )
         self.engine = self._engine.kind if clips_units else None
         self.has_features = self._features is not None
         # Such a model borrows torch's one generator, so its copies take turns.

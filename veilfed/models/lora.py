@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dp.sgd.preflight import same_outputs
 from veilfed.agreement.files import write_atomically
 from veilfed.agreement.pinned_files import pretrained_folder
 from veilfed.data.tasks import task_for
@@ -38,12 +40,20 @@ def build_lora(plan: Plan) -> nn.Module:
     except ImportError:
         raise VeilfedError("model.lora needs peft: pip install 'veilfed[lora]'.") from None
     folder = pretrained_folder(plan.model, plan.folder)
+    continues = plan.task.kind == "next-token"
+    kind, options = (
+        (transformers.AutoModelForCausalLM, {})
+        if continues
+        else (
+            transformers.AutoModelForSequenceClassification,
+            {"num_labels": task.outputs, "ignore_mismatched_sizes": True},
+        )
+    )
     try:
         with quiet(transformers.logging):
-            base, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
+            base, loading = kind.from_pretrained(
                 folder,
-                num_labels=task.outputs,
-                ignore_mismatched_sizes=True,
+                **options,
                 use_safetensors=True,
                 # In older releases, only this one does not look at the whole batch's mask.
                 attn_implementation="eager",
@@ -55,8 +65,12 @@ def build_lora(plan: Plan) -> nn.Module:
             base.config.pad_token_id = ends[0] if isinstance(ends, list | tuple) else ends
         # Whatever the base file lacks starts at random, so it must be saved with the adapters.
         new = {name.rpartition(".")[0] for name in loading["missing_keys"]}
+        if continues:
+            _check_causal(base, new)
         config = peft.LoraConfig(
-            task_type="SEQ_CLS",
+            task_type="CAUSAL_LM" if continues else "SEQ_CLS",
+            # GPT-2 stores its weights transposed.
+            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in base.modules()),
             r=lora.rank,
             lora_alpha=lora.alpha,
             target_modules=list(lora.targets) or TARGETS.get(base.config.model_type),
@@ -73,6 +87,15 @@ def build_lora(plan: Plan) -> nn.Module:
         if lora.freeze_a and (".lora_A." in name or ".lora_embedding_A." in name):
             parameter.requires_grad_(False)
     return model
+
+
+def _check_causal(base: Any, new: set[str]) -> None:
+    """A model that sees the token that it predicts would show a fine perplexity, and be useless."""
+    base.config.use_cache = False
+    with torch.no_grad():
+        first, second = base.eval()(input_ids=torch.tensor([[1, 2, 3], [1, 4, 5]])).logits[:, 0]
+    if new or not same_outputs(first, second):
+        raise ValueError("next-token needs a model that was trained to continue a text, as GPT is")
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """A finished run's model, and its predictions on new records."""
 
-import os
 from contextlib import suppress
 from functools import cached_property, partial
 from numbers import Real
@@ -15,8 +14,8 @@ from dp.sgd.objective import seeded_torch
 from dp.sgd.preflight import WithoutChance
 from veilfed.agreement.pinned_files import check_backbone
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.data.images import image_files
-from veilfed.data.loading import load_inputs
+from veilfed.data.dense_tasks import next_tokens
+from veilfed.data.loading import load_named_inputs
 from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import task_for
 from veilfed.errors import VeilfedError
@@ -54,16 +53,12 @@ def predict(
     """Named columns with one row for each record of `data`, encoded as the run's plan says.
 
     `threshold` is the chance from which the answer is yes, in place of the run's own. For a folder
-    of images, the column `file` names each.
+    of images, the column `file` names each, and `slice` counts through a volume.
     """
     trained, file = trained_plan(Path(run), plan, model is not None)
     task = with_threshold(trained.task, threshold)
-    inputs = load_inputs(data, task, trained.folder)
-    columns = task_for(task).predictions(Predictor(trained, file, model).outputs(inputs))
-    if isinstance(data, str | os.PathLike) and not task.columns and Path(data).is_dir():
-        names = [path.relative_to(data).as_posix() for path in image_files(Path(data))]
-        return {"file": np.array(names, dtype=object), **columns}
-    return columns
+    inputs, origins = load_named_inputs(data, task, trained.folder)
+    return origins | task_for(task).predictions(Predictor(trained, file, model).outputs(inputs))
 
 
 class Predictor:
@@ -71,19 +66,20 @@ class Predictor:
 
     def __init__(self, plan: Plan, weights: Path, module: nn.Module | None = None) -> None:
         self.plan, self._built = plan, assemble(plan, 0, module, weights)
+        self._task = task_for(plan.task).for_prediction()
 
     def __repr__(self) -> str:
         return f"<a trained {self.plan.task.kind} model>"
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        task, built = task_for(self.plan.task), self._built
+        task, built = self._task, self._built
         return Evaluator(built.model, partial(task_loss, task), built.example, task)
 
     def outputs(self, inputs: Inputs) -> np.ndarray:
         outputs = self._one_by_one(inputs)
         if outputs is None:
-            outputs = self._evaluator.outputs(inputs)
+            outputs = self._evaluator.outputs(inputs, next_tokens(self.plan.task, inputs))
         failed = np.flatnonzero(~np.isfinite(outputs).all(axis=1))
         if len(failed):
             raise VeilfedError(
@@ -97,10 +93,10 @@ class Predictor:
         model, like, count = self._built.model, self._built.example.inputs, row_count(inputs)
         is_large = sum(parameter.numel() for parameter in model.parameters()) >= LARGE_WEIGHTS
         fits = shape_of(inputs) == shape_of(cast(Inputs, like))
-        if not (is_large and fits and 0 < count <= FEW_ROWS):
+        if not (is_large and fits and 0 < count <= FEW_ROWS) or self.plan.task.is_dense:
             return None
         rows = (as_tensors(rows_of(inputs, np.array([row])), like) for row in range(count))
-        task = task_for(self.plan.task)
+        task = self._task
         # The evaluator names what is wrong with a model that fails here.
         with suppress(Exception), torch.no_grad(), seeded_torch(0), WithoutChance():
             return torch.cat([scores(call(model.eval(), row), 1, task) for row in rows]).numpy()

@@ -35,7 +35,12 @@ class ModelPlan(Section):
     """With none of name, factory, lora and backbone, the kind of input picks a built-in model."""
 
     # "module" stands for an nn.Module that is given in Python.
-    name: Literal["linear", "mlp", "cnn", "scattering", "text", "additive", "module"] | None = None
+    name: (
+        Literal[
+            "linear", "mlp", "cnn", "scattering", "unet", "sequence", "text", "additive", "module"
+        ]
+        | None
+    ) = None
     hidden: tuple[Width, ...] | None = Field(default=None, max_length=MAX_HIDDEN_LAYERS)
     norm: bool = False  # per-record norm layers in a built-in model, for sites to keep (FedBN)
     # For "linear" and "mlp" on a table: each number also comes as a curve of so many pieces.
@@ -48,6 +53,7 @@ class ModelPlan(Section):
     top_blocks: int = optional(0, ge=0, le=100)  # of the backbone, that are trained too
     top_rank: int = optional(0, ge=0, le=MAX_LORA_RANK)  # with LoRA of this rank, if any
     loss: Reference | None = None
+    metric: Reference | None = optional()  # as the loss, but from 0 to 1, and only reported
     weights: str | None = Field(default=None, min_length=1)
     fresh: tuple[str, ...] = ()  # layers that do not take the starting weights, such as a new head
     freeze: tuple[str, ...] = ()  # layers that are not trained
@@ -71,8 +77,9 @@ class ModelPlan(Section):
             raise ValueError('pieces are for the built-in "linear" and "mlp": remove them')
         if self.pairs and self.name != "additive":
             raise ValueError('pairs need name = "additive"')
-        if self.name == "additive" and (self.hidden or self.norm or self.loss or self.freeze):
-            raise ValueError("an additive model takes no hidden, norm, loss or freeze")
+        own_code = self.loss or self.metric
+        if self.name == "additive" and (self.hidden or self.norm or own_code or self.freeze):
+            raise ValueError("an additive model takes no hidden, norm, loss, metric or freeze")
         if self.fresh and self.weights is None:
             raise ValueError("fresh names layers to leave out of weights, but weights is not set")
         return self
@@ -83,6 +90,11 @@ class ModelPlan(Section):
         return bool(self.factory or self.lora or self.backbone)
 
     @property
+    def metric_name(self) -> str | None:
+        """Under which the user's own metric is reported."""
+        return self.metric and f"own_{self.metric.rpartition(':')[2]}"
+
+    @property
     def pretrained(self) -> str | None:
         return self.lora.base if self.lora else self.backbone
 
@@ -91,6 +103,10 @@ def builtin_for(task: TaskPlan) -> str:
     """The built-in model that suits the kind of input."""
     if task.text_column is not None:
         return "text"
+    if task.kind == "segmentation":
+        return "unet"
+    if task.max_length:
+        return "sequence"
     if task.kind == "survival" and task.columns:
         return "linear"
     if isinstance(task.shape, tuple) and not task.columns and len(task.shape) in (2, 3):
@@ -102,5 +118,6 @@ def builtin_for(task: TaskPlan) -> str:
 
 def for_module(model: ModelPlan) -> ModelPlan:
     """The table for a run whose model is given in Python, in place of the one that it names."""
-    kept = model.model_dump(include={"loss", "weights", "fresh", "freeze"}, exclude_unset=True)
+    keys = {"loss", "metric", "weights", "fresh", "freeze"}
+    kept = model.model_dump(include=keys, exclude_unset=True)
     return ModelPlan(name="module", **kept)

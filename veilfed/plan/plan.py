@@ -101,7 +101,7 @@ class Plan(Section):
     def own_code(self) -> list[str]:
         """The user's functions and classes that the plan names, each as "module:name"."""
         models = [self.model, *self.site_models.values()]
-        names = [name for model in models for name in (model.factory, model.loss)]
+        names = [name for model in models for name in (model.factory, model.loss, model.metric)]
         names += [self.aggregation.strategy, self.study.name if self.study else None]
         return sorted({name for name in names if name and ":" in name})
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from veilfed.plan.section import Section
+from veilfed.plan.section import Section, optional
 
 MAX_CLASSES = 100_000
 # Each class that is scored apart adds a noised count; with many, the noise drowns a small site.
@@ -15,12 +15,22 @@ FEW_CLASSES = 3
 MAX_CATEGORIES = 10_000
 MAX_COLUMNS = 50_000
 MAX_TIMES = 100
+MAX_TARGETS = 1000
+MAX_MASK_CLASSES = 256
+MAX_LENGTH = 1_000_000
 MAX_TOKENS = 16_384
 MAX_BUCKETS = 1 << 22
 NO_LABEL = (
     'a model needs a label. Under [task], name its column and its classes, such as label = "died" '
     'and classes = ["no", "yes"]. Only a study can do without.'
 )
+
+_HEADLINES = {
+    "regression": "mse",
+    "survival": "c_index",
+    "segmentation": "dice",
+    "next-token": "perplexity",
+}
 
 Value = str | int | float | bool
 Interval = tuple[float, float]
@@ -133,13 +143,17 @@ class FileKeys(Section):
 
 
 class TaskPlan(FileKeys):
-    kind: Literal["classification", "multilabel", "regression", "survival"] = "classification"
+    kind: Literal[
+        "classification", "multilabel", "regression", "survival", "segmentation", "next-token"
+    ] = "classification"
     label: str | None = None
     classes: Annotated[list[Value], Field(max_length=MAX_CLASSES)] | None = None
     other_labels: Literal["refuse", "skip"] = "refuse"
     missing: list[Value] = Field(default=[], max_length=MAX_CATEGORIES)
     thresholds: list[float] | None = None
     range: Interval | None = None
+    # In place of label and range, for a regression with several targets.
+    ranges: dict[str, Interval] | None = optional(min_length=2, max_length=MAX_TARGETS)
     class_weights: list[Annotated[float, Field(gt=0, le=1)]] | None = None
     # The chances are never bent towards a rare outcome. These keys turn them into an answer.
     decision_threshold: float | None = Field(default=None, gt=0, lt=1)
@@ -154,6 +168,7 @@ class TaskPlan(FileKeys):
     id_matching: Literal["exact", "loose"] = "exact"
     columns: dict[str, Column] = Field(default={}, max_length=MAX_COLUMNS)
     shape: Shape | dict[str, Shape] | None = None
+    max_length: int | None = optional(ge=1, le=MAX_LENGTH)  # of sequences of unequal length
     window: Interval | None = None
     background: float = Field(default=1.0, ge=0, le=1)
 
@@ -190,19 +205,42 @@ class TaskPlan(FileKeys):
         return self
 
     @model_validator(mode="after")
+    def _check_dense(self) -> Self:
+        if not self.is_dense:
+            return self
+        if self.label or self.range or self.thresholds or self.class_weights:
+            raise ValueError(f"{self.kind} takes no label, range, thresholds or class_weights")
+        if self.kind == "next-token":
+            if self.classes or not (self.text_column and self.text_column.tokenizer):
+                raise ValueError(
+                    'next-token takes no classes, and a column { text = true, tokenizer = "NAME" }'
+                )
+        elif self.columns or self.max_length or isinstance(self.shape, dict):
+            raise ValueError("segmentation takes one image a record, and no columns")
+        elif self.other_labels == "skip" or self.missing:
+            raise ValueError("segmentation takes no other_labels or missing: list each mask value")
+        elif len(self.classes or ()) > MAX_MASK_CLASSES:
+            raise ValueError(f"segmentation takes at most {MAX_MASK_CLASSES} classes")
+        return self
+
+    @model_validator(mode="after")
     def _check_target(self) -> Self:
-        if not self.has_label or self.kind == "survival":
+        if self.ranges and (self.kind != "regression" or self.label or self.range):
+            raise ValueError('ranges needs kind = "regression", in place of label and range')
+        if not self.has_label or self.kind in ("survival", "next-token"):
             return self
         if self.kind == "regression":
-            if self.range is None:
+            if self.range is None and not self.ranges:
                 raise ValueError("regression needs the label's public range = [low, high]")
+            for name, interval in (self.ranges or {}).items():
+                _check_interval(interval, f"the range of {name!r}")
             if self.classes or self.thresholds or self.class_weights:
                 raise ValueError("classes, thresholds and class_weights do not apply to regression")
             _check_interval(self.range, "range")
             return self
         if self.range is not None:
             raise ValueError('range is for a numeric label; add kind = "regression"')
-        least = 2 if self.kind == "classification" else 1
+        least = 1 if self.kind == "multilabel" else 2
         if self.classes is None or len(self.classes) < least:
             raise ValueError(f'{self.kind} needs its classes, such as classes = ["no", "yes"]')
         _check_distinct(self.classes, "classes")
@@ -240,7 +278,9 @@ class TaskPlan(FileKeys):
         _check_interval(self.window, "window")
         if not self.columns:
             return self
-        if self.has_label and not self.label_columns:
+        if self.max_length:
+            raise ValueError("max_length is for arrays. A text column has its own length")
+        if self.has_label and not (self.label_columns or self.is_dense):
             raise ValueError('a table needs the name of its label column: label = "..."')
         roles: dict[str, str] = {}
         named = [("label", name) for name in self.label_columns]
@@ -261,9 +301,19 @@ class TaskPlan(FileKeys):
         return not (silent and self.columns)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether a record has a label for each of its pixels or tokens."""
+        return self.kind in ("segmentation", "next-token")
+
+    @property
+    def headline(self) -> str:
+        """The test metric that stands for a run."""
+        return "relative_mse" if self.ranges else _HEADLINES.get(self.kind, "accuracy")
+
+    @property
     def has_yes_or_no(self) -> bool:
         """Whether each answer is a yes or a no. Of two classes, the second is the yes."""
-        return self.kind == "multilabel" or len(self.classes or ()) == 2
+        return self.kind == "multilabel" or self.outcome is not None
 
     @property
     def outcome(self) -> Value | None:
@@ -286,13 +336,26 @@ class TaskPlan(FileKeys):
             return [self.time, self.event]
         if self.label is not None:
             return [self.label]
+        if self.ranges:
+            return list(self.ranges)
         return [str(name) for name in self.classes or []] if self.kind == "multilabel" else []
+
+    def each_target(self) -> dict[str, Self]:
+        """A regression for each of the `ranges`."""
+        return {
+            name: self.model_copy(update={"label": name, "range": interval, "ranges": None})
+            for name, interval in (self.ranges or {}).items()
+        }
 
     @property
     def encoded_width(self) -> int:
         """How many numbers a table's record becomes."""
         inputs = sum(column.width + column.length * column.text for column in self.columns.values())
-        return inputs + (len(self.classes or ()) if self.kind == "multilabel" else 2)
+        if self.kind == "next-token":
+            return 2 * inputs
+        return inputs + (
+            len(self.classes or ()) if self.kind == "multilabel" else max(2, len(self.ranges or ()))
+        )
 
     @property
     def has_few_classes(self) -> bool:
@@ -301,3 +364,8 @@ class TaskPlan(FileKeys):
     @property
     def text_column(self) -> Column | None:
         return next((column for column in self.columns.values() if column.text), None)
+
+
+def is_error(metric: str) -> bool:
+    """Whether less is better."""
+    return metric.endswith(("mse", "mae", "brier", "loss", "perplexity"))

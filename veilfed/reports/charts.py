@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from veilfed.audit.findings import Audit
+from veilfed.plan.task import is_error
 from veilfed.reports.contribution import cuts_in
 from veilfed.reports.figures import rendered
 from veilfed.reports.tables import evenly_spaced
@@ -23,7 +24,11 @@ INK, ACCENT, SECOND, LIMIT = "#4a5562", "#1f5f99", "#c77700", "#1c2430"
 MOST_NAMED = 10
 MOST_LINES, MOST_POINTS, MOST_COLUMNS = 100, 400, 200
 MOST_SCORES = 12
-_CURVES = {"regression": ("mse", "Mean squared error"), "survival": ("c_index", "C-index")}
+_CURVES = {
+    "mse": "Mean squared error",
+    "relative_mse": "Relative squared error",
+    "c_index": "C-index",
+}
 _DASHES = ("-", (0, (5, 2)), (0, (2, 1.5)), (0, (6, 2, 1, 2)))
 
 
@@ -65,7 +70,8 @@ def accuracy_chart(audit: Audit) -> Chart | None:
 
 def draw_learning_curve(axes: Axes, audit: Audit) -> str | None:
     """Returns what it drew in words, or None if the run has nothing to draw."""
-    metric, name = _CURVES.get(audit.agreement.plan.task.kind, ("accuracy", "Accuracy"))
+    metric = audit.agreement.plan.task.headline
+    name = _CURVES.get(metric, metric.capitalize())
     tested = [(a.round, a.test[metric]) for a in audit.attempts if a.test and metric in a.test]
     # Sites score at about the same shares of the run, so their first scores go together, and so on.
     cut = {} if audit.own_site else cuts_in(audit)
@@ -99,7 +105,7 @@ def draw_learning_curve(axes: Axes, audit: Audit) -> str | None:
             + ". The sites count the likeliest class, and not the plan's decision rule" * has_rule
         )
     if own_scale:
-        axes.set_ylim(0, None if metric == "mse" else 1)
+        axes.set_ylim(0, None if is_error(metric) else 1)
     else:
         axes.set_ylim(0, 1.02)
         axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -135,7 +135,10 @@ def plan_warnings(run: RunTerms, terms: Sequence[Terms]) -> list[str]:
 
 def _work(plan: Plan) -> list[str]:
     task = plan.task
-    target = f" {task.label!r}" if task.label else " each record's label"
+    targets = {"segmentation": " each image's mask", "next-token": " how each text goes on"}
+    target = targets.get(task.kind, " each record's label")
+    if task.label or task.ranges:
+        target = f" {listed(map(repr, task.label_columns), MOST_COLUMNS)}"
     aim = f"train one model, in {count(plan.rounds, 'round')}, to predict{target}"
     if plan.statistics:
         aim = "add up statistics of their records"

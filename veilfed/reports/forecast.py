@@ -35,6 +35,39 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Duration:
+    """Seconds of work on this machine: for all sites together, and for the largest one deployed."""
+
+    simulation: float
+    simulation_features: float
+    site: float
+    site_features: float
+
+    def table(self) -> TextTable:
+        rows = [
+            [
+                "A simulation of all sites",
+                *map(_about, (self.simulation, self.simulation_features)),
+            ],
+            ["The largest site, deployed", *map(_about, (self.site, self.site_features))],
+        ]
+        caption = (
+            "From a few steps on made-up records. It leaves out starting, reading the data and the "
+            "network. A pretrained model's features are kept for later runs."
+        )
+        width = 3 if self.site_features else 2
+        headings = ["", "Training", "Features"][:width]
+        return TextTable("Time on this machine", headings, [row[:width] for row in rows], caption)
+
+
+def _about(seconds: float) -> str:
+    size, unit = (
+        (3600, "hour") if seconds > 7200 else (60, "minute") if seconds > 120 else (1, "second")
+    )
+    return f"about {count(math.ceil(float(f'{seconds / size:.2g}')), unit)}"
+
+
+@dataclass(frozen=True)
 class SiteForecast:
     """The figures of the sites that declared one size. The noise is None without privacy."""
 
@@ -74,8 +107,14 @@ class Forecast(Shown):
     """`final` says that the roster is the real one, so that the run's digest is already known."""
 
     def __init__(
-        self, agreement: Agreement, terms: RunTerms, traffic: Traffic, final: bool
+        self,
+        agreement: Agreement,
+        terms: RunTerms,
+        traffic: Traffic,
+        final: bool,
+        duration: Duration | None = None,
     ) -> None:
+        self.duration = duration
         self.agreement, self.traffic, self.final = agreement, traffic, final
         self.plan, self._sizes = agreement.plan, agreement.roster.sizes
         self._terms, self.quorum = terms, terms.quorum
@@ -116,7 +155,7 @@ class Forecast(Shown):
             tables.insert(
                 0, widths_table(widths, where) if widths else margins_table(self._terms, where)
             )
-        return [*tables, self._traffic_table()]
+        return [*tables, self._traffic_table(), *([self.duration.table()] if self.duration else [])]
 
     def _blocks(self) -> list[Block]:
         """The terms in words are in `description`, and in the statement."""
@@ -138,6 +177,7 @@ class Forecast(Shown):
             "min_sites_choices": [asdict(choice) for choice in self.thresholds()],
             "description": asdict(self.description),
             **({"widths": [asdict(width) for width in self.widths]} if self.widths else {}),
+            **({"seconds": asdict(self.duration)} if self.duration else {}),
         }
 
     def _site(self, sites: list[str], size: int) -> SiteForecast:

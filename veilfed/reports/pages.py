@@ -150,10 +150,9 @@ def _key_figures(audit: Audit) -> dict[str, str]:
         "Rounds": f"{len(done) if audit.attempts else reached:,} of {plan.rounds:,}",
     }
     test = next((attempt.test for attempt in reversed(done) if attempt.test), {})
-    if test.get("accuracy") is not None:
-        figures["Test accuracy"] = f"{test['accuracy']:.1%}"
-    elif test.get("mse") is not None:
-        figures["Test squared error"] = f"{test['mse']:.4g}"
+    if (value := test.get(metric := plan.task.headline)) is not None:
+        name = metric.replace("mse", "squared error").replace("_", " ")
+        figures[f"Test {name}"] = f"{value:.1%}" if metric == "accuracy" else f"{value:.4g}"
     return figures
 
 

@@ -92,6 +92,8 @@ def _looks_channels_last(shape: object) -> bool:
 
 
 def _only_guesses(plan: Plan, test: Mapping[str, float]) -> bool:
+    if plan.task.is_dense:
+        return test.get("dice", 1) < GUESSING_MARGIN
     if plan.task.kind == "regression":
         return test.get("relative_mse", 0) > 1 - GUESSING_MARGIN
     # A sound model of a rare outcome can give everyone the same answer, and still rank well.

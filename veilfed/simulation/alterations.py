@@ -6,6 +6,7 @@ import numpy as np
 
 from veilfed.data.records import Records, map_inputs
 from veilfed.data.tasks import SPAN
+from veilfed.errors import VeilfedError
 from veilfed.plan.simulation import Altered
 from veilfed.plan.task import TaskPlan
 from veilfed.simulation.dealing import numeric_inputs
@@ -19,13 +20,15 @@ def alter(records: Records, task: TaskPlan, altered: Altered, rng: np.random.Gen
     """A copy of the records in which a share of the rows is changed."""
     rows = rng.random(len(records)) < altered.share
     if altered.kind.endswith("_labels"):
-        targets = records.targets.copy()
+        if task.kind == "next-token":
+            raise VeilfedError("A text is its own label, so its labels cannot be altered.")
+        targets = np.array(records.targets)
         change = _random_labels if altered.kind == "random_labels" else _shifted_labels
         targets[rows] = change(targets[rows], task, rng)
         return replace(records, targets=targets)
     original = numeric_inputs(records, f'altered.kind = "{altered.kind}"')
-    changed = original.copy()
-    changed[rows] = _other_features(original[rows], altered.kind)
+    changed = np.array(original)
+    changed[rows] = _other_features(changed[rows], altered.kind)
     inputs = map_inputs(lambda array: changed if array is original else array, records.inputs)
     return replace(records, inputs=inputs)
 

@@ -15,8 +15,9 @@ from veilfed.federation.protection import protection_for
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.model import for_module
 from veilfed.plan.plan import Plan
-from veilfed.reports.forecast import Forecast, Traffic
+from veilfed.reports.forecast import Duration, Forecast, Traffic
 from veilfed.simulation.simulation import Simulation
+from veilfed.workloads.pacing import SLACK
 
 
 def budget(
@@ -29,11 +30,13 @@ def budget(
     data: Any = None,
     test: Any = None,
     model: Any = None,
+    timed: bool = False,
 ) -> Forecast:
     """Forecast the noise, epsilon and traffic of a plan. Nothing is trained or spent.
 
     The sites are those of the `roster` file, or have these declared `sizes`, or else are those
     that a simulation with this `seed` would have. `data`, `test` and `model` are as in `simulate`.
+    With `timed`, a few steps on made-up records also tell how long a training would take here.
     """
     plan = load_plan(plan, overrides)
     if roster is not None and sizes:
@@ -42,12 +45,14 @@ def budget(
         raise VeilfedError("The data already gives the sites' sizes. Leave it out, or the sizes.")
     if model is not None and not plan.study_table:
         plan = plan.model_copy(update={"model": for_module(plan.model)})
+    tested = 0
     if roster is not None:
         job = job_for(agree(plan, roster), model)
     elif sizes:
         job = job_for(Agreement.create(plan, stand_in_roster(sizes), pinned_files(plan)), model)
     elif data is not None or _has_data(plan):
-        job = Simulation(plan, seed=seed, model=model, data=data, test=test).job
+        simulation = Simulation(plan, seed=seed, model=model, data=data, test=test)
+        job, tested = simulation.job, simulation.data.test.units
     else:
         data = plan.simulation.data
         lack = (
@@ -59,7 +64,29 @@ def budget(
             f"The noise depends on the sites' declared sizes, and {lack}. "
             "Give --roster FILE, or --size N once for each site; from Python, also data=..."
         )
-    return Forecast(job.agreement, job.terms, _traffic(job), final=roster is not None)
+    duration = _duration(job, tested) if timed else None
+    return Forecast(job.agreement, job.terms, _traffic(job), roster is not None, duration)
+
+
+def _duration(job: Job, tested: int) -> Duration | None:
+    if job.plan.study_table or job.plan.model.name == "additive":
+        return None
+    from veilfed.workloads.training.duration import feature_seconds, training_seconds
+    from veilfed.workloads.training.workload import Training
+
+    workload, terms = job.workload, job.terms
+    assert isinstance(workload, Training)
+    waiting = SLACK if terms.private else 1
+    site = waiting * max(training_seconds(terms, workload.learner).values())
+    with workload.side_by_side() as threads:
+        features = feature_seconds(terms, workload.learner)
+        each = training_seconds(terms, workload.learner, tested)
+    testing = each.pop("")
+    together = testing + max(sum(each.values()) / threads, *each.values())
+    units = sum(terms.sizes.values()) + tested
+    return Duration(
+        together, features * units, site, waiting * features * max(terms.sizes.values())
+    )
 
 
 def _has_data(plan: Plan) -> bool:

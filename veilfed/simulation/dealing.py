@@ -3,6 +3,7 @@
 import numpy as np
 
 from veilfed.data.records import Records
+from veilfed.data.stored_rows import blocks
 from veilfed.errors import VeilfedError
 from veilfed.plan.simulation import Partition
 from veilfed.plan.task import TaskPlan
@@ -11,7 +12,6 @@ from veilfed.plan.task import TaskPlan
 STRATA = 10
 MAX_TABLE_CELLS = 50_000_000
 _FITTING_PASSES = 300
-_ROWS_AT_ONCE = 1024
 
 
 def strata(
@@ -25,7 +25,14 @@ def strata(
         return [_nearest(numeric_inputs(part, ""), anchors)[part.unit_starts] for part in both]
     if partition.kind != "dirichlet":
         return [np.zeros(part.units, dtype=np.int64) for part in both]
+    if task.is_dense:
+        raise VeilfedError(
+            f'A "dirichlet" partition needs one label a record, which {task.kind} lacks. Choose '
+            "another kind."
+        )
     labels = [part.targets[part.unit_starts] for part in both]
+    if task.ranges:
+        labels = [rows[:, 0] for rows in labels]
     if task.kind == "survival":
         labels = [np.where(rows[:, 1] > 0.5, rows[:, 0], -rows[:, 0]) for rows in labels]
     if task.kind in ("regression", "survival"):
@@ -50,14 +57,12 @@ def numeric_inputs(records: Records, need: str) -> np.ndarray:
 
 
 def _nearest(inputs: np.ndarray, anchors: np.ndarray) -> np.ndarray:
-    anchors = anchors.reshape(len(anchors), -1).astype(np.float64)
+    anchors = np.asarray(anchors, np.float64).reshape(len(anchors), -1)
     half_norms = (anchors**2).sum(axis=1) / 2
-    blocks = np.split(
-        inputs.reshape(len(inputs), -1), range(_ROWS_AT_ONCE, len(inputs), _ROWS_AT_ONCE)
-    )
+    flat = (block.reshape(len(block), anchors.shape[1]) for block in blocks(inputs))
     # einsum's sums, unlike a matrix product's, do not depend on the number of threads.
     return np.concatenate(
-        [(np.einsum("ij,kj->ik", block, anchors) - half_norms).argmax(axis=1) for block in blocks]
+        [(np.einsum("ij,kj->ik", block, anchors) - half_norms).argmax(axis=1) for block in flat]
     )
 
 

@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from veilfed.federation.site.site import Site
 from veilfed.federation.steps import Handler
 from veilfed.plan.loading import PlanSource, load_plan
 from veilfed.plan.model import for_module
+from veilfed.plan.task import is_error
 from veilfed.reports.summary import Progress, Summary
 from veilfed.simulation import advice
 from veilfed.simulation.cluster import open_workers
@@ -132,9 +133,17 @@ class Simulation:
         self.job = job_for(agreement, model, loss)
         self._has_objects = model is not None or loss is not None
         self._task = task_for(plan.task)
-        self._outputs = None if plan.study_table else self.job.workload.predictor(self.data.test)
         self.final: State = {}
         self._personal: dict[str, Metrics] = {}
+
+    @cached_property
+    def _outputs(self) -> Callable[[State], np.ndarray] | None:
+        """Not made until a run needs it: the test records' features can take minutes."""
+        return None if self.plan.study_table else self.job.workload.predictor(self.data.test)
+
+    @cached_property
+    def _own_metric(self) -> Callable[[State], Metrics]:
+        return self.job.workload.own_metric(self.data.test)
 
     def run_with_advice(
         self,
@@ -209,10 +218,11 @@ class Simulation:
 
     def _test(self, state: State) -> Metrics:
         assert self._outputs
-        return self._task.finite_metrics(self._outputs(state), self.data.test.targets)
+        metrics = self._task.finite_metrics(self._outputs(state), self.data.test.targets)
+        return metrics | self._own_metric(state)
 
     def _calibration(self) -> list[dict[str, float]]:
-        if not (self._outputs and self.final and self.plan.task.classes):
+        if not (self._outputs and self.final and self.plan.task.classes) or self.plan.task.is_dense:
             return []
         with np.errstate(all="ignore"):
             return self._task.calibration(self._outputs(self.final), self.data.test.targets)
@@ -230,21 +240,19 @@ class Simulation:
             "decision_threshold": self.plan.task.yes_from,
             "outcome": self.plan.task.outcome,
             "calibration": self._calibration(),
-            "site_tests": _across_sites(by_site),
-            "personal_tests": _across_sites(personal),
+            "site_tests": _across_sites(by_site, self.plan.task.headline),
+            "personal_tests": _across_sites(personal, self.plan.task.headline),
         }
 
 
-def _across_sites(by_site: Mapping[str, Metrics]) -> dict[str, Any] | None:
-    names = {name for metrics in by_site.values() for name in metrics}
-    metric = next((name for name in ("mse", "c_index") if name in names), "accuracy")
+def _across_sites(by_site: Mapping[str, Metrics], metric: str) -> dict[str, Any] | None:
     values = [metrics[metric] for metrics in by_site.values() if metric in metrics]
     if not values:
         return None
     return {
         "metric": metric,
         "mean": statistics.fmean(values),
-        "worst": max(values) if metric == "mse" else min(values),
+        "worst": max(values) if is_error(metric) else min(values),
         "spread": statistics.pstdev(values),
         "sites": dict(by_site),
     }

@@ -137,8 +137,9 @@ def _check_same_encoding(task: TaskPlan, trained: TaskPlan) -> None:
     differences = [
         k for k in ("kind", "classes", "range", "times") if getattr(task, k) != getattr(trained, k)
     ]
-    if list(task.columns.items()) != list(trained.columns.items()):
-        differences.append("columns")
+    for key in ("columns", "ranges"):  # their order counts too
+        first, second = (list((getattr(each, key) or {}).items()) for each in (task, trained))
+        differences += [key] * (first != second)
     if differences:
         raise VeilfedError(
             f"task.{differences[0]} in the plan is not what the model was trained with. "

@@ -8,19 +8,27 @@ from typing import Any
 
 from veilfed.display import TextTable
 from veilfed.errors import VeilfedError
-from veilfed.plan.task import TaskPlan
+from veilfed.plan.task import TaskPlan, is_error
 from veilfed.reports.summary import RISK_METRICS, THRESHOLD_METRICS
 from veilfed.sweeps.grid import ALONE, MAX_SITES_ALONE, Row, describe
 
 CONFIDENCE = 0.95
 
 # Figures such as the calibration slope are reported, but have no better direction to compare by.
-_CLASS_METRICS = ("accuracy", "balanced_accuracy", "auc", "auprc", "brier", "loss")
-_OTHER_METRICS = {"regression": ("mse", "relative_mse", "mae"), "survival": ("c_index", "loss")}
+_CLASS_METRICS = ("balanced_accuracy", "auc", "auprc", "brier", "loss")
+# By the headline, which comes first.
+_OTHER_METRICS = {
+    "mse": ("relative_mse", "mae"),
+    "relative_mse": (),
+    "c_index": ("loss",),
+    "dice": ("pooled_dice", "loss"),
+    "perplexity": ("accuracy", "loss"),
+}
 
 
 def choose_metric(task: TaskPlan, wanted: str | None) -> str:
-    own = _OTHER_METRICS.get(task.kind, _CLASS_METRICS + THRESHOLD_METRICS * task.has_yes_or_no)
+    others = _CLASS_METRICS + THRESHOLD_METRICS * task.has_yes_or_no
+    own = (task.headline, *_OTHER_METRICS.get(task.headline, others))
     across = [
         f"{whose}_{of}_{own[0]}" for whose in ("site", "personal") for of in ("mean", "worst")
     ]
@@ -32,11 +40,6 @@ def choose_metric(task: TaskPlan, wanted: str | None) -> str:
             f"This task has no metric {wanted!r}. Choose from {', '.join([*own, *across])}."
         )
     return wanted
-
-
-def is_error(metric: str) -> bool:
-    """Whether less is better."""
-    return metric.endswith(("mse", "mae", "brier", "loss"))
 
 
 def interval(values: Sequence[float]) -> dict[str, float | None]:

@@ -20,6 +20,7 @@ from veilfed.plan.loading import MODEL_SOURCES, PlanSource, load_plan, plain
 from veilfed.plan.model import for_module
 from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import quorum_for
+from veilfed.plan.task import is_error
 from veilfed.simulation import advice
 from veilfed.simulation.cluster import open_workers
 from veilfed.simulation.folders import new_folder
@@ -38,7 +39,7 @@ from veilfed.sweeps.grid import (
 )
 from veilfed.sweeps.one_run import Given
 from veilfed.sweeps.plots import SweepResults
-from veilfed.sweeps.results import choose_metric, is_error, mean_figures, summarise
+from veilfed.sweeps.results import choose_metric, mean_figures, summarise
 from veilfed.sweeps.store import OnRun, SweepStore, check_usable
 from veilfed.workloads.training.terms import strategy_class
 

@@ -204,7 +204,12 @@ class Workload(ABC):
 
     def tester(self, records: Records, site: str = "") -> Callable[[State], Metrics]:
         task, outputs = task_for(self.plan.task), self.predictor(records, site)
-        return lambda state: task.finite_metrics(outputs(state), records.targets)
+        own = self.own_metric(records, site)
+        return lambda state: task.finite_metrics(outputs(state), records.targets) | own(state)
+
+    def own_metric(self, records: Records, site: str = "") -> Callable[[State], Metrics]:
+        """Gives the mean of the user's metric, where the plan has one."""
+        return lambda state: {}
 
     @contextmanager
     def side_by_side(self) -> Iterator[int]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from veilfed.data import limits
 from veilfed.data.records import Records
+from veilfed.data.stored_rows import fits_memory
 from veilfed.plan.task import TaskPlan
 
 # An allowance is this many times what made-up records took, and an answer gets this much more.
@@ -30,6 +31,8 @@ LOADING_SLACK, LOADING_SPARE_SECONDS = 10, 1.0
 # Filling, selecting and hashing so many encoded values takes as long as a cell may.
 VALUES_A_CELL = 25
 WAKING_SECONDS = 0.5
+# Of a modest solid-state disk.
+SEEK_SECONDS, DISK_BYTES_A_SECOND = 1e-4, 400e6
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +86,7 @@ class Pacer(Unpaced):
         self, key: Hashable, work: Callable[[Records], object], units: float, made_up: "MadeUp"
     ) -> float:
         if key not in self._allowances:
-            most = UNDERSTATEMENT * units + 2 * math.sqrt(units)
+            most = _most(units)
             timed = min(math.ceil(most), max(made_up.timed_rows // made_up.most_rows, 1))
             records = made_up.units(timed)
             work(records)  # the first call also makes the checks of chunk sizes
@@ -121,12 +124,28 @@ class MadeUp:
         self.timed_rows = timed_rows
         self._example, self._persons, self.most_rows = example, bool(most_rows), most_rows or 1
 
-    def units(self, count: int) -> Records:
+    def units(self, count: int, is_slowest: bool = True) -> Records:
         # Persons with different numbers of rows never share a chunk, so there is one of each.
-        sizes = [*range(1, self.most_rows), *[self.most_rows] * count]
+        sizes = [*range(1, self.most_rows * is_slowest), *[self.most_rows] * count]
         rows = self._example.select_rows(np.arange(sum(sizes)) % len(self._example))
         persons = np.arange(len(sizes)).repeat(sizes) if self._persons else None
         return Records(rows.inputs, rows.targets, persons)
+
+    def reading_seconds(self, units: float, declared: int) -> float:
+        """For so many units from disk, if a site of the declared size may keep them there."""
+        inputs, rows = self._example.inputs, len(self._example)
+        arrays = [
+            *(inputs.values() if isinstance(inputs, dict) else [inputs]),
+            self._example.targets,
+        ]
+        row_bytes = sum(array.nbytes for array in arrays) / rows
+        if fits_memory(2 * declared * self.most_rows * row_bytes):
+            return 0.0
+        return _most(units) * self.most_rows * (SEEK_SECONDS + row_bytes / DISK_BYTES_A_SECOND)
+
+
+def _most(units: float) -> float:
+    return UNDERSTATEMENT * units + 2 * math.sqrt(units)
 
 
 def loading_allowance(task: TaskPlan, rows: int, spare: float = LOADING_SPARE_SECONDS) -> float:

@@ -63,7 +63,8 @@ class SiteRecords:
         return self._select(self._records, units, self._fresh)
 
     def allowance(self, key: Hashable, work: Callable[[Records], object], units: float) -> float:
-        return self.pacer.allowance(key, work, units, self._made_up)
+        seconds = self.pacer.allowance(key, work, units, self._made_up)
+        return seconds and seconds + self._made_up.reading_seconds(units, self.declared)
 
     def timed(
         self, key: Hashable, work: Callable[[Records], object], units: float

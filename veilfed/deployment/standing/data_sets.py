@@ -21,7 +21,7 @@ from veilfed.agreement.decisions import DataSet, Decisions
 from veilfed.agreement.files import read_json, write_atomically, write_json
 from veilfed.agreement.offer import Offer
 from veilfed.data.arrays import Arrays, read_npz
-from veilfed.data.images import read_images
+from veilfed.data.image_folders import read_images
 from veilfed.data.loading import report_counts
 from veilfed.data.snapshots import LABEL, Snapshot
 from veilfed.data.sql import read_query
@@ -73,9 +73,8 @@ class DataSource(Section):
         if self.shape is None:
             raise VeilfedError(f"{path} is a folder of images. Give --shape, such as 3,64,64.")
         counts = Counter[str]()
-        images = read_images(
-            path, TaskPlan(classes=[0, 1], shape=self.shape, window=self.window), counts
-        )
+        task = TaskPlan(classes=[0, 1], id=id_column, shape=self.shape, window=self.window)
+        images = read_images(path, task, counts)
         report_counts(images.place, counts)
         return images
 

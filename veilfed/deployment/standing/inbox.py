@@ -261,6 +261,8 @@ def _check_fit(plan: Plan, offer: Offer, name: str) -> None:
     if offer.shape:
         if (
             task.columns
+            or task.ranges
+            or task.max_length
             or task.shape != offer.shape
             or task.kind not in ("classification", "regression")
         ):

@@ -108,6 +108,8 @@ def made_up_records(task: TaskPlan, missing: bool = False) -> Records:
     targets: np.ndarray = random.integers(len(task.classes or [0]), size=MADE_UP_ROWS)
     if task.kind != "classification":
         targets = random.random((MADE_UP_ROWS, len(task.classes)) if task.classes else MADE_UP_ROWS)
+    if task.ranges or task.is_dense:
+        targets = task_for(task).made_up_targets(MADE_UP_ROWS)
     if task.kind == "survival":
         times = random.uniform(0, (task.times or [1])[-1], MADE_UP_ROWS)
         targets = np.stack([times, random.integers(2, size=MADE_UP_ROWS)], 1).astype(np.float32)
@@ -152,8 +154,15 @@ def _place(scaled: np.ndarray) -> np.ndarray:
 
 
 def _label_columns(task: TaskPlan) -> dict[str, Categories | Numbers]:
-    if not task.has_label or task.kind == "survival":
+    if not task.has_label or task.kind == "survival" or task.is_dense:
         return {}
+
+    def target(at: int) -> Reader:
+        return lambda rows: _place(rows.targets[:, at])
+
+    if task.ranges:
+        ranges = enumerate(task.ranges.items())
+        return {name: Numbers(*interval, False, target(at)) for at, (name, interval) in ranges}
     label, classes = task.label or "label", task.classes or []
     if task.range:
         return {label: Numbers(*task.range, False, lambda rows: _place(rows.targets))}

@@ -1,14 +1,17 @@
 """A model's accuracy, AUC and calibration, or its errors, overall and by subgroup."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
 
 from veilfed.data.records import Inputs, Records
-from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel, Survival
+from veilfed.data.task_base import Mean
+from veilfed.data.tasks import MAX_AUC_CLASSES, SPAN, Classification, Multilabel, Survival, task_for
 from veilfed.plan.as_study import model_task
 from veilfed.plan.plan import Plan
 from veilfed.workloads.studies.binned_chances import BinnedChances
@@ -21,11 +24,16 @@ from veilfed.workloads.studies.intervals import (
 )
 from veilfed.workloads.studies.tally import Entries, NoisedCells, Tally
 
+# Of a mean: the weights, and the weighted values less a half, which halves their bound.
+MEAN_TABLES = [NoisedCells((1,)), NoisedCells((1,), 0.5)]
+
 
 def evaluation_for(plan: Plan) -> Tally:
     assert plan.evaluation
     if plan.task.kind == "survival":
         return SurvivalEvaluation(plan)
+    if task_for(plan.task).means:
+        return MeansEvaluation(plan)
     if plan.task.kind == "regression":
         return RegressorEvaluation(plan)
     if plan.evaluation.layout == 1:
@@ -40,7 +48,8 @@ class _ByGroup(Tally):
     def __init__(self, plan: Plan, tables: list[NoisedCells]) -> None:
         assert plan.evaluation
         task, asked = plan.task, plan.evaluation
-        self._by = asked.by
+        self._by, self._own_metric = asked.by, plan.model.metric_name
+        tables = tables + MEAN_TABLES * bool(self._own_metric)
         # None stands for the rows in which the column is missing, or without `by`, for all.
         self._groups = [*(task.columns[asked.by].categories or []), None] if asked.by else [None]
         super().__init__(
@@ -67,8 +76,10 @@ class _ByGroup(Tally):
             if self._by and self._by not in task.columns:
                 inputs = _without_last_features(inputs, plan.task.columns[self._by].width)
             prepared = model.prepare(replace(records, inputs=inputs), cache)
-            outputs = model.outputs(model.start(), prepared)
-            return replace(records, inputs={"outputs": outputs, "group": group})
+            found = {"outputs": model.outputs(model.start(), prepared), "group": group}
+            if self._own_metric:
+                found["own"] = model.own_metric(model.start(), prepared)
+            return replace(records, inputs=found)
 
         return features
 
@@ -83,14 +94,20 @@ class _ByGroup(Tally):
     def entries(self, records: Records) -> Iterator[Entries]:
         inputs = cast(dict[str, np.ndarray], records.inputs)
         outputs = np.nan_to_num(inputs["outputs"]).astype(np.float64)
-        entries = self._entries(outputs, records.targets)
+        own = _mean_entries(Mean(inputs["own"])) if self._own_metric else ()
+        entries = chain(self._entries(outputs, records.targets), own)
         for table, (cells, amounts) in zip(self.tables, entries, strict=True):
             yield inputs["group"] * (table.size // len(self._groups)) + cells, amounts
 
     def summarise(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
-        overall = self._metrics([t.sum(axis=0) for t in tables], noise.summed(len(self._groups)))
+        def metrics(own: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+            if not self._own_metric:
+                return self._metrics(own, noise)
+            return self._metrics(own[:-2], noise) | {self._own_metric: _mean(own[-2:], noise)}
+
+        overall = metrics([t.sum(axis=0) for t in tables], noise.summed(len(self._groups)))
         groups = [
-            {"group": group, **self._metrics([table[at] for table in tables], noise)}
+            {"group": group, **metrics([table[at] for table in tables], noise)}
             for at, group in enumerate(self._groups if self._by else [])
         ]
         return {"overall": overall, "by": self._by, "groups": groups}
@@ -303,6 +320,39 @@ class SurvivalEvaluation(_ByGroup):
             "events": estimate(counts[:, 1:].sum(axis=1), 0, np.inf),
             "observed_to_expected": ratio(counts[:, 2], expected[:, 0], 0, np.inf),
         }
+
+
+class MeansEvaluation(_ByGroup):
+    """For a task that names its own bounded means."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._task = task_for(plan.task)
+        super().__init__(plan, [NoisedCells((1,)), *MEAN_TABLES * len(self._task.means)])
+
+    def _entries(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Entries]:
+        yield 0, 1.0
+        for mean in self._task.bounded(outputs, targets):
+            yield from _mean_entries(mean)
+
+    def _metrics(self, tables: list[np.ndarray], noise: CellNoise) -> dict[str, Any]:
+        found: dict[str, Any] = {"count": noise.count(tables[0][0])}
+        for at, (name, most) in enumerate(self._task.means.items()):
+            found[name] = _mean(tables[1 + 2 * at : 3 + 2 * at], noise, most)
+        if self.plan.task.kind == "next-token":
+            loss = found["loss"]
+            found["perplexity"] = loss and {end: math.exp(value) for end, value in loss.items()}
+        return found
+
+
+def _mean_entries(mean: Mean) -> Iterator[Entries]:
+    weights = np.clip(mean.weights, 0.0, 1.0)
+    yield 0, weights
+    yield 0, weights * (mean.values.clip(0, 1) - 0.5)
+
+
+def _mean(tables: list[np.ndarray], noise: CellNoise, most: float = 1.0) -> Any:
+    weights, centred = (noise.redraw(table)[:, 0] for table in tables)
+    return ratio(most * (centred + weights / 2), weights, 0, most)
 
 
 def _without_last_features(inputs: Inputs, width: int) -> Inputs:

@@ -219,6 +219,15 @@ class Training(Workload):
 
         return outputs
 
+    def own_metric(self, records: Records, site: str = "") -> Callable[[State], dict[str, float]]:
+        learner = self._own_learners.get(site, self.learner)
+        if not (name := self.plan.for_site(site).model.metric_name):
+            return super().own_metric(records, site)
+        prepared = learner.prepare(records, learner.cache() if self._simulated else None)
+        return lambda state: {
+            name: float(learner.own_metric(state["model"], prepared, line_in(state)).mean())
+        }
+
     @contextmanager
     def side_by_side(self) -> Iterator[int]:
         """Small batches use cores better side by side than in turn. Each site then sums in one

@@ -184,7 +184,12 @@ def test_sites_keep_an_installed_encoders_features_with_their_data_set(parties):
     }
     plan["training"] = {"engine": "tuned"}
     deeper = parties.analyst.request(
-        veilfed.load_plan(plan, {"model.top_blocks": 1}), "scans", [], purpose="A test", ask=False, gather=None
+        veilfed.load_plan(plan, {"model.top_blocks": 1}),
+        "scans",
+        [],
+        purpose="A test",
+        ask=False,
+        gather=None,
     )
     view = parties.analyst.submit(*deeper)
     assert all("an encoder only under one linear layer" in why for why in parties.pending(view))

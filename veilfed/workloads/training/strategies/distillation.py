@@ -43,6 +43,8 @@ class Distillation(Strategy):
     def objection(cls, plan: Plan) -> str | None:
         if plan.aggregation.public_data is None:
             return 'it needs public records to label: set public_data = "FILE" under [aggregation]'
+        if plan.task.is_dense:
+            return "it takes a few outputs a record, and not one for each pixel or token"
         if plan.aggregation.compression != "none":
             return "outputs are not updates, so compression does not apply"
         return None
