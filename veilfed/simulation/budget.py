@@ -1,5 +1,6 @@
 """Sets a plan up as far as needed to forecast it, with a roster, declared sizes or its own data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -82,7 +83,8 @@ def _duration(job: Job, tested: int) -> Duration | None:
         features = feature_seconds(terms, workload.learner)
         each = training_seconds(terms, workload.learner, tested)
     testing = each.pop("")
-    together = testing + max(sum(each.values()) / threads, *each.values())
+    turns = math.ceil(terms.quorum.cohort / threads) / terms.quorum.cohort
+    together = testing + max(turns * sum(each.values()), *each.values())
     units = sum(terms.sizes.values()) + tested
     return Duration(
         together, features * units, site, waiting * features * max(terms.sizes.values())
