@@ -22,7 +22,8 @@ MODES = re.compile(
 # The plan, the terms, each mode's own file, and text for people.
 MAY_NAME_A_MODE = re.compile(
     r"veilfed/(plan/|reports/|agreement/(terms|policy|rule)\.py|workloads/\w+/terms\.py"
-    r"|federation/(noise|protection)/(?!base|__init__))"
+    r"|federation/(noise|protection)/(?!base|__init__)"
+    r"|data/image_folders\.py)"  # its "masks" are those of images
 )
 
 

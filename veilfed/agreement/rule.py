@@ -15,7 +15,7 @@ from veilfed.text import listed
 USUAL_PARAMETERS = 10_000_000
 # A site works on one run at a time, so a person decides on one that could hold it for long.
 MOST_ROWS, MOST_STEPS, MOST_BYTES = 64, 1000, 2 * 1024**3
-MOST_RESOLUTION = 256
+MOST_RESOLUTION, MOST_TOKENS = 256, 512
 _PLURALS = {"study": "studies", "training": "trainings", "evaluation": "evaluations"}
 
 
@@ -65,13 +65,17 @@ class Rule(Section):
         if any(model.backbone and (model.hidden or model.top_blocks) for model in models):
             # Their weights, and the memory for their features, are not known before they are built.
             return "covers an encoder only under one linear layer"
+        if terms.plan.task.kind == "next-token":
+            return "never covers a language model, whose memory grows with its vocabulary"
         if parameters > self.parameters:
             return f"covers {self.parameters:,} parameters, and this model has {parameters:,}"
         plan, options = terms.plan, terms.plan.aggregation.options.values()
         steps = [site.steps for site in terms.distinct_sites()]
+        text = plan.task.text_column
         work = {
             "rows of a person": ((plan.most_rows or 1) * plan.training.views, MOST_ROWS),
             "pixels a side": (max(model.resolution or 0 for model in models), MOST_RESOLUTION),
+            "tokens of a text": (text.length if text and text.tokenizer else 0, MOST_TOKENS),
             "steps a round": (max(*steps, *(o for o in options if type(o) is int), 1), MOST_STEPS),
             "bytes of encoded records": (offer.encoded_bytes(plan), MOST_BYTES),
         }

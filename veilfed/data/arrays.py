@@ -170,6 +170,8 @@ def _member(archive: zipfile.ZipFile, arrays: Any, name: str, path: Path) -> np.
 
 
 def _sequences(steps: np.ndarray, lengths: np.ndarray | None, path: Path) -> Iterator[np.ndarray]:
+    if not steps.ndim:
+        raise ValueError("x is a single number")
     if lengths is None:
         return (row for block in blocks(steps) for row in block)
     is_whole = lengths.ndim == 1 and lengths.dtype.kind in "iu" and (lengths >= 0).all()
@@ -225,6 +227,8 @@ class _Padding:
 
     def __call__(self, sequence: Any) -> dict[str, np.ndarray]:
         steps, length = _as_array(sequence), self._length
+        if isinstance(sequence, list | tuple) and _item_type(sequence) in (*_PLAIN, list, tuple):
+            steps = steps.astype(np.float64)  # Python's own 40 beside 40.5 is no mistake
         self._counts["sequences over task.max_length (cut at the end)"] += len(steps) > length
         values = np.zeros((length, *steps.shape[1:]), steps.dtype)
         values[: len(steps)] = steps[:length]

@@ -54,8 +54,9 @@ def views_of(records: Records, names: Sequence[str], views: int, stream: Randomn
         stacks = [_shifted(planes, shares) for planes in stacks]
     if "brightness" in names:
         factors = 1 + MOST_BRIGHTNESS_CHANGE * (2 * stream.uniform(count) - 1)
-        lit = stacks[0] * factors.astype(np.float32)[:, None, None, None]
-        stacks[0] = lit.round().clip(0, 255).astype(np.uint8) if images.dtype == np.uint8 else lit
+        # One deep image makes floats of a whole folder, which must not change the others' views.
+        levels = stacks[0] / np.float32(255) if images.dtype == np.uint8 else stacks[0]
+        stacks[0] = levels * factors.astype(np.float32)[:, None, None, None]
     units = np.arange(len(records)) if records.persons is None else records.persons
     persons = units.repeat(views) if views > 1 else records.persons
     targets = stacks[1].reshape(targets.shape) if len(stacks) > 1 else targets

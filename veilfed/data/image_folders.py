@@ -1,5 +1,7 @@
 """Read a folder of pictures or scans: with a subfolder for each class, or beside their masks."""
 
+import logging
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from veilfed.data.labels import mask_positions
 from veilfed.data.limits import MAX_ROWS, MAX_STORED_BYTES, check_limit
 from veilfed.data.scans import DICOM_SUFFIXES, NIFTI_SUFFIXES, Scan, read_dicom, read_nifti
 from veilfed.data.stored_rows import RowWriter, blocks
+from veilfed.data.table import listing
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan
 
@@ -18,6 +21,9 @@ SUFFIXES = (*images.SUFFIXES, *NIFTI_SUFFIXES, *DICOM_SUFFIXES)
 # With the names that the Medical Segmentation Decathlon uses.
 IMAGE_FOLDERS, MASK_FOLDERS = ("images", "imagestr"), ("masks", "labels", "labelstr")
 GRID_TOLERANCE = 0.05  # in millimetres
+_NUMBERED = re.compile(r"\D*\d+(?=[-_ .])")
+
+log = logging.getLogger(__name__)
 
 
 def suffix_of(path: Path) -> str:
@@ -62,6 +68,8 @@ def read_images(place: Path, task: TaskPlan, counts: Counter[str], labelled: boo
         labels.append(parts[0] if len(parts) > 1 else "")
         ids.append(_patient(path, scan, parts[not has_masks :]) if task.id and labelled else "")
     check_limit(sum(slices), MAX_ROWS, "records", place)
+    if labelled:
+        _doubt_units(place, [_parts(path, folder)[not has_masks :] for path in files], ids, task)
     names = np.array([path.relative_to(folder).as_posix() for path in files], dtype=object)
     origins = {"file": names.repeat(slices)} if folder.is_dir() else {}
     if max(slices) > 1:
@@ -101,6 +109,11 @@ def _check_files(place: Path, files: list[Path], task: TaskPlan, labelled: bool)
     ):
         raise VeilfedError(
             f"{place} holds images, so task.shape must be [1 or 3 channels, height, width]."
+        )
+    if labelled and suffixes & {*DICOM_SUFFIXES} and suffixes - {*DICOM_SUFFIXES}:
+        raise VeilfedError(
+            f"{place} holds DICOM files beside other images. The two name their patients "
+            "differently, so one patient could count as two. Keep one format."
         )
     if labelled and not task.id and not suffixes <= {*images.SUFFIXES}:
         raise VeilfedError(
@@ -148,6 +161,28 @@ def _patient(path: Path, scan: Scan, parts: tuple[str, ...]) -> str:
             "folder of their own."
         )
     return parts[0]
+
+
+def _doubt_units(place: Path, names: list[tuple[str, ...]], ids: list[str], task: TaskPlan) -> None:
+    """Only the operator can know who is who, so this tells them what was taken."""
+    if not task.id:
+        if task.is_dense and any(len(parts) > 1 for parts in names):
+            log.warning(
+                "%s has subfolders. If each is one person, set task.id: without it, the guarantee "
+                "covers a single picture.", place,
+            )  # fmt: skip
+        return
+    patients = list(dict.fromkeys(ids))
+    stems = Counter(found[0] for each in patients if (found := _NUMBERED.match(each)))
+    alike = [p for p in patients if (found := _NUMBERED.match(p)) and stems[found[0]] > 1]
+    doubt = (
+        f" Some names start alike, as {listing(alike[:2])} do. If those are one patient, put "
+        "their files in one folder."
+    )
+    log.warning(
+        "%s: %s files are taken as %s patients, such as %s.%s This stays at this site.",
+        place, f"{len(ids):,}", f"{len(patients):,}", listing(patients[:3]), doubt * bool(alike),
+    )  # fmt: skip
 
 
 class _Pixels:

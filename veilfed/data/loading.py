@@ -153,7 +153,7 @@ def _read(
     if not isinstance(source, str | os.PathLike):
         # A model that was trained on (frame, y) takes a frame as an array, too.
         if not hasattr(source, "iloc") or (task.shape is not None and not task.columns):
-            return read_memory(source, task.max_length, counts)
+            return read_memory(_in_plans_order(source, task), task.max_length, counts)
         _need_columns(task, "The data frame")
         return replace(read_frame(source, layout), decimal=task.decimal)
     path = Path(source)
@@ -173,6 +173,17 @@ def _read(
     if unknown := [name for name in table.unmapped if name not in (*task.label_columns, task.id)]:
         logger.warning("%s maps columns that the plan does not have: %s.", path, listing(unknown))
     return table
+
+
+def _in_plans_order(source: Source, task: TaskPlan) -> Source:
+    """A frame of several targets is read by its columns' names, if they are the plan's."""
+    if not (task.ranges and isinstance(source, tuple) and len(source) > 1):
+        return source
+    x, y, *ids = source
+    names = {comparable(name): name for name in getattr(y, "columns", ())}
+    if names.keys() != set(map(comparable, task.ranges)):
+        return source
+    return (x, y[[names[comparable(name)] for name in task.ranges]], *ids)
 
 
 def _where_labels_go(source: Source) -> str:

@@ -30,14 +30,19 @@ def read_nifti(path: Path) -> Scan:
     with _reading(path, "nibabel") as nibabel:
         image = nibabel.load(path, mmap=False)
         shape = (*image.shape, 1, 1)[: max(4, image.ndim)]
-        if image.ndim < 2 or math.prod(shape[4:]) > 1 or image.get_data_dtype().kind not in "iuf":
+        if (
+            image.ndim < 2
+            or min(shape) < 1
+            or math.prod(shape[4:]) > 1
+            or image.get_data_dtype().kind not in "iuf"
+        ):
             raise ValueError(
                 f"it has the shape {image.shape} and the type {image.get_data_dtype()}"
             )
         check_limit(math.prod(shape), MAX_VOXELS, "voxels", path)
         levels, grid = image.get_fdata(dtype=np.float32).reshape(shape[:4], order="A"), image.affine
-        if shape[2] > 1:  # a single slice stays in its own plane
-            turn = nibabel.io_orientation(grid)
+        turn = nibabel.io_orientation(grid)
+        if shape[2] > 1 or turn[2, 0] == 2:  # a single slice stays in its own plane
             levels = nibabel.apply_orientation(levels, turn)
             grid = grid @ nibabel.orientations.inv_ornt_aff(turn, shape[:3])
     return Scan(levels[::-1, ::-1].transpose(2, 3, 1, 0), grid=grid)

@@ -28,11 +28,12 @@ from veilfed.deployment.status import (
 from veilfed.errors import VeilfedError
 from veilfed.federation.job import job_for
 from veilfed.plan.loading import PlanSource
-from veilfed.workloads.pacing import Unpaced, loading_allowance
+from veilfed.workloads.pacing import Pacer, Unpaced, loading_allowance, scans_allowance
 from veilfed.workloads.studies.selection import filtered
 
 CHECKED_UNITS = 16
 WAIT_SECONDS = 7 * 86_400.0
+NOTED_WAIT_SECONDS = 20
 
 
 def run_site(
@@ -126,10 +127,16 @@ def _load(
     data: Any, agreement: Agreement, site: str, pacer: Unpaced, on_line: OnLine | None = None
 ) -> Records:
     plan = agreement.plan
-    rows = agreement.roster.sizes[site] * (plan.most_rows or 1)
-    with pacer.working(
-        loading_allowance(plan.task, rows) * (1 + bool(on_line) + bool(plan.filter))
-    ):
+    size = agreement.roster.sizes[site]
+    seconds = loading_allowance(plan.task, size * (plan.most_rows or 1))
+    scans = scans_allowance(plan.task, size) if isinstance(pacer, Pacer) else 0.0
+    if scans > NOTED_WAIT_SECONDS:
+        logging.getLogger("veilfed.data").warning(
+            "To hide how large its scans are, this site takes about %.0f s to read them. If a "
+            "patient has far fewer than %s voxels, a lower task.voxels shortens that.",
+            scans, f"{plan.task.voxels:,}",
+        )  # fmt: skip
+    with pacer.working(scans + seconds * (1 + bool(on_line) + bool(plan.filter))):
         return filtered(
             plan,
             lambda task: load_records(

@@ -58,7 +58,7 @@ def build_backbone(plan: Plan) -> nn.Module:
             )
         if (encoder.main_input_name == "input_ids") != bool(is_text):
             raise ValueError(f"it does not take {'text' if is_text else 'images'}")
-        features = Encoder(
+        features = FrozenEncoder(
             encoder.float(), None if is_text else Preprocessing(folder, model.resolution)
         )
         shapes = shape if isinstance(shape, dict) else {"images": shape}
@@ -120,7 +120,7 @@ def _side(size: Any) -> int:
     return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
 
 
-class Encoder(nn.Module):
+class FrozenEncoder(nn.Module):
     """Never in training mode, and never in a saved model: a run pins its files instead.
 
     Once `TopBlocks` has taken some of its blocks, it gives what enters those, and does not pool.
@@ -135,7 +135,7 @@ class Encoder(nn.Module):
         )
         self.register_state_dict_post_hook(_forget)
 
-    def train(self, mode: bool = True) -> "Encoder":
+    def train(self, mode: bool = True) -> "FrozenEncoder":
         return super().train(False)
 
     def forward(self, images: Tensor | None = None, **named: Tensor) -> Tensor | dict[str, Tensor]:
@@ -194,7 +194,12 @@ class TopBlocks(nn.Module):
     """Takes an encoder's last blocks from it, and is held to giving what they gave."""
 
     def __init__(
-        self, encoder: Encoder, count: int, rank: int, head: nn.Module, example: dict[str, Tensor]
+        self,
+        encoder: FrozenEncoder,
+        count: int,
+        rank: int,
+        head: nn.Module,
+        example: dict[str, Tensor],
     ) -> None:
         super().__init__()
         blocks = encoder.blocks

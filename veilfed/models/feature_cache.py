@@ -6,7 +6,6 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +26,25 @@ def record_keys(inputs: Inputs) -> list[bytes]:
     arrays = (
         [array for _, array in sorted(inputs.items())] if isinstance(inputs, dict) else [inputs]
     )
-    form = hashlib.sha256(repr([(array.dtype.str, array.shape[1:]) for array in arrays]).encode())
-    keys = []
-    for row in zip(*(chain.from_iterable(blocks(array)) for array in arrays), strict=True):
-        state = form.copy()
-        for values in row:
-            state.update(values.tobytes())
-        keys.append(state.digest())
-    return keys
+    return [_key(row) for row in zip(*map(_rows, arrays), strict=True)]
+
+
+def _key(row: tuple[np.ndarray, ...]) -> bytes:
+    state = hashlib.sha256(repr([(values.dtype.str, values.shape) for values in row]).encode())
+    for values in row:
+        state.update(values.tobytes())
+    return state.digest()
+
+
+def _rows(array: np.ndarray) -> Iterator[np.ndarray]:
+    """One deep image makes floats of a whole folder, which must not change the others' keys."""
+    for block in blocks(array):
+        if block.dtype != np.float32:
+            yield from block
+            continue
+        as_bytes = (block.clip(0, 1) * 255).round().astype(np.uint8)
+        same = (as_bytes / np.float32(255) == block).all(axis=tuple(range(1, block.ndim)))
+        yield from (as_bytes[at] if same[at] else block[at] for at in range(len(block)))
 
 
 def remove_unused(folder: Path) -> None:

@@ -79,14 +79,18 @@ def row_count(inputs: Inputs) -> int:
 
 def chunk_rows(inputs: Inputs | Tensors) -> int:
     """How many rows to run at once, so that a model's activations stay small: a power of two."""
+    rows = CHUNK_VALUES // values_a_row(inputs)
+    return 1 << (min(max(rows, LEAST_ROWS), MOST_ROWS).bit_length() - 1)
+
+
+def values_a_row(inputs: Inputs | Tensors) -> int:
     arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
-    values = sum(math.prod(array.shape[1:]) for array in arrays)
-    return 1 << (min(max(CHUNK_VALUES // values, LEAST_ROWS), MOST_ROWS).bit_length() - 1)
+    return sum(math.prod(array.shape[1:]) for array in arrays)
 
 
-def light_rows(values_a_row: int) -> int:
+def light_rows(computed: int) -> int:
     """The most rows for which a padded chunk is cheap, by the values that a model computes."""
-    return 1 << (max(CHUNK_COMPUTED_VALUES // max(values_a_row, 1), FEWEST_ROWS).bit_length() - 1)
+    return 1 << (max(CHUNK_COMPUTED_VALUES // max(computed, 1), FEWEST_ROWS).bit_length() - 1)
 
 
 def rows_of(inputs: Inputs, rows: slice | np.ndarray) -> Inputs:

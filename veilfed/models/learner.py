@@ -41,6 +41,8 @@ from veilfed.plan.user_code import load_reference
 log = logging.getLogger(__name__)
 
 SKETCH_SIZE = 31
+# A step with more input values, over all its views, reads and augments them in parts.
+MOST_DRAWN_VALUES = 1 << 24
 _NORM = re.compile(r"Norm(\dd)?$")
 
 
@@ -137,16 +139,31 @@ class TorchLearner:
         `seed` drives dropout and augmentation. With privacy it must be as secret as the noise.
         """
         self._move_to(at)
+        values = forward.values_a_row(records.inputs) * self._plan.training.views
+        most = max(1, MOST_DRAWN_VALUES // (values * (self._plan.most_rows or 1)))
+        parts = [records]
+        if records.units > most:
+            parts = [
+                records.select_units(np.arange(s.start, s.stop))
+                for s in even_slices(records.units, most)
+            ]
+        self.left_out = 0
+        total = self._sum_of(parts[0], clip, seed)
+        for number, part in enumerate(parts[1:]):
+            own = Randomness.seeded(seed).derive("part", number).bytes(32)
+            total += self._sum_of(part, clip, int.from_bytes(own))
+        return total.cpu().numpy()
+
+    def _sum_of(self, records: Records, clip: float | None, seed: int) -> torch.Tensor:
         if (training := self._plan.training).augment:
             stream = Randomness.seeded(seed).derive("views")
             records = views_of(records, training.augment, training.views, stream)
         batch = self._batch(records, self._task.weights(records.targets))
         if clip is None:
-            total = plain_sum(self._trained, self._loss, batch, seed)
-        else:
-            total = self._engine.clipped_sum(batch, clip, seed)
-            self._count_left_out()
-        return total.cpu().numpy()
+            return plain_sum(self._trained, self._loss, batch, seed)
+        total = self._engine.clipped_sum(batch, clip, seed)
+        self._count_left_out()
+        return total
 
     def outputs(self, at: np.ndarray, records: Records) -> np.ndarray:
         """Raw outputs, or a dense task's summaries of them, each from its own row alone."""
@@ -276,7 +293,7 @@ class TorchLearner:
         self.is_random = self._evaluator.draws
 
     def _count_left_out(self) -> None:
-        self.left_out = self._engine.left_out
+        self.left_out += self._engine.left_out
         if self.left_out and not self._warned:
             self._warned = True
             log.warning(

@@ -1,5 +1,6 @@
 """The plan's [task] table: what is predicted, and the public facts that encode a record."""
 
+import math
 import unicodedata
 from collections.abc import Iterable
 from itertools import pairwise
@@ -18,6 +19,7 @@ MAX_TIMES = 100
 MAX_TARGETS = 1000
 MAX_MASK_CLASSES = 256
 MAX_LENGTH = 1_000_000
+USUAL_VOXELS = 25_000_000  # about 100 slices of CT
 MAX_TOKENS = 16_384
 MAX_BUCKETS = 1 << 22
 NO_LABEL = (
@@ -170,6 +172,8 @@ class TaskPlan(FileKeys):
     shape: Shape | dict[str, Shape] | None = None
     max_length: int | None = optional(ge=1, le=MAX_LENGTH)  # of sequences of unequal length
     window: Interval | None = None
+    # Of one patient's files. It limits nothing, and sets the time that a site allows to read them.
+    voxels: int = optional(USUAL_VOXELS, ge=1, le=10**10)
     background: float = Field(default=1.0, ge=0, le=1)
 
     @field_validator("classes", mode="before")
@@ -304,6 +308,13 @@ class TaskPlan(FileKeys):
     def is_dense(self) -> bool:
         """Whether a record has a label for each of its pixels or tokens."""
         return self.kind in ("segmentation", "next-token")
+
+    @property
+    def most_slices(self) -> int:
+        """Of one patient, going by `voxels`; or 0 if the plan is not one for scans."""
+        if not (self.id and self.window and isinstance(self.shape, tuple)):
+            return 0
+        return math.ceil(self.voxels / math.prod(self.shape))
 
     @property
     def headline(self) -> str:

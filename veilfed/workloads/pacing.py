@@ -23,13 +23,15 @@ from veilfed.plan.task import TaskPlan
 SLACK, SPARE_SECONDS = 1.5, 0.02
 # A site may hold this many times its declared size, which is a round figure.
 UNDERSTATEMENT = 1.1
-# A larger job is timed on this many rows, and the time scaled up.
-MOST_TIMED_ROWS = 2048
+# A larger job is timed on this many rows or bytes, and the time scaled up.
+MOST_TIMED_ROWS, MOST_TIMED_BYTES = 2048, 32 << 20
 TIMINGS = 3
 # Reading a cell may take this many times as long as parsing one number: a file has other columns.
 LOADING_SLACK, LOADING_SPARE_SECONDS = 10, 1.0
 # Filling, selecting and hashing so many encoded values takes as long as a cell may.
 VALUES_A_CELL = 25
+# And so does unpacking, windowing and resizing so many voxels, with their mask.
+VOXELS_A_CELL = 25
 WAKING_SECONDS = 0.5
 # Of a modest solid-state disk.
 SEEK_SECONDS, DISK_BYTES_A_SECOND = 1e-4, 400e6
@@ -121,7 +123,10 @@ class MadeUp:
     def __init__(
         self, example: Records, most_rows: int | None, timed_rows: int = MOST_TIMED_ROWS
     ) -> None:
-        self.timed_rows = timed_rows
+        inputs = example.inputs
+        arrays = [*(inputs.values() if isinstance(inputs, dict) else [inputs]), example.targets]
+        self._row_bytes = sum(array.nbytes for array in arrays) / len(example)
+        self.timed_rows = min(timed_rows, math.ceil(MOST_TIMED_BYTES / self._row_bytes))
         self._example, self._persons, self.most_rows = example, bool(most_rows), most_rows or 1
 
     def units(self, count: int, is_slowest: bool = True) -> Records:
@@ -131,17 +136,12 @@ class MadeUp:
         persons = np.arange(len(sizes)).repeat(sizes) if self._persons else None
         return Records(rows.inputs, rows.targets, persons)
 
-    def reading_seconds(self, units: float, declared: int) -> float:
-        """For so many units from disk, if a site of the declared size may keep them there."""
-        inputs, rows = self._example.inputs, len(self._example)
-        arrays = [
-            *(inputs.values() if isinstance(inputs, dict) else [inputs]),
-            self._example.targets,
-        ]
-        row_bytes = sum(array.nbytes for array in arrays) / rows
-        if fits_memory(2 * declared * self.most_rows * row_bytes):
+    def reading_seconds(self, units: float, most_held: float) -> float:
+        """For so many units from disk, if a site with `most_held` rows would keep them there."""
+        if fits_memory(most_held * self._row_bytes):
             return 0.0
-        return _most(units) * self.most_rows * (SEEK_SECONDS + row_bytes / DISK_BYTES_A_SECOND)
+        each = SEEK_SECONDS + self._row_bytes / DISK_BYTES_A_SECOND
+        return _most(units) * self.most_rows * each
 
 
 def _most(units: float) -> float:
@@ -150,19 +150,28 @@ def _most(units: float) -> float:
 
 def loading_allowance(task: TaskPlan, rows: int, spare: float = LOADING_SPARE_SECONDS) -> float:
     """The seconds in which a site reads and encodes so many rows."""
-    lines = ["12.5,0.25,100,7"] * 2000
-    parsing = min(
-        _seconds(lambda: [float(cell) for row in csv.reader(lines) for cell in row])
-        for _ in range(TIMINGS)
-    )
     # In cells of a table. Words are shorter, and an array's values far cheaper.
     cost = len(task.columns) + 2 + (task.text_column.length / 4 if task.text_column else 0)
     cost += task.encoded_width / VALUES_A_CELL
     if task.shape and not task.columns:
         shapes = task.shape.values() if isinstance(task.shape, dict) else [task.shape]
         cost = 50 + sum(map(math.prod, shapes)) / 100
-    cells = cost * min(rows, limits.MAX_ROWS)
-    return spare + LOADING_SLACK * cells * parsing / (4 * len(lines))
+    return spare + cost * min(rows, limits.MAX_ROWS) * _seconds_a_cell()
+
+
+def scans_allowance(task: TaskPlan, patients: int) -> float:
+    """A site reads every slice at its full size, however few and small the rows of a step are."""
+    voxels = UNDERSTATEMENT * patients * task.voxels if task.most_slices else 0
+    return voxels / VOXELS_A_CELL * _seconds_a_cell()
+
+
+def _seconds_a_cell() -> float:
+    lines = ["12.5,0.25,100,7"] * 2000
+    parsing = min(
+        _seconds(lambda: [float(cell) for row in csv.reader(lines) for cell in row])
+        for _ in range(TIMINGS)
+    )
+    return LOADING_SLACK * parsing / (4 * len(lines))
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -41,6 +41,7 @@ class SiteRecords:
     ) -> None:
         self.pacer, self._fresh, self._most_rows = pacer, fresh, terms.plan.most_rows
         self.declared = terms.sizes[site]
+        self._most_held = 2 * self.declared * max(self._most_rows or 1, terms.plan.task.most_slices)
         self._made_up, seconds = MadeUp(example, self._most_rows), 0.0
         if prepare:
             if cache:
@@ -64,7 +65,7 @@ class SiteRecords:
 
     def allowance(self, key: Hashable, work: Callable[[Records], object], units: float) -> float:
         seconds = self.pacer.allowance(key, work, units, self._made_up)
-        return seconds and seconds + self._made_up.reading_seconds(units, self.declared)
+        return seconds and seconds + self._made_up.reading_seconds(units, self._most_held)
 
     def timed(
         self, key: Hashable, work: Callable[[Records], object], units: float

@@ -42,10 +42,23 @@ def test_the_views_are_all_the_versions_of_their_own_record(shape, name, version
     np.testing.assert_array_equal(records.inputs, before)
 
 
-def test_bright_bytes_do_not_wrap_around():
-    records = Records(np.full((1, 4, 4), 250, np.uint8), np.zeros(1))
-    found = views_of(records, ["brightness"], 64, Randomness.seeded(0)).inputs
-    assert found.dtype == np.uint8 and 200 <= found.min() < 210 and found.max() == 255
+def test_a_view_is_the_same_whether_its_image_is_held_as_bytes_or_as_floats():
+    learner, images = learner_with(2), np.arange(256, dtype=np.uint8).reshape(2, 2, 8, 8)
+    first, second = (
+        learner.gradient_sum(nearby(learner), Records(each, np.arange(2)), 1.0, 0)
+        for each in (images, images / np.float32(255))
+    )
+    np.testing.assert_array_equal(first, second)
+
+
+def test_a_large_draw_is_taken_in_parts_with_draws_of_their_own(monkeypatch):
+    learner, twins = learner_with(1), random_records((2, 8, 8), 1).select_rows([0, 0])
+    plain, records = learner_with(1, augment=()), random_records((2, 8, 8))
+    people = Records(records.inputs, records.targets, np.array([0, 0, 0, 1, 2, 2]))
+    whole = plain.gradient_sum(at := nearby(plain), people, 0.1, 0)
+    monkeypatch.setattr("veilfed.models.learner.MOST_DRAWN_VALUES", 1)
+    np.testing.assert_allclose(plain.gradient_sum(at, people, 0.1, 0), whole, atol=1e-6)
+    assert 0 < np.linalg.norm(learner.gradient_sum(at, twins, 0.01, 0)) < 0.0199
 
 
 @pytest.mark.parametrize("engine", ["tuned", "opacus"])

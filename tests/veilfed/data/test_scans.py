@@ -8,6 +8,7 @@ from tests.support.scans import WINDOW, phantom, save_dicom, save_nifti, save_ph
 from veilfed.data.loading import load_named_inputs, load_records
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan
+from veilfed.workloads.pacing import scans_allowance
 
 LEVELS, MASK = phantom(np.random.default_rng(0))
 
@@ -125,7 +126,8 @@ def test_one_more_patient_leaves_the_others_as_they_were(tmp_path):
         (lambda f: save_nifti(f / "masks/a.nii", MASK[..., :2]), {}, "has 2 x 1 planes"),
         (lambda f: save_nifti(f / "masks/a.nii", MASK, np.diag([-1, 1, 1, 1])), {}, "does not lie"),
         (lambda f: (f / "images/a.nii").write_bytes(b"text"), {}, "cannot be read as a scan"),
-        (lambda f: (f / "images/0.dcm").write_bytes(b"text"), {}, "cannot be read as a scan"),
+        (lambda f: (f / "images/0.dcm").write_bytes(b"text"), {}, "DICOM files beside other"),
+        (lambda f: save_case(f, levels=LEVELS[..., :0]), {}, "cannot be read as a scan"),
         (lambda f: save_case(f, "b.nii", LEVELS[:8], MASK[:8]), {}, r"Set task\.shape"),
     ],
 )
@@ -153,3 +155,25 @@ def test_a_scan_or_picture_without_a_patient_is_refused(tmp_path):
     for name, cause in {"scans": "has no PatientID", "pictures": "names no person"}.items():
         with pytest.raises(VeilfedError, match=cause):
             load_records(tmp_path / name, classes())
+
+
+def test_the_operator_is_told_who_counts_as_a_patient(tmp_path, caplog):
+    for name in ("p17_t1.nii", "p17_t2.nii", "p18.nii"):
+        save_case(tmp_path, name)
+    load_records(tmp_path, task())
+    assert "3 files are taken as 3 patients" in caplog.text and "start alike" in caplog.text
+
+
+def test_a_single_slice_is_turned_as_a_volume_is(tmp_path):
+    flipped = (each[::-1, ::-1, 1:2] for each in (LEVELS, MASK))
+    for part, values in zip(("images", "masks"), flipped, strict=True):
+        save_nifti(tmp_path / part / "a.nii", values, np.diag([-1, -1, 1, 1]))
+    np.testing.assert_array_equal(load_records(tmp_path, task()).targets, shown(MASK)[1:2])
+
+
+def test_the_time_for_reading_scans_follows_the_plans_voxels_and_not_its_shape():
+    usual, small = (
+        scans_allowance(task(shape=(1, 8, 8), **k), 100) for k in ({}, {"voxels": 1000})
+    )
+    assert usual > 1000 * small > 0
+    assert scans_allowance(task(shape=(1, 8, 8), window=None), 100) == 0

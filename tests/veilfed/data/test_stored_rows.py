@@ -150,5 +150,5 @@ def test_a_disk_that_cannot_be_used_is_named(shrink, tmp_path, monkeypatch):
 
 def test_the_time_for_reading_follows_from_the_declared_size():
     made_up = MadeUp(Records(np.zeros((4, 1, 128, 128), np.float32), np.zeros(4)), 4)
-    assert made_up.reading_seconds(50, 100) == 0
+    assert made_up.reading_seconds(50, 1000) == 0
     assert made_up.reading_seconds(50, 10_000) > 50 * 4 * 65_536 / 400e6

@@ -24,7 +24,7 @@ from tests.support.models import (
 from veilfed.agreement.pinned_files import pinned_files
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
-from veilfed.models.backbone import Encoder, Preprocessing
+from veilfed.models.backbone import FrozenEncoder, Preprocessing
 from veilfed.models.learner import TorchLearner
 
 SHAPE = (3, 12, 12)
@@ -56,9 +56,9 @@ def text_plan(folder, **model):
 def test_a_run_learns_and_the_next_computes_no_features(tmp_path, monkeypatch):
     save_image_encoder(tmp_path / "dinov2")
     (plan := tmp_path / "plan.toml").write_text(PLAN)
-    rows, forward = [], Encoder.forward
+    rows, forward = [], FrozenEncoder.forward
     monkeypatch.setattr(
-        Encoder, "forward", lambda s, images: rows.append(len(images)) or forward(s, images)
+        FrozenEncoder, "forward", lambda s, images: rows.append(len(images)) or forward(s, images)
     )
     data, passes = tinted(3000), []
     for out in ("first", "second"):

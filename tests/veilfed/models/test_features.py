@@ -20,6 +20,7 @@ from tests.support.models import (
 )
 from veilfed.errors import VeilfedError
 from veilfed.models.backbone import LowRankLinear
+from veilfed.models.feature_cache import record_keys
 
 
 class Staged(nn.Module):
@@ -162,3 +163,10 @@ def test_a_damaged_file_is_named_and_one_that_takes_no_more_stops_no_run(tmp_pat
     path.write_bytes(b"no database" * 100)
     with pytest.raises(VeilfedError, match="Delete that file"):
         learner.prepare(records, learner.cache(tmp_path))
+
+
+def test_a_records_key_is_the_same_when_another_makes_floats_of_them_all():
+    images = np.arange(256, dtype=np.uint8).reshape(4, 1, 8, 8)
+    floats = np.concatenate([images / np.float32(255), np.full((1, 1, 8, 8), 0.0001, np.float32)])
+    *keys, last = record_keys(floats)
+    assert keys == record_keys(images) and last not in record_keys(0 * images)

@@ -83,6 +83,7 @@ def test_the_callers_module_and_generator_are_left_alone():
     net = small_net(nn.BatchNorm1d(4), nn.Dropout(0.5))
     before, state = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     learner, records = learner_for(net, freeze=["0"]), random_records()
+    records = learner.prepare(records)
     for clip in (None, 1.0):
         learner.gradient_sum(nearby(learner), records, clip, 3)
     learner.outputs(nearby(learner), records)
@@ -106,7 +107,7 @@ def test_a_copy_has_its_own_weights_and_gives_the_same_bits():
     learner, records = learner_for(small_net(), freeze=["0"]), random_records()
     twin, at = learner.copy(), nearby(learner)
     assert twin._parameters[0].data_ptr() != learner._parameters[0].data_ptr()
-    sums = [each.gradient_sum(at, records, 1.0, 0).tobytes() for each in (learner, twin)]
+    sums = [one.gradient_sum(at, one.prepare(records), 1.0, 0).tobytes() for one in (learner, twin)]
     assert sums[0] == sums[1]
 
 

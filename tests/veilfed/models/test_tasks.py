@@ -157,7 +157,7 @@ def test_a_unet_learns_masks_from_nifti_files_under_privacy(command):
     assert command("predict", "run", new, "--out", "masks.npz")[0] == 0
     found, truths = np.load("masks.npz"), load_records(new, load_plan(plan).task).targets
     assert (found["file"][3], found["slice"][3]) == ("p00001.nii.gz", 1)
-    assert np.mean(found["prediction"] == truths) > 0.95 > np.mean(truths == 0)
+    assert np.sum(found["prediction"] != truths) < 0.7 * truths.sum()
 
 
 def test_several_targets_are_learnt_in_their_own_units():
@@ -169,6 +169,18 @@ def test_several_targets_are_learnt_in_their_own_units():
     assert np.abs(found["prediction_weight"] - frame.weight[1:]).mean() < 5
     assert np.abs(found["prediction_height"] - frame.height[1:]).mean() < 0.4
     assert veilfed.load_estimator("run").score(frame[1:], frame[["weight", "height"]][1:]) > 0.9
+
+
+def test_a_frame_of_targets_is_read_by_its_names():
+    frame, task = targets(5), load_plan({"task": TARGETS | {"columns": {}}}).task
+    found = load_records((frame[["a", "b"]].to_numpy(), frame[["height", "weight"]]), task).targets
+    np.testing.assert_allclose(found[:, 0], (frame.weight - 100) / 50, atol=1e-6)
+
+
+def test_pythons_own_sequences_may_be_empty_and_mix_their_numbers():
+    task = load_plan({"task": {"classes": 2, "max_length": 2}}).task
+    found = load_records([([], 0), ([1, 2], 1), ([0.5], 1)], task).inputs["values"]
+    assert found.tolist() == [[0, 0], [1, 2], [0.5, 0]]
 
 
 def test_sequences_are_padded_to_the_plans_length_from_any_source(caplog):

@@ -352,7 +352,8 @@ def _mean_entries(mean: Mean) -> Iterator[Entries]:
 
 def _mean(tables: list[np.ndarray], noise: CellNoise, most: float = 1.0) -> Any:
     weights, centred = (noise.redraw(table)[:, 0] for table in tables)
-    return ratio(most * (centred + weights / 2), weights, 0, most)
+    share: Any = rate(centred + weights / 2, weights)
+    return share and {end: most * value for end, value in share.items()}
 
 
 def _without_last_features(inputs: Inputs, width: int) -> Inputs:

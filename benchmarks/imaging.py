@@ -1,0 +1,107 @@
+"""Segmentation of made-up NIfTI scans, the same under a cap on memory, and what augmentation gains.
+
+    python benchmarks/imaging.py unet | memory | augmentation DATA
+
+DATA holds cifar10/train.npz and cifar10/test.npz.
+"""
+
+import argparse
+import json
+import logging
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+import veilfed
+from veilfed.deployment.loopback import VEILFED
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.support.scans import WINDOW, save_phantoms
+
+SIDE, CAP = 128, 1 << 30
+SEGMENTATION = {
+    "task": {"kind": "segmentation", "classes": 2, "id": "patient", "window": WINDOW},
+    "training": {"augment": ["flip", "flip_vertical", "shift"], "evaluate_every": 40},
+    "privacy": {"max_rows": 2},
+    "simulation": {"sites": 3},
+}
+CNN = {
+    "task": {"classes": 10},
+    "model": {"name": "cnn"},
+    "training": {"evaluate_every": 1000},
+    "privacy": {"noise": "shared", "epsilon": 8.0},
+    "aggregation": {"strategy": "fedavg"},
+    "simulation": {"sites": 4},
+}
+AUGMENTED = {"training.augment": ["flip"], "training.views": 2}
+
+
+def spread(values):
+    return f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}"
+
+
+def tested(plan, scratch, seeds, metric, **arguments):
+    runs = (veilfed.simulate(plan, scratch / "run", seed=s, **arguments) for s in range(seeds))
+    return [run["test"][metric] for run in runs]
+
+
+def unet(scratch, options):
+    """The seed is not that of the scans on which the defaults were tried."""
+    scans = save_phantoms(scratch / "scans", 1000, seed=1, side=SIDE, slices=4)
+    estimate = veilfed.budget(SEGMENTATION, data=scans, timed=True).duration.simulation
+    start = time.perf_counter()
+    found = tested(SEGMENTATION, scratch, options.seeds, "dice", data=scans)
+    each = (time.perf_counter() - start) / options.seeds
+    print(f"Dice {spread(found)}, in {each:.0f} s a run; `budget` expects {estimate:.0f} s")
+
+
+def memory(scratch, _):
+    """The cap is on all the memory that the process can write to, torch's own included."""
+    slices, encoded = 32, 5 * SIDE * SIDE  # a float and a byte for each pixel
+    patients = -(-4 * CAP // (slices * encoded))
+    save_phantoms(scratch / "scans", patients, suffix=".nii", side=SIDE, slices=slices)
+    plan = SEGMENTATION | {"simulation": {"sites": 3, "data": "scans"}}
+    (scratch / "plan.toml").write_text(tomli_w.dumps(plan))
+    start = time.perf_counter()
+    subprocess.run(
+        [*VEILFED, "simulate", scratch / "plan.toml", "--out", scratch / "run"],
+        check=True,
+        env=os.environ | {"VEILFED_CACHE": str(scratch / "cache")},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
+    )
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
+    dice = json.loads((scratch / "run/summary.json").read_text())["test"]["dice"]
+    print(
+        f"{patients * slices * encoded / 2**30:.2f} GiB of records under a cap of {CAP >> 20} MiB: "
+        f"peak {peak:.0f} MiB, Dice {dice:.3f}, {time.perf_counter() - start:.0f} s"
+    )
+
+
+def augmentation(scratch, options):
+    files = {"data": options.data / "cifar10/train.npz", "test": options.data / "cifar10/test.npz"}
+    for name, overrides in {"plain": {}, "augmented": AUGMENTED}.items():
+        found = tested(CNN, scratch, options.seeds, "accuracy", overrides=overrides, **files)
+        print(f"{name}: accuracy {spread(found)}", flush=True)
+
+
+def main():
+    parts = {part.__name__: part for part in (unet, memory, augmentation)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("data", type=Path, nargs="?")
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[options.part](Path(scratch), options)
+
+
+if __name__ == "__main__":
+    main()
