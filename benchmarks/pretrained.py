@@ -49,10 +49,11 @@ def cost(files, _):
     print(f"one pass over {count:,} images: {one_pass:.0f} s", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         command = [*VEILFED, "simulate", PLAN, *(f"--set={k}={v}" for k, v in files.items())]
-        quiet = {"env": os.environ | {"VEILFED_CACHE": scratch}, "capture_output": True}
         for name in ("first", "second"):
             whole = [*command, "--out", Path(scratch, name)]
-            took = seconds(lambda whole=whole: subprocess.run(whole, check=True, **quiet))
+            took = seconds(
+                lambda whole=whole: subprocess.run(whole, check=True, capture_output=True)
+            )
             print(f"{name} run: {took:.0f} s, {took / one_pass:.2f} passes", flush=True)
 
 
@@ -86,12 +87,16 @@ def main():
     parts = {part.__name__: part for part in (cost, scoring, accuracy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("parts", choices=parts, nargs="+")
+    parser.add_argument("--cache", help="keeps the features; `cost` needs it empty")
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     folder = options.data.absolute() / "cifar10"
     files = {"simulation.data": folder / "train.npz", "simulation.test": folder / "test.npz"}
-    parts[options.part]({key: str(path) for key, path in files.items()}, options.seeds)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["VEILFED_CACHE"] = options.cache or cache
+        for part in options.parts:
+            parts[part]({key: str(path) for key, path in files.items()}, options.seeds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Digests of the files that a plan names, so that approving the plan also approves them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 
 from veilfed.agreement.files import read_text, sha256_of
@@ -104,9 +105,15 @@ def _folder_or_hub(key: str, name: str, plan_folder: Path, patterns: tuple[str, 
     except ImportError:
         raise VeilfedError(f"{key} needs an extra: pip install 'veilfed[lora]'.") from None
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return _fetched(snapshot_download, name, patterns)
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         raise VeilfedError(
             f"{key}: {folder} is not a folder, and {name!r} could not be fetched from the "
             f"Hugging Face hub ({type(error).__name__}). Check the name and the network."
         ) from error
+
+
+@cache
+def _fetched(download: Callable[..., str], name: str, patterns: tuple[str, ...]) -> Path:
+    """Once in a process, so that the files that are pinned are those that are loaded."""
+    return Path(download(name, allow_patterns=list(patterns)))

@@ -215,7 +215,7 @@ def predict(
     ] = None,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A new .csv or .npz file, in place of the terminal."),
+        typer.Option(metavar="FILE", help="A new .csv or .npz file, or a new folder for masks."),
     ] = None,
     threshold: Annotated[
         float | None,
@@ -238,7 +238,7 @@ def predict(
     if out is not None and out.suffix.lower() == ".npz":
         write_atomically(out, as_npz(columns))
     elif any(column.ndim > 1 for column in columns.values()):
-        raise VeilfedError("Masks do not fit a line of CSV. Give --out masks.npz.")
+        prediction.save_masks(run, file, out, columns)
     elif out is None:
         sys.stdout.write(as_csv(columns))
     else:

@@ -125,7 +125,15 @@ def read_npz(
             inputs: Any = read("x") if "x" in file else {name[2:]: read(name) for name in named}
             found = Arrays(str(path), inputs, read("y"), read(id_name), "x" not in file)
             if max_length is None:
+                if "lengths" in file and "x" in file and file["lengths"].shape != inputs.shape[:1]:
+                    raise VeilfedError(f"{path} holds sequences. Set task.max_length for them.")
                 return found
+            if (
+                "lengths" not in file
+                and found.labels is not None
+                and found.labels.shape[:1] != inputs.shape[:1]
+            ):
+                raise VeilfedError(f"{path} needs an array `lengths`, with each sequence's length.")
             sequences = _sequences(inputs, read("lengths"), path)
             padded = read_memory((sequences,), max_length, counts).inputs
             return replace(found, inputs=padded)
@@ -178,7 +186,7 @@ def _sequences(steps: np.ndarray, lengths: np.ndarray | None, path: Path) -> Ite
     if not is_whole or sum(lengths.tolist()) != len(steps):
         raise VeilfedError(
             f"{path}: lengths must hold a whole number for each sequence, and add up to the "
-            f"{len(steps):,} steps in x."
+            f"{len(steps):,} rows of x, in which the sequences lie end to end and unpadded."
         )
     ends = zip(lengths.tolist(), lengths.cumsum().tolist(), strict=True)
     return (np.asarray(steps[end - length : end]) for length, end in ends)

@@ -63,11 +63,14 @@ class Segmentation(Task):
         return np.indices(shape, np.int64).sum(axis=0) % self.outputs
 
     def loss(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        """Cross-entropy, plus one less the soft Dice, so that a small structure counts too."""
+        """Cross-entropy, plus one less the soft Dice of each class that the mask has.
+
+        The Dice of an absent class would teach the model never to give a rare one.
+        """
         logs, truths = outputs.flatten(2).log_softmax(1), self._flags(targets).float()
         chances, own = logs[:, 1:].exp(), truths[:, 1:]
-        dice = (2 * (chances * own).sum(2) + 1) / ((chances + own).sum(2) + 1)
-        return 1 - dice.mean(1) - (logs * truths).sum(1).mean(1)
+        misses = 1 - 2 * (chances * own).sum(2) / ((chances + own).sum(2) + 1)
+        return (misses * own.amax(2)).mean(1) - (logs * truths).sum(1).mean(1)
 
     def summary(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         import torch
@@ -118,7 +121,7 @@ class Segmentation(Task):
         masks = outputs.astype(np.uint8).reshape(-1, *self.output_shape[1:])
         values = mask_values(self.plan)
         return {
-            "prediction": masks if values == list(range(self.outputs)) else np.array(values)[masks]
+            "prediction": masks if values == list(range(self.outputs)) else _smallest(values)[masks]
         }
 
 
@@ -141,6 +144,11 @@ def mask_values(task: TaskPlan) -> list[float]:
     classes = task.classes or []
     numbers = [each for each in classes if not isinstance(each, str)]
     return list(numbers if len(numbers) == len(classes) else range(len(classes)))
+
+
+def _smallest(values: list[float]) -> np.ndarray:
+    given = np.array(values)
+    return given.astype(np.uint8 if (given % 256 // 1 == given).all() else np.float32)
 
 
 def _dice(shared: np.ndarray, both: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Read a folder of pictures or scans: with a subfolder for each class, or beside their masks."""
 
+import gzip
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,15 @@ from veilfed.data import images
 from veilfed.data.arrays import Arrays
 from veilfed.data.labels import mask_positions
 from veilfed.data.limits import MAX_ROWS, MAX_STORED_BYTES, check_limit
-from veilfed.data.scans import DICOM_SUFFIXES, NIFTI_SUFFIXES, Scan, read_dicom, read_nifti
+from veilfed.data.scans import (
+    DICOM_SUFFIXES,
+    NIFTI_SUFFIXES,
+    Scan,
+    as_nifti,
+    has_dicom_mark,
+    read_dicom,
+    read_nifti,
+)
 from veilfed.data.stored_rows import RowWriter, blocks
 from veilfed.data.table import listing
 from veilfed.errors import VeilfedError
@@ -39,8 +49,8 @@ def image_files(folder: Path) -> list[Path]:
             *folder.glob("*"),
             *(each for top in folder.glob("*/") for each in top.rglob("*")),
         ]
-        if suffix_of(path)
-        and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+        and (suffix_of(path) or has_dicom_mark(path))
     ]
     return sorted(found, key=lambda path: path.parts)
 
@@ -51,8 +61,9 @@ def read_images(place: Path, task: TaskPlan, counts: Counter[str], labelled: boo
     They are uint8 unless one is deeper; then all are floats on the scale that a model gives uint8.
     `place` may also be one file, which has no label.
     """
-    has_masks = task.kind == "segmentation"
-    folder = _subfolder(place, IMAGE_FOLDERS) or place if has_masks else place
+    has_masks, folder = task.kind == "segmentation", _image_folder(place, task)
+    if labelled and not has_masks and _looks_segmented(place, task):
+        raise VeilfedError(f'{place} holds images and masks. Set task.kind = "segmentation".')
     files = [folder] if folder.is_file() else image_files(folder)
     _check_files(place, files, task, labelled)
     masks = _Masks(place, folder, task) if has_masks and labelled else None
@@ -84,6 +95,34 @@ def read_images(place: Path, task: TaskPlan, counts: Counter[str], labelled: boo
     )
 
 
+def mask_files(
+    place: Path, task: TaskPlan, found: Mapping[str, np.ndarray]
+) -> Iterator[tuple[str, bytes]]:
+    """Predicted masks as files of their images' names and sizes: NIfTI for NIfTI, and else PNG."""
+    folder, masks = _image_folder(place, task), found["prediction"]
+    names = found.get("file", [""] * len(masks))
+    starts = [at for at, name in enumerate(names) if not at or name != names[at - 1]]
+    for start, own in zip(starts, np.split(masks, starts[1:]), strict=True):
+        path = folder / names[start]
+        name = "/".join(_parts(path, folder if names[start] else folder.parent))
+        if suffix_of(path) in NIFTI_SUFFIXES:
+            yield f"{name}.nii.gz", gzip.compress(as_nifti(own, path), 6, mtime=0)
+            continue
+        sides = _read_scan(path, task, Counter()).levels.shape[2:]
+        for at, mask in enumerate(images.resized(own, sides, is_mask=True)):
+            yield f"{name}{f'-{at}' * (len(own) > 1)}.png", images.as_png(mask)
+
+
+def _image_folder(place: Path, task: TaskPlan) -> Path:
+    return (_subfolder(place, IMAGE_FOLDERS) if task.kind == "segmentation" else None) or place
+
+
+def _looks_segmented(place: Path, task: TaskPlan) -> bool:
+    names = {each.name.lower() for each in place.glob("*/")}
+    names -= {str(name).lower() for name in task.classes or ()}
+    return bool(names & {*IMAGE_FOLDERS} and names & {*MASK_FOLDERS})
+
+
 def _subfolder(place: Path, names: tuple[str, ...]) -> Path | None:
     found = sorted(each for each in place.glob("*/") if each.name.lower() in names)
     if len(found) > 1:
@@ -93,7 +132,7 @@ def _subfolder(place: Path, names: tuple[str, ...]) -> Path | None:
 
 def _parts(path: Path, folder: Path) -> tuple[str, ...]:
     """Of its path, without the suffix."""
-    return (*path.relative_to(folder).parts[:-1], path.name[: -len(suffix_of(path))])
+    return (*path.relative_to(folder).parts[:-1], path.name[: -len(suffix_of(path)) or None])
 
 
 def _check_files(place: Path, files: list[Path], task: TaskPlan, labelled: bool) -> None:
@@ -102,7 +141,7 @@ def _check_files(place: Path, files: list[Path], task: TaskPlan, labelled: bool)
             f"{place} holds no images ({', '.join(SUFFIXES)}). Give a data file, or a folder "
             "with one subfolder of images for each class."
         )
-    shape, suffixes = task.shape, set(map(suffix_of, files))
+    shape, suffixes = task.shape, {suffix_of(path) or DICOM_SUFFIXES[0] for path in files}
     channels = shape[0] if isinstance(shape, tuple) and len(shape) == 3 else None
     if shape is not None and not (
         channels in (1, 3) or (channels and suffixes <= {*NIFTI_SUFFIXES})
@@ -135,15 +174,18 @@ def _read_scan(path: Path, task: TaskPlan, counts: Counter[str]) -> Scan:
             "knowledge, such as [-160, 240] for soft tissue in CT."
         )
     levels = images.windowed(scan.levels, task.window)
-    counts["scans of one shade in task.window (check it)"] += bool(levels.min() == levels.max())
+    counts["scans of nearly one shade in task.window (check it)"] += bool(np.ptp(levels) < 0.02)
     return scan._replace(levels=1 - levels if scan.is_inverted else levels)
 
 
 def _fitted(levels: np.ndarray, task: TaskPlan, path: Path) -> np.ndarray:
     if not isinstance(shape := task.shape, tuple):
         return levels
-    if levels.shape[1] not in (1, shape[0]):
-        raise VeilfedError(f"{path} has {levels.shape[1]} channels, and task.shape has {shape[0]}.")
+    if levels.shape[1] != shape[0] and (levels.shape[1], shape[0]) != (1, 3):
+        raise VeilfedError(
+            f"task.shape is one slice's [channels, height, width], and so has {shape[0]} channels, "
+            f"but {path} has {levels.shape[1]}."
+        )
     return images.resized(levels, shape[1:]).repeat(shape[0] // levels.shape[1], axis=1)
 
 
@@ -227,8 +269,8 @@ class _Masks:
         path = self._paths.get(_parts(image, self._image_folder))
         if path is None:
             raise VeilfedError(
-                f"{image} has no mask of the same name in {self._folder}. Add one, even if it is "
-                "empty, or remove the image."
+                f"{image} has no mask of the same name in {self._folder}. Only their extensions "
+                "may differ. Add one, even if it is empty, or remove the image."
             )
         if (suffix := suffix_of(path)) in images.SUFFIXES:
             mask = Scan(images.read_mask(path)[None, None])

@@ -1,5 +1,6 @@
 """Read one picture or mask, in the formats that Pillow knows."""
 
+import io
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -54,6 +55,12 @@ def read_mask(path: Path) -> np.ndarray:
                 )
             values = values[..., 0]
     return values
+
+
+def as_png(mask: np.ndarray) -> bytes:
+    content = io.BytesIO()
+    Image.fromarray(mask if mask.dtype == np.uint8 else mask.astype(np.uint16)).save(content, "PNG")
+    return content.getvalue()
 
 
 def read_picture(path: Path, task: TaskPlan, counts: Counter[str]) -> np.ndarray:

@@ -187,8 +187,9 @@ def mask_positions(masks: np.ndarray, task: TaskPlan, place: str) -> np.ndarray:
         found = np.searchsorted(rising[:-1], part)
         if (strays := rising[found] != part).any():
             raise VeilfedError(
-                f"{place}: a mask holds {float(part[strays][0]):g}, and the plan's classes are "
-                f"{listing(values)}. List the masks' values as task.classes, the background first."
+                f"{place}: a mask holds {float(part[strays][0]):g}, and the plan's classes "
+                f"stand for {listing(values)}. Give task.classes one name or value for each, with "
+                "the background first."
             )
         return order[found]
 

@@ -44,6 +44,8 @@ def build_backbone(plan: Plan) -> nn.Module:
         plan.task.text_column,
     )
     is_image = isinstance(shape, tuple) and len(shape) == 3 and shape[0] in (1, 3)
+    if is_text and model.resolution:
+        raise VeilfedError("model.resolution is for images. A text column has its own length.")
     if not (is_text or is_image):
         raise VeilfedError(
             f"model.backbone takes a text column, or images of the shape [1 or 3 channels, height, "

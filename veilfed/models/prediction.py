@@ -1,5 +1,6 @@
 """A finished run's model, and its predictions on new records."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from numbers import Real
@@ -12,9 +13,11 @@ from torch import nn
 
 from dp.sgd.objective import seeded_torch
 from dp.sgd.preflight import WithoutChance
+from veilfed.agreement.files import write_atomically
 from veilfed.agreement.pinned_files import check_backbone
 from veilfed.agreement.run_folder import RunFolder
 from veilfed.data.dense_tasks import next_tokens
+from veilfed.data.image_folders import mask_files, suffix_of
 from veilfed.data.loading import load_named_inputs
 from veilfed.data.records import Inputs, shape_of
 from veilfed.data.tasks import task_for
@@ -59,6 +62,19 @@ def predict(
     task = with_threshold(trained.task, threshold)
     inputs, origins = load_named_inputs(data, task, trained.folder)
     return origins | task_for(task).predictions(Predictor(trained, file, model).outputs(inputs))
+
+
+def save_masks(run: Path, data: Path, out: Path | None, columns: Mapping[str, np.ndarray]) -> None:
+    """What `predict` gave for a folder or a file of images, as a new folder of masks."""
+    task = trained_plan(run, None, has_module=True)[0].task
+    if out is None or out.suffix or not (data.is_dir() or suffix_of(data)):
+        raise VeilfedError(
+            "Masks go in a new folder, as in --out masks, if the records are image files; or in "
+            "one file, as in --out masks.npz."
+        )
+    for name, content in mask_files(data, task, columns):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out / name, content)
 
 
 class Predictor:

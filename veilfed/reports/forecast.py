@@ -42,6 +42,7 @@ class Duration:
     simulation_features: float
     site: float
     site_features: float
+    site_reading: float
 
     def table(self) -> TextTable:
         rows = [
@@ -55,6 +56,11 @@ class Duration:
             "From a few steps on made-up records. It leaves out starting, reading the data and the "
             "network. A pretrained model's features are kept for later runs."
         )
+        if self.site_reading:
+            caption += (
+                f" A deployed site first takes {_about(self.site_reading)} to read its scans, "
+                "going by task.voxels."
+            )
         width = 3 if self.site_features else 2
         headings = ["", "Training", "Features"][:width]
         return TextTable("Time on this machine", headings, [row[:width] for row in rows], caption)
@@ -196,7 +202,8 @@ class Forecast(Shown):
             steps = terms.steps * min(terms.cap, plan.rounds * cohort / len(self._sizes))
         if not terms.private:
             return SiteForecast(sites, size, terms, batch, None, None)
-        if plan.study_table:
+        # The rule of thumb fails for masks and texts, where many labels share each gradient.
+        if plan.study_table or plan.task.is_dense:
             return SiteForecast(sites, size, terms, batch, noise / batch, None)
         over_the_run = noise / batch * math.sqrt(self.traffic.parameters / steps)
         return SiteForecast(sites, size, terms, batch, noise / batch, over_the_run)

@@ -18,7 +18,7 @@ from veilfed.plan.model import for_module
 from veilfed.plan.plan import Plan
 from veilfed.reports.forecast import Duration, Forecast, Traffic
 from veilfed.simulation.simulation import Simulation
-from veilfed.workloads.pacing import SLACK
+from veilfed.workloads.pacing import SLACK, scans_allowance
 
 
 def budget(
@@ -86,9 +86,9 @@ def _duration(job: Job, tested: int) -> Duration | None:
     turns = math.ceil(terms.quorum.cohort / threads) / terms.quorum.cohort
     together = testing + max(turns * sum(each.values()), *each.values())
     units = sum(terms.sizes.values()) + tested
-    return Duration(
-        together, features * units, site, waiting * features * max(terms.sizes.values())
-    )
+    largest = max(terms.sizes.values())
+    reading = scans_allowance(job.plan.task, largest) * terms.private
+    return Duration(together, features * units, site, waiting * features * largest, reading)
 
 
 def _has_data(plan: Plan) -> bool:

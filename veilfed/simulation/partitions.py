@@ -165,7 +165,7 @@ class _Splitter:
         if train.units < count:
             raise VeilfedError(
                 f"{train.units} training records or persons cannot fill {count} sites. "
-                "Lower simulation.sites, or give more data."
+                "Lower simulation.sites, give more data, or check who counts as one person."
             )
         rng = self._rng("partition")
         train_strata, test_strata = strata(train, test, self.task, partition, rng)
@@ -222,7 +222,8 @@ def _hold_out(
     units = pool.records.units
     if units < 2:
         raise VeilfedError(
-            f"{place}: one record or person is too few to train and test on. Give more data."
+            f"{place}: one record or person is too few to train and test on. Give more data, "
+            "or check who counts as one person."
         )
     held = rng.permutation(units) < max(1, round(share * units))
     return pool.select(~held), pool.select(held)

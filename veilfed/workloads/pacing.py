@@ -32,6 +32,7 @@ LOADING_SLACK, LOADING_SPARE_SECONDS = 10, 1.0
 VALUES_A_CELL = 25
 # And so does unpacking, windowing and resizing so many voxels, with their mask.
 VOXELS_A_CELL = 25
+CELLS_A_PATIENT = 20_000  # for opening files
 WAKING_SECONDS = 0.5
 # Of a modest solid-state disk.
 SEEK_SECONDS, DISK_BYTES_A_SECOND = 1e-4, 400e6
@@ -108,8 +109,9 @@ class Pacer(Unpaced):
             if self.overruns == 1:
                 log.warning(
                     "Work on this site's records took longer than its declared size allows for, "
-                    "and the late answer can tell that. Check the declared size and the machine's "
-                    "load. `veilfed status` counts these overruns, and the count stays here."
+                    "and the late answer can tell that. Check the declared size, the machine's "
+                    "load and, for scans, task.voxels. `veilfed status` counts these overruns, "
+                    "and the count stays here."
                 )
         while (left := resumed + allowed - worked - time.perf_counter()) > WAKING_SECONDS:
             time.sleep(WAKING_SECONDS / 2)
@@ -161,8 +163,10 @@ def loading_allowance(task: TaskPlan, rows: int, spare: float = LOADING_SPARE_SE
 
 def scans_allowance(task: TaskPlan, patients: int) -> float:
     """A site reads every slice at its full size, however few and small the rows of a step are."""
-    voxels = UNDERSTATEMENT * patients * task.voxels if task.most_slices else 0
-    return voxels / VOXELS_A_CELL * _seconds_a_cell()
+    if not task.most_slices:
+        return 0.0
+    cells = task.voxels / VOXELS_A_CELL + CELLS_A_PATIENT
+    return UNDERSTATEMENT * patients * cells * _seconds_a_cell()
 
 
 def _seconds_a_cell() -> float:

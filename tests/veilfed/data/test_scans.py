@@ -1,3 +1,6 @@
+import gzip
+import io
+
 import nibabel
 import numpy as np
 import pytest
@@ -5,6 +8,7 @@ from PIL import Image
 from pydicom.dataset import Dataset
 
 from tests.support.scans import WINDOW, phantom, save_dicom, save_nifti, save_phantoms
+from veilfed.data.image_folders import mask_files
 from veilfed.data.loading import load_named_inputs, load_records
 from veilfed.errors import VeilfedError
 from veilfed.plan.task import TaskPlan
@@ -91,8 +95,9 @@ def test_dicom_is_rescaled_and_its_patient_id_is_the_unit(tmp_path):
     rescaling.update(rescaled)
     shared.PixelValueTransformationSequence = [rescaling]
     save_dicom(tmp_path / "ill/x/1.dcm", stored[0], "A", **rescaled)
-    save_dicom(tmp_path / "ill/y/1.DCM", stored[1], "A", "MONOCHROME1", **rescaled)
+    save_dicom(tmp_path / "ill/y/IM0001", stored[1], "A", "MONOCHROME1", **rescaled)
     save_dicom(tmp_path / "well/x/1.dcm", stored, "B", SharedFunctionalGroupsSequence=[shared])
+    (tmp_path / "ill/notes.txt").write_text("No scan")
     records = load_records(tmp_path, classes())
     assert list(records.persons) == list(records.targets) == [0, 0, 1, 1, 1]
     expected = [shares(planes[0]), 1 - shares(planes[1]), *shares(planes)]
@@ -118,8 +123,10 @@ def test_one_more_patient_leaves_the_others_as_they_were(tmp_path):
     ("spoil", "keys", "cause"),
     [
         (None, {"id": None}, "so that the patient is the unit"),
+        (None, {"kind": "classification"}, 'Set task.kind = "segmentation"'),
+        (None, {"shape": (16, 16, 3)}, "one slice's"),
         (None, {"window": None}, r"Set task\.window"),
-        (None, {"classes": [0, 2]}, "a mask holds 1, and the plan's classes are"),
+        (None, {"classes": [0, 2]}, "a mask holds 1, and the plan's classes stand for"),
         (lambda f: (f / "masks/a.nii").unlink(), {}, "has no mask of the same name"),
         (lambda f: (f / "masks").rename(f / "truth"), {}, "and a folder `masks`"),
         (lambda f: save_nifti(f / "masks/a.nii.gz", MASK), {}, "are masks of one image"),
@@ -175,5 +182,33 @@ def test_the_time_for_reading_scans_follows_the_plans_voxels_and_not_its_shape()
     usual, small = (
         scans_allowance(task(shape=(1, 8, 8), **k), 100) for k in ({}, {"voxels": 1000})
     )
-    assert usual > 1000 * small > 0
+    assert usual > 20 * small > 0
     assert scans_allowance(task(shape=(1, 8, 8), window=None), 100) == 0
+
+
+@pytest.mark.parametrize(
+    "turn", [[[0, 1], [1, 1], [2, 1]], [[2, -1], [0, 1], [1, -1]], [[1, -1], [2, 1], [0, 1]]]
+)
+def test_a_mask_that_is_written_lies_on_its_scans_own_grid(tmp_path, turn):
+    levels, mask = (each[:14].repeat(2, 0).repeat(2, 1) for each in (LEVELS, MASK))
+    for part, values in {"images": levels, "masks": mask}.items():
+        turned = nibabel.Nifti1Image(values, np.diag([2, 3, 4, 1])).as_reoriented(turn)
+        save_nifti(tmp_path / part / "p/a.nii", np.asarray(turned.dataobj), turned.affine)
+    small = task(shape=(1, 16, 14))
+    found = load_named_inputs(tmp_path, small)[1] | {
+        "prediction": load_records(tmp_path, small).targets
+    }
+    ((name, content),) = mask_files(tmp_path, small, found)
+    written = nibabel.Nifti1Image.from_bytes(gzip.decompress(content))
+    assert name == "p/a.nii.gz" and np.array_equal(written.affine, turned.affine)
+    np.testing.assert_array_equal(written.dataobj, turned.dataobj)
+
+
+def test_a_pictures_mask_is_written_at_its_own_size(tmp_path):
+    Image.fromarray(np.zeros((4, 6), np.uint8)).save(path := tmp_path / "a.bmp")
+    small = np.arange(6, dtype=np.uint8).reshape(1, 2, 3)
+    ((name, content),) = mask_files(path, task(), {"prediction": small})
+    assert name == "a.png"
+    np.testing.assert_array_equal(
+        Image.open(io.BytesIO(content)), small[0].repeat(2, 0).repeat(2, 1)
+    )

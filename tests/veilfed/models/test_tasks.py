@@ -131,7 +131,7 @@ def test_dice_and_the_loss_are_those_of_the_predicted_masks():
         pairs = zip(answers == own, truths == own, strict=True)
         each.append(np.mean([2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in pairs]))
         chances, there = logits.softmax(1)[:, own].numpy(), truths == own
-        soft.append((2 * (chances * there).sum((1, 2)) + 1) / ((chances + there).sum((1, 2)) + 1))
+        soft.append(2 * (chances * there).sum((1, 2)) / ((chances + there).sum((1, 2)) + 1))
     loss = F.cross_entropy(logits, torch.tensor(truths).long()).item() + 1 - np.mean(soft)
     found = task.metrics(learner.outputs(at, records), truths)
     assert min(each) > 0
@@ -155,6 +155,9 @@ def test_a_unet_learns_masks_from_nifti_files_under_privacy(command):
     assert veilfed.simulate(plan, "run", seed=0, data="scans")["test"]["dice"] > 0.6
     new = save_phantoms(Path("new"), 20, seed=1, slices=2)
     assert command("predict", "run", new, "--out", "masks.npz")[0] == 0
+    assert "Masks go in a new folder" in command("predict", "run", new)[2]
+    assert command("predict", "run", new, "--out", "found")[0] == 0
+    assert len(list(Path("found").glob("p*.nii.gz"))) == 20
     found, truths = np.load("masks.npz"), load_records(new, load_plan(plan).task).targets
     assert (found["file"][3], found["slice"][3]) == ("p00001.nii.gz", 1)
     assert np.sum(found["prediction"] != truths) < 0.7 * truths.sum()
