@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= .
 
-.PHONY: demo test test-gpu lint stubs
+.PHONY: demo test test-gpu test-lowest lint stubs
 
 demo: $(VENV)/.installed
 	$(BIN)/veilfed demo $(if $(KEEP),--keep)
@@ -15,6 +15,10 @@ test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU.')"
 	$(BIN)/pytest -q tests/veilfed/models/test_devices.py
 
+test-lowest:
+	$(PYTHON) tools/set_up.py $(VENV)-lowest --dev --lowest
+	$(VENV)-lowest/bin/pytest -q -n 2
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,13 +28,10 @@ lint: $(VENV)/.installed-dev
 stubs: $(VENV)/.installed-dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) proto/*/*.proto
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) tools/set_up.py $(VENV)
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+$(VENV)/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) tools/set_up.py $(VENV) --dev
 	touch $@ $(VENV)/.installed

@@ -9,6 +9,7 @@ ciphertext holds a block of values and, in its first slot, a keyed check value.
 
 import hashlib
 import hmac
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -199,12 +200,20 @@ def _scratch_file() -> Iterator[Path]:
         ) from None
 
 
+def _native(path: Path) -> bytes:
+    """As C++ opens it. The binding would make UTF-8 of text, which Windows reads by code page."""
+    try:
+        return str(path).encode("mbcs") if os.name == "nt" else os.fsencode(path)
+    except UnicodeEncodeError:
+        raise OSError(0, f"{path.parent.parent} has letters outside the code page") from None
+
+
 def _pack(ciphertexts: Iterable[Any]) -> bytes:
     parts, checksum = [], hashlib.sha256()
     with _scratch_file() as path:
         for ciphertext in ciphertexts:
             try:
-                ciphertext.save(str(path))
+                ciphertext.save(_native(path))
             except RuntimeError:  # all that the binding makes of a failed write
                 raise OSError(0, f"{path.parent.parent} is full or read-only") from None
             raw = path.read_bytes()
@@ -218,11 +227,12 @@ def _pack(ciphertexts: Iterable[Any]) -> bytes:
 def _unpack(packed: Buffer, summand: Summand, what: str) -> Iterator[Any]:
     seal = require_tenseal().sealapi
     with _scratch_file() as path:
+        name = _native(path)
         for raw in _split(packed, summand, what):
             path.write_bytes(raw)
             block = seal.Ciphertext()
             try:
-                block.load(_context(), str(path))
+                block.load(_context(), name)
             except (ValueError, RuntimeError):
                 raise PeerError(f"{what} holds something that is not a ciphertext.") from None
             path.unlink()

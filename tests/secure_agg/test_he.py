@@ -132,6 +132,13 @@ def test_the_key_needs_no_file_and_ciphertexts_leave_none(monkeypatch, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("name", ["złośliwy", "latin-\udce9"])
+def test_the_temporary_folder_may_have_any_name(key, monkeypatch, tmp_path, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / name))
+    assert (key.decrypt(key.encrypt(ONES, SUMMAND), SUMMAND, 1) == ONES).all()
+
+
 def test_a_temporary_folder_that_takes_no_more_is_named(key, monkeypatch, tmp_path):
     resource = pytest.importorskip("resource")
     upload, limits = key.encrypt(ONES, SUMMAND), resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -3,12 +3,14 @@
 import atexit
 import ctypes
 import gc
+import io
 import logging
 import platform
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from veilfed import SOFTWARE
 from veilfed.cli import (
@@ -72,6 +74,7 @@ COMMANDS = {
 
 def main() -> None:
     _tune_process()
+    _allow_any_text()
     warnings = _Warnings(logging.WARNING)
     logging.getLogger("veilfed").addHandler(warnings)
     try:
@@ -86,14 +89,46 @@ def main() -> None:
 
 
 def _application() -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
     app.callback()(_options)
     for panel, commands in COMMANDS.items():
         for command in commands:
-            app.command(rich_help_panel=panel)(command)
-    app.command("console", rich_help_panel=SITE)(standing.serve_console)
-    app.add_typer(datasets.commands, name="dataset", rich_help_panel=SITE)
+            app.command(cls=_Command, rich_help_panel=panel)(command)
+    app.command("console", cls=_Command, rich_help_panel=SITE)(standing.serve_console)
+    dataset = typer.Typer(cls=_Group, no_args_is_help=True)
+    for action in (datasets.add, datasets.refresh, datasets.remove):
+        dataset.command(cls=_Command)(action)
+    dataset.command("list", cls=_Command)(datasets.show)
+    about = "Offer this site's records under a name."
+    app.add_typer(dataset, name="dataset", help=about, rich_help_panel=SITE)
     return app
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """Typer would show `--help <bool>`, as if a flag took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+def _allow_any_text() -> None:
+    """Windows gives redirected output a code page, which lacks most of the world's letters."""
+    if isinstance(stream := sys.stdout, io.TextIOWrapper):
+        encoding = stream.encoding if stream.isatty() else "utf-8"
+        stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def _show_version(wanted: bool) -> None:

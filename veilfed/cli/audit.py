@@ -1,13 +1,12 @@
 """`veilfed audit` and `report`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from veilfed.cli.terminal import console, text
+from veilfed.cli.terminal import check_new, console, text, write_or_print
 from veilfed.errors import VeilfedError
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, or a site's home.")]
@@ -28,6 +27,9 @@ def audit(
     folder: Folder,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print each release as CSV.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new file for that JSON or CSV.")
+    ] = None,
     every_round: Annotated[
         bool, typer.Option("--all", help="Show every round of a long run in the table.")
     ] = False,
@@ -43,13 +45,14 @@ def audit(
     from veilfed.cli.tables import print_audit, print_problems
     from veilfed.reports import exports
 
-    if as_json and as_csv:
+    if (as_json and as_csv) or (out and not (as_json or as_csv)):
         raise VeilfedError("Choose one of --json and --csv.")
+    check_new(out, "audit")
     result = verification.audit_folder(folder, roster_digest, coordinator, opacus)
     if as_json:
-        sys.stdout.write(json.dumps(exports.to_dict(result), indent=2) + "\n")
+        write_or_print(json.dumps(exports.to_dict(result), indent=2) + "\n", out)
     elif as_csv:
-        sys.stdout.write(exports.to_csv(result))
+        write_or_print(exports.to_csv(result), out)
     else:
         print_audit(result, every_round)
     if not result.ok:

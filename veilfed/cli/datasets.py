@@ -14,10 +14,7 @@ SQL_VARIABLE = "VEILFED_SQL"
 
 Name = Annotated[str, typer.Argument(help="The name that all sites give this data set.")]
 
-commands = typer.Typer(no_args_is_help=True, help="Offer this site's records under a name.")
 
-
-@commands.command()
 def add(
     name: Name,
     size: Annotated[
@@ -97,7 +94,6 @@ def add(
     show(home)
 
 
-@commands.command()
 def refresh(name: Name, home: HomeOption = None) -> None:
     """Read the source again now. A running site does that by itself."""
     from veilfed.deployment.standing.data_sets import refresh_dataset
@@ -105,7 +101,6 @@ def refresh(name: Name, home: HomeOption = None) -> None:
     console.print(text("\n".join(refresh_dataset(name, home=home))))
 
 
-@commands.command()
 def remove(name: Name, reason: Reason, by: By = None, home: HomeOption = None) -> None:
     """Stop offering a data set. Its snapshot is deleted, and its rules end."""
     from veilfed.deployment.standing.data_sets import remove_dataset
@@ -114,7 +109,6 @@ def remove(name: Name, reason: Reason, by: By = None, home: HomeOption = None) -
     console.print("Removed. What its runs have spent stays on the account.")
 
 
-@commands.command("list")
 def show(home: HomeOption = None) -> None:
     """Show what this site publishes, and when each source was last read."""
     from datetime import UTC, datetime

@@ -15,12 +15,14 @@ import typer
 
 from veilfed.cli.options import Jobs, OutFolder, PlanFile, Scheduler, Seed, Settings, overrides
 from veilfed.cli.terminal import (
+    check_new,
     check_plot_file,
     console,
     errors,
     progress_of,
     show_summary,
     text,
+    write_or_print,
     write_plot,
 )
 from veilfed.errors import VeilfedError
@@ -86,14 +88,18 @@ def init(
     encoding: Annotated[
         str | None, typer.Option(help="Of a file that is not UTF-8 (task.encoding).")
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new file, in place of standard output.")
+    ] = None,
 ) -> None:
-    """Draft a plan on standard output from a public sample or a data dictionary."""
+    """Draft a plan from a public sample or a data dictionary."""
+    check_new(out, "plan")
+
     from veilfed.data.draft import draft_plan
 
     names = [name.strip() for name in header.split(",")] if header else None
-    # As bytes: a plan is UTF-8, whatever the terminal's encoding.
     draft = draft_plan(sample, label, kind, names, decimal, sheet, separator, encoding)
-    sys.stdout.buffer.write(draft.encode())
+    write_or_print(draft, out)
 
 
 def budget(
@@ -226,8 +232,7 @@ def predict(
     """Predict with a trained model: one line of CSV for each record, in the file's order."""
     if settings and plan is None:
         raise VeilfedError("--set changes the plan that --plan names. Give that too.")
-    if out is not None and out.exists():
-        raise VeilfedError(f"{out} already exists. Choose a new name for the predictions.")
+    check_new(out, "predictions")
 
     from veilfed.agreement.files import write_atomically
     from veilfed.models import prediction
@@ -239,10 +244,8 @@ def predict(
         write_atomically(out, as_npz(columns))
     elif any(column.ndim > 1 for column in columns.values()):
         prediction.save_masks(run, file, out, columns)
-    elif out is None:
-        sys.stdout.write(as_csv(columns))
     else:
-        write_atomically(out, as_csv(columns))
+        write_or_print(as_csv(columns), out)
 
 
 def as_npz(columns: Mapping[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """The terminal: results on standard output, and a run's progress and all else on standard error."""
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,8 +38,22 @@ def check_plot_file(path: Path | None) -> None:
         return
     if path.suffix.lower() not in (".svg", ".pdf", ".png"):
         raise VeilfedError(f"{path} names no kind of picture. End it with .svg, .pdf or .png.")
-    if path.exists():
-        raise VeilfedError(f"{path} already exists. Choose a new name for the plot.")
+    check_new(path, "plot")
+
+
+def check_new(path: Path | None, content: str) -> None:
+    if path is not None and path.exists():
+        raise VeilfedError(f"{path} already exists. Choose a new name for the {content}.")
+
+
+def write_or_print(content: str, path: Path | None) -> None:
+    """A file of our own is UTF-8, whatever a shell would make of redirected output."""
+    if path is None:
+        sys.stdout.write(content)
+    else:
+        from veilfed.agreement.files import write_atomically
+
+        write_atomically(path, content)
 
 
 def write_plot(result: Any, path: Path | None) -> None:

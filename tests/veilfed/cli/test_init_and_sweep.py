@@ -1,5 +1,7 @@
 import csv
 import importlib
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,3 +47,29 @@ def test_a_sweep_prints_its_table_and_fails_if_a_run_did(drafted, command, monke
     code, _, errors = command(*start, "--seeds", "1", "--vary", "privacy.epsilon=3,1e-300")
     assert code == 1
     assert "1 of the runs failed" in errors
+
+
+def test_any_class_name_reaches_a_file_whatever_the_code_page(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    rows = (f"{at % 2 + at / 1000},{['łagodny', 'złośliwy'][at % 2]}" for at in range(400))
+    Path("sample.csv").write_text("\n".join(["x,y", *rows]), encoding="utf-8")
+    init = ("init", "--from", "sample.csv", "--label", "y", "--out", "plan.toml")
+    assert command(*init)[:2] == (0, "")
+    assert "already exists" in command(*init)[2]
+    assert command("simulate", "plan.toml", "--out", "run", "--set", "rounds=2")[0] == 0
+    assert command("audit", "run", "--csv", "--out", "audit.csv")[:2] == (0, "")
+    assert Path("audit.csv").read_text("utf-8") == command("audit", "run", "--csv")[1]
+    assert command("predict", "run", "sample.csv", "--out", "said.csv")[0] == 0
+    with Path("redirected.csv").open("w", encoding="cp1252") as file, redirect_stdout(file):
+        assert command("predict", "run", "sample.csv")[0] == 0
+    assert (
+        "złośliwy"
+        in Path("said.csv").read_text("utf-8")
+        == Path("redirected.csv").read_text("utf-8")
+    )
+
+
+@pytest.mark.parametrize("words", ["", "audit", "dataset", "dataset add"])
+def test_help_shows_no_value_for_a_flag(command, words):
+    code, out, _ = command(*words.split(), "--help")
+    assert code == 0 and "Show this message" in out and "bool" not in out
