@@ -131,7 +131,7 @@ def _composed(totals: tuple[tuple[tuple[float, float], int], ...], delta: float)
             f"{len(totals)} different pairs of sampling rate and noise were used on one set of "
             f"records; the accountant composes at most {MAX_MECHANISMS}."
         )
-    # Imported here because scipy and dp_accounting take most of a second to load.
+    # Commands that only keep accounts start faster without numpy.
     from dp.privacy_loss import sampled_epsilon
 
     return min(unsampled, sampled_epsilon(steps, delta))

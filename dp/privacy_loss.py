@@ -1,24 +1,31 @@
 """Privacy-loss distributions of Poisson-sampled Gaussian steps, and their composition.
 
-`dp_accounting` supplies the privacy curve of one step. Its own composition walks the whole grid in
-Python, on a grid whose size has no limit, so the curve is made discrete and composed here. Every
-approximation errs towards a larger epsilon.
+`dp_accounting` takes a second to load, and composes in Python on a grid whose size has no limit.
+So one step's curve is made discrete and composed here, and the tests hold both to that library.
+Every approximation errs towards a larger epsilon.
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from statistics import NormalDist
+from typing import Literal, get_args
 
 import numpy as np
-from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
+from numpy import fft
 from numpy.typing import NDArray
-from scipy import fft
+
+from dp.gaussian import gaussian_delta
 
 Floats = NDArray[np.float64]
 # A sampling rate and a noise multiplier.
 Mechanism = tuple[float, float]
+Adjacency = Literal["remove", "add"]
 
 _MAX_GRID_POINTS = 2**18
+# The Fourier transform is fastest on lengths with no prime factor above 5.
+_FAST_SIZES = sorted(2**a * 3**b * 5**c for a in range(20) for b in range(12) for c in range(9))
 _POINTS_PER_DEVIATION = 20
 _WIDEST_FIRST_SPACING = 2.0**-7
 # The curve is read only at grid indices with this many significant bits: densely near a loss of
@@ -39,7 +46,7 @@ def sampled_epsilon(steps: dict[Mechanism, int], delta: float) -> float:
     limits = tuple((mechanism, 1 << (count - 1).bit_length()) for mechanism, count in steps.items())
     counts = np.array(list(steps.values()), dtype=np.float64)
     worst = 0.0
-    for adjacency in (AdjacencyType.REMOVE, AdjacencyType.ADD):
+    for adjacency in get_args(Adjacency):
         composition = _prepare(limits, adjacency, delta)
         bound = composition.renyi_epsilon(counts)
         if bound > worst:
@@ -60,7 +67,7 @@ class _Composition:
     """The loss of up to `limits` steps of each mechanism, in one direction of adjacency."""
 
     def __init__(
-        self, limits: tuple[tuple[Mechanism, int], ...], adjacency: AdjacencyType, delta: float
+        self, limits: tuple[tuple[Mechanism, int], ...], adjacency: Adjacency, delta: float
     ) -> None:
         self._limits, self._adjacency, self._delta = limits, adjacency, delta
         self._tail = delta * _TAIL_SHARE
@@ -69,7 +76,9 @@ class _Composition:
         self._finest = self._upward, self._infinite
         while True:
             low, high = self._window(most)
-            self._size = fft.next_fast_len(min(high - low + 1, 2 * _MAX_GRID_POINTS), real=True)
+            self._size = _FAST_SIZES[
+                bisect_left(_FAST_SIZES, min(high - low + 1, 2 * _MAX_GRID_POINTS))
+            ]
             if self._size <= _MAX_GRID_POINTS or self._spacing > 1:
                 break
             # Doubling keeps a subset of the nodes, so epsilon cannot fall as steps are added.
@@ -138,7 +147,7 @@ def _first_spacing(rate: float, noise: float) -> float:
 
 @lru_cache(maxsize=512)
 def _survival(
-    mechanism: Mechanism, adjacency: AdjacencyType, spacing: float, delta: float
+    mechanism: Mechanism, adjacency: Adjacency, spacing: float, delta: float
 ) -> tuple[NDArray[np.int64], Floats]:
     """Grid indices, and the chance that one step's loss lies beyond each.
 
@@ -146,22 +155,28 @@ def _survival(
     above it (Doroshenko et al., "Connect the Dots", PETS 2022).
     """
     rate, noise = mechanism
-    loss = GaussianPrivacyLoss(
-        noise,
-        sampling_prob=rate,
-        adjacency_type=adjacency,
-        log_mass_truncation_bound=math.log(delta) - 35,
-    )
-    bounds = loss.connect_dots_bounds()
-    below, above = _nodes(-bounds.epsilon_lower / spacing), _nodes(bounds.epsilon_upper / spacing)
-    nodes = np.concatenate([-below[:0:-1], above])
-    if rate < 1:
-        # dp_accounting raises for a point that rounding leaves astride the least possible loss.
-        nodes = nodes[np.abs(np.abs(nodes) * spacing + math.log1p(-rate)) > 1e-14]
-    deltas = np.asarray(loss.get_delta_for_epsilon(nodes * spacing))
+    left_out = math.log1p(-rate) if rate < 1 else -math.inf
+    # The losses beyond these have a chance of e^-35 times delta.
+    reach = (0.5 / noise - NormalDist().inv_cdf(delta * math.exp(-35) / 2)) / noise
+    least, most = np.logaddexp(left_out, math.log(rate) + np.array([-reach, reach])) / spacing
+    below, above = (-least, most) if adjacency == "remove" else (most, -least)
+    nodes = np.concatenate([-_nodes(below)[:0:-1], _nodes(above)])
+    deltas = np.array([step_delta(mechanism, adjacency, x) for x in (nodes * spacing).tolist()])
     beyond = deltas + np.append(-np.diff(deltas) / np.expm1(np.diff(nodes) * spacing), 0)
     # Rounding can leave this slightly out of order; the repair only moves mass to larger losses.
     return nodes, np.clip(np.maximum.accumulate(beyond[::-1])[::-1], 0, 1)
+
+
+def step_delta(mechanism: Mechanism, adjacency: Adjacency, epsilon: float) -> float:
+    """One step's privacy curve, which is the curve without sampling at a shifted epsilon."""
+    rate, noise = mechanism
+    sign = 1 if adjacency == "remove" else -1
+    left_out = math.log1p(-rate) if rate < 1 else -math.inf
+    if sign * epsilon <= left_out:  # past the last loss that one step can have
+        return -math.expm1(min(epsilon, 0))
+    share = -math.expm1(left_out - sign * epsilon)
+    unsampled = gaussian_delta(1 / noise, epsilon + sign * math.log(share / rate))
+    return (rate if adjacency == "remove" else share) * unsampled
 
 
 def _nodes(reach: float) -> NDArray[np.int64]:

@@ -91,6 +91,18 @@ def test_one_sampled_step_is_just_above_its_closed_form(rate, noise):
     assert exact <= spend(rate, noise, 1, 1e-6) <= exact * 1.005
 
 
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(powers(1e-6, 1), powers(0.04, 1e3), st.sampled_from(["remove", "add"]))
+def test_one_steps_curve_is_dp_accountings(rate, noise, adjacency):
+    stock = dp_accounting.pld.privacy_loss_mechanism
+    curve = stock.GaussianPrivacyLoss(
+        noise, sampling_prob=rate, adjacency_type=stock.AdjacencyType[adjacency.upper()]
+    )
+    points = [sign * size for sign in (-1, 1) for size in np.geomspace(1.1e-8, 300, 40)]
+    ours = [privacy_loss.step_delta((rate, noise), adjacency, point) for point in points]
+    assert ours == pytest.approx(curve.get_delta_for_epsilon(points), rel=1e-8, abs=1e-15)
+
+
 def test_the_exact_gaussian_is_dp_accountings():
     for noise in (0.05, 1.0, 40.0):
         theirs = dp_accounting.get_epsilon_gaussian(noise, 1e-7)

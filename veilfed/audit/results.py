@@ -94,12 +94,12 @@ def _check_summary(
         delta = result.agreement.plan.privacy.delta if result.private else None
         for ledger in sound:
             claim, epsilon = summary["sites"][ledger.party], ledger.result.epsilon
-            if not same_figure(claim["epsilon"], epsilon) or claim["delta"] != delta:
+            if not same_figure(claim["epsilon"], epsilon, delta) or claim["delta"] != delta:
                 reason = f"it gives {claim}, but the ledger's epsilon is {epsilon}."
                 faults.append((ledger.party, reason))
         if result.private and "guarantee" in summary and len(sound) == len(result.sites):
             due = max((s.guarantee or 0 for s in result.sites.values() if s.spends), default=0)
-            if not same_figure(summary["guarantee"], due):
+            if not same_figure(summary["guarantee"], due, delta):
                 faults.append((log.party, f"it gives another guarantee than the ledgers' {due}."))
         if summary["rounds"] != log.close.rounds:
             reason = f"it gives {summary['rounds']} rounds, and the log {log.close.rounds}."

@@ -27,6 +27,8 @@ from veilfed.workloads.weighting import read_signal
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
 TOLERANCE = 1e-4
+# Below this delta, the accountant's rounding grows as delta falls, until a looser bound takes over.
+SMALL_DELTA, MOST_TOLERANCE = 1e-8, 0.02
 _MECHANISM_FIELDS = {
     "records": "records",
     "sensitivity": "sensitivity",
@@ -39,10 +41,11 @@ class _Breach(Exception):
     """A signed entry that the plan or the entries before it do not allow."""
 
 
-def same_figure(recorded: object, recomputed: float | None) -> bool:
+def same_figure(recorded: object, recomputed: float | None, delta: float | None = None) -> bool:
     if not isinstance(recorded, int | float) or recomputed is None:
         return recorded is recomputed
-    return math.isclose(recorded, recomputed, rel_tol=TOLERANCE, abs_tol=1e-9)
+    share = min(TOLERANCE * max(SMALL_DELTA / (delta or 1), 1), MOST_TOLERANCE)
+    return math.isclose(recorded, recomputed, rel_tol=share, abs_tol=1e-9)
 
 
 class SiteLedger(SignedFile):
@@ -112,7 +115,8 @@ class SiteLedger(SignedFile):
             if approved != expected:
                 raise _Breach(f"the approval gives {name} as {approved!r}, not {expected!r}")
         history, guarantee = History(terms), terms.guarantee
-        if guarantee is not None and guarantee > privacy.epsilon:
+        rounded = terms.delta < SMALL_DELTA and same_figure(privacy.epsilon, guarantee, terms.delta)
+        if guarantee is not None and guarantee > privacy.epsilon and not rounded:
             raise _Breach(
                 f"the approval allows epsilon {guarantee:.4f}, and the plan {privacy.epsilon:g}"
             )
@@ -162,7 +166,7 @@ class SiteLedger(SignedFile):
             "fallback_epsilon": (entry.fallback_epsilon, result.fallback),
         }
         for name, (recorded, recomputed) in figures.items():
-            if not same_figure(recorded, recomputed):
+            if not same_figure(recorded, recomputed, terms.delta):
                 raise _Breach(
                     f"round {entry.round} records {name} {recorded}, but it comes to {recomputed}"
                 )

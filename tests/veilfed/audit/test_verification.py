@@ -11,12 +11,14 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from dp.accountant import Release, epsilon
 from protocol.link import Packet
 from tests.support.audited import MARKUP, change_lines, plan_with_markup, sign_again
 from tests.support.damage import damage
 from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed import audit_folder, simulate
 from veilfed.agreement.run_folder import RunFolder
+from veilfed.audit.site_ledger import same_figure
 from veilfed.text import rounded_up
 
 
@@ -34,6 +36,12 @@ def test_a_sound_run_gives_the_ledgers_figures_for_each_round(troubled, run, com
     outcomes = [r["outcome"] for r in result["sites"]["s3"]["rounds"]]
     assert outcomes == ["dropped", "failed", "counted", "counted", "counted"]
     assert [site["failed_attempts"] for site in result["sites"].values()] == [1, 1, 1, 2]
+
+
+def test_at_a_tiny_delta_the_figure_that_0_1_0_recorded_still_holds():
+    found = epsilon([Release("train", 0.00041310255130692485, 0.5115064445414529, 1596)], 1e-12)
+    assert same_figure(7.67769, found, 1e-12) and not same_figure(7.5, found, 1e-12)
+    assert not same_figure(found * 1.0002, found, 1e-8)
 
 
 def test_stock_dp_accounting_gets_the_same_split_from_the_ledger(troubled, run):
