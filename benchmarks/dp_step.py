@@ -52,9 +52,11 @@ def our_step(model: nn.Module, batch: Batch, noise: float = NOISE) -> Step:
         return engine.clipped_sum(batch, CLIP).numpy()
 
     def step() -> None:
-        total = mechanism.run(len(batch), bounded_sum, len(weights), randomness, randomness)
+        total = mechanism.run(
+            len(batch), bounded_sum, len(weights), randomness, randomness, in_place=True
+        )
         total *= LEARNING_RATE / len(batch)
-        np.subtract(weights, total, out=weights, casting="same_kind")
+        np.subtract(weights, total, out=weights)
 
     return step
 

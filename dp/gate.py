@@ -30,7 +30,9 @@ class Spend:
         self._noise = randomness.derive("noise")
         self._validation_noise = randomness.derive("validation")
 
-    def noisy_sum(self, units: int, summed: BoundedSum, size: int) -> np.ndarray:
+    def noisy_sum(
+        self, units: int, summed: BoundedSum, size: int, in_place: bool = False
+    ) -> np.ndarray:
         """One step of the training mechanism over `units` training units."""
         if self.train_steps >= self.terms.steps:
             raise BudgetError(
@@ -38,7 +40,7 @@ class Spend:
                 "that it declared, and that the noise was calibrated for."
             )
         self.train_steps += 1
-        return self.mechanism.run(units, summed, size, self._sampling, self._noise)
+        return self.mechanism.run(units, summed, size, self._sampling, self._noise, in_place)
 
     def query(
         self, chunks: Iterable[RowVectors], masses: np.ndarray, size: int, bound: float

@@ -56,18 +56,24 @@ class Mechanism:
         size: int,
         sampling: Randomness,
         noise: Randomness,
+        in_place: bool = False,
     ) -> np.ndarray:
         """Draw units, sum them and add noise, in float64.
 
         `bounded_sum` gets the drawn units' indices. Adding or removing one unit must move its
         result by at most the sensitivity, in L2 norm. An empty draw never reaches it.
+
+        With `in_place`, that result is a new float32 vector, which then stores the noised sum. A
+        share of the noise hides nothing by itself, and so is never rounded like that.
         """
         drawn = sampling.poisson_sample(units, self.sampling_rate)
-        if self.noise_multiplier:
-            total = noise.normal(size)
-            total *= self.noise_std
-        else:
-            total = np.zeros(size)
-        if len(drawn):
+        in_place &= self.noise_shares == 1
+        # The type must not tell whether the draw was empty.
+        total: np.ndarray = np.zeros(size, np.float32 if in_place else np.float64)
+        if len(drawn) and in_place:
+            total = bounded_sum(drawn).astype(np.float32, casting="safe", copy=False)
+        elif len(drawn):
             total += bounded_sum(drawn)
+        if self.noise_multiplier:
+            noise.add_normal(total, self.noise_std)
         return total

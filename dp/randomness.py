@@ -13,6 +13,7 @@ import math
 import operator
 import os
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -21,11 +22,13 @@ from numpy.typing import NDArray
 from dp.errors import DpError
 
 KEY_BYTES = 32
-# No normal value is larger: the smallest uniform under the logarithm is 2^-64.
+# No normal value is larger. One in 2e20 would be, and is drawn again.
 NORMAL_BOUND = math.sqrt(2 * 64 * math.log(2))
+# The ziggurat's layers have equal areas, and end at the top only if the tail starts here.
+_LAYERS, _TAIL_START = 1024, 4.038849846109504
 
 # Values made at a time, so that the keystream and the intermediate arrays stay in the cache.
-_BLOCK = 16_384
+_BLOCK = 32_768
 _ZEROS = memoryview(bytes(8 * _BLOCK))
 
 
@@ -69,13 +72,59 @@ class Randomness:
         return values
 
     def normal(self, n: int) -> NDArray[np.float64]:
-        """`n` standard normal values, by Box-Muller in float64."""
-        values = np.empty(n + n % 2)
-        words = self._words(len(values))
+        """`n` standard normal values."""
+        values = np.zeros(n)
+        self.add_normal(values, 1)
+        return values
+
+    def add_normal(self, values: np.ndarray, std: float) -> None:
+        """Add noise to a vector in place. Each sum is made in float64, whatever type stores it.
+
+        This is the ziggurat (Marsaglia and Tsang, 2000), which is exact. A word picks a layer of
+        the density and a point in it, and nearly all points lie under the next layer too.
+        """
+        words, (widths, limits, _) = self._words(len(values)), _ziggurat()
+        doubtful, scratch = [], np.empty((4, min(len(values), _BLOCK)))
         for start in range(0, len(values), _BLOCK):
             block = values[start : start + _BLOCK]
-            _box_muller(words(len(block)), block)
-        return values[:n]
+            drawn = words(len(block)).view("<i8")
+            indices, points, ends, sizes = scratch[:, : len(block)]
+            layers = np.bitwise_and(drawn, _LAYERS - 1, out=indices.view(np.int64))
+            # "wrap" spares numpy a copy and a check of the range.
+            widths.take(layers, out=points, mode="wrap")
+            limits.take(layers, out=ends, mode="wrap")
+            points *= drawn
+            (places,) = (np.abs(points, out=sizes) >= ends).nonzero()
+            if len(places):
+                doubtful.append((places + start, layers[places], points[places]))
+                points[places] = 0
+            points *= std
+            points += block
+            block[:] = points
+        if doubtful:
+            places, layers, points = map(np.concatenate, zip(*doubtful, strict=True))
+            values[places] += std * self._settled(layers, points)
+
+    def _settled(self, layers: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Points at a layer's end stay only if they lie under the density itself."""
+        heights = _ziggurat()[2]
+        levels = heights[layers] + self.uniform(len(points)) * (
+            heights[layers + 1] - heights[layers]
+        )
+        above = (levels >= np.exp(points * points / -2)) & (layers > 0)
+        if len(lowest := (layers == 0).nonzero()[0]):
+            points[lowest] = np.copysign(self._from_tail(len(lowest)), points[lowest])
+        if again := int(above.sum()):
+            points[above] = self.normal(again)
+        return points
+
+    def _from_tail(self, n: int) -> np.ndarray:
+        first, second = -np.log1p(-self.uniform(2 * n)).reshape(2, n)
+        values = _TAIL_START + first / _TAIL_START
+        refused = ((values - _TAIL_START) ** 2 >= 2 * second) | (values > NORMAL_BOUND)
+        if again := int(refused.sum()):
+            values[refused] = self._from_tail(again)
+        return values
 
     def poisson_sample(self, count: int, rate: float) -> NDArray[np.int64]:
         """Sorted indices below `count`, each drawn independently with probability `rate`.
@@ -116,21 +165,14 @@ class Randomness:
         return read
 
 
-def _box_muller(words: NDArray[np.uint64], out: NDArray[np.float64]) -> None:
-    """Turn each pair of words into a pair of normal values."""
-    half = len(words) // 2
-    radius, tangent = out[:half], out[half:]
-    # 63 bits rather than 53 under the logarithm carry the tail out to NORMAL_BOUND.
-    np.multiply((words[:half] >> 1).view(np.int64), 2.0**-63, out=radius)
-    radius += 2.0**-64
-    np.log(radius, out=radius)
-    radius *= -2
-    np.sqrt(radius, out=radius)
-    # One tangent t of half the angle gives both cos = (1 - t²) / (1 + t²) and sin = 2t / (1 + t²).
-    np.multiply(words[half:].view("<i8"), math.pi * 2.0**-64, out=tangent)
-    np.tan(tangent, out=tangent)
-    square = tangent * tangent
-    radius /= 1 + square
-    tangent *= radius
-    tangent += tangent
-    radius *= np.subtract(1, square, out=square)
+@cache
+def _ziggurat() -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+    """From the bottom up: each layer's width over 2^63, the next one's width, and its floor."""
+    heights = [0.0, math.exp(-(_TAIL_START**2) / 2)]
+    area = _TAIL_START * heights[1] + math.sqrt(math.pi / 2) * math.erfc(_TAIL_START / 2**0.5)
+    # The lowest layer is wider by the area of the tail.
+    widths = [area / heights[1], _TAIL_START]
+    while len(widths) < _LAYERS:
+        heights.append(heights[-1] + area / widths[-1])
+        widths.append(math.sqrt(-2 * math.log(heights[-1])))
+    return np.array(widths) * 2.0**-63, np.array([*widths[1:], 0]), np.array([*heights, 1])

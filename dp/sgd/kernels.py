@@ -23,6 +23,8 @@ LEAST_MULTIPLICATIONS = 4_000_000
 LEAST_RECORD_MULTIPLICATIONS = 60_000
 LEAST_RECORD_TANH_VALUES = 768
 ALIGNED_VALUES = 4
+# A product that is to be added is made in parts that stay in the cache.
+PRODUCT_VALUES = 1 << 20
 
 _CAPABILITY = torch.backends.cpu.get_cpu_capability()
 # OpenBLAS rounds a row by its place in nearly every size of batch, and oneDNN does not.
@@ -48,7 +50,9 @@ def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, outside autograd."""
     if left.numel() * right.shape[1] >= LEAST_MULTIPLICATIONS and _fits(left, right):
-        total.add_(_onednn_linear(left, right.T, None))
+        rows = max(PRODUCT_VALUES // right.shape[1], 1)
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            part.add_(_onednn_linear(factor, right.T, None))
     else:
         total.addmm_(left, right)
 
@@ -93,6 +97,9 @@ class AlignedLinear(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         is_fixed = isinstance(weight, nn.Parameter) and not torch.is_grad_enabled()
+        is_large = weight.dim() == 2 and weight.numel() >= LEAST_RECORD_MULTIPLICATIONS
+        if is_fixed and is_large and _fits(input, weight):
+            return _onednn_linear(input, weight, bias)
         if is_fixed and not _ALWAYS and input.shape[-1:] == weight.shape[-1:]:
             if weight not in self._padded:
                 self._padded[weight] = aligned(weight)

@@ -24,6 +24,8 @@ from dp.sgd.draws import SecretDraws
 
 Loss = Callable[[Any, Tensor], Tensor]
 
+# A longer vector is fresh memory each time. Numpy asks for that in huge pages, and torch does not.
+LARGE = 1 << 22
 _GENERATOR_LOCK = threading.RLock()
 _TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
 _NO_HELPERS = nn.Module | Tensor | type | Enum | Logger | ModuleType | FunctionType | MethodType
@@ -188,7 +190,10 @@ class FlatGradient:
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.vector = parameters[0].new_zeros(sum(sizes))
+        if parameters[0].is_cpu and parameters[0].dtype == torch.float32 and sum(sizes) > LARGE:
+            self.vector = torch.from_numpy(np.zeros(sum(sizes), np.float32))
+        else:
+            self.vector = parameters[0].new_zeros(sum(sizes))
         self.views = [
             part.view(parameter.shape)
             for part, parameter in zip(self.vector.split(sizes), parameters, strict=True)

@@ -7,7 +7,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
 from dp.errors import DpError
-from dp.randomness import NORMAL_BOUND, Randomness, _box_muller
+from dp.mechanism import Mechanism
+from dp.randomness import NORMAL_BOUND, Randomness, _ziggurat
 
 # Seeds are fixed, so no test here fails by chance.
 LEVEL = 1e-3
@@ -30,21 +31,47 @@ def test_uniform_values_are_the_streams_bits_across_blocks():
     assert stats.kstest(values, "uniform").pvalue > LEVEL
 
 
-def test_box_muller_matches_the_textbook_form():
-    words = np.frombuffer(Randomness.seeded(2).bytes(8 * 2000), "<u8")
-    out = np.empty(2000)
-    _box_muller(words, out)
-    radius = np.sqrt(-2 * np.log(((words[:1000] >> 1) + 0.5) / 2**63))
-    angle = 2 * np.pi * (words[1000:] / 2**64)
-    expected = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
-    np.testing.assert_allclose(out, expected, atol=1e-13)
+def test_the_layers_cover_the_density_and_have_equal_areas():
+    widths, limits, heights = _ziggurat()
+    areas = widths * 2.0**63 * np.diff(heights)
+    np.testing.assert_allclose(areas, areas[0], rtol=1e-9)
+    np.testing.assert_allclose(np.exp(-(limits**2) / 2), heights[1:], rtol=1e-12)
+    beyond = areas[0] - limits[0] * heights[1]
+    assert beyond == pytest.approx(math.sqrt(2 * math.pi) * stats.norm.sf(limits[0]), rel=1e-12)
 
 
-@pytest.mark.parametrize("angle", [0, 2**62, 2**63 - 1, 2**63, 2**64 - 1])
-def test_extreme_words_stay_finite_and_reach_the_stated_bound(angle):
-    out = np.empty(4)
-    _box_muller(np.array([0, 2**64 - 1, angle, angle], dtype=np.uint64), out)
-    assert np.abs(out).max() == pytest.approx(NORMAL_BOUND, rel=1e-12)
+def test_a_point_at_a_layers_end_stays_as_often_as_the_density_says():
+    _, limits, heights = _ziggurat()
+    for layer in (1, 500, len(limits) - 1):
+        point = 0.7 * limits[layer] + 0.3 * limits[layer - 1]
+        share = (math.exp(-(point**2) / 2) - heights[layer]) / np.diff(heights)[layer]
+        found = Randomness.seeded(2)._settled(np.full(20_000, layer), np.full(20_000, -point))
+        assert stats.binomtest(int(sum(found == -point)), len(found), share).pvalue > LEVEL
+        assert stats.kstest(found[found != -point], "norm").pvalue > LEVEL
+
+
+def test_the_tail_is_normal_up_to_the_stated_bound():
+    stream, start = Randomness.seeded(2), _ziggurat()[1][0]
+    found = -stream._settled(np.zeros(10_000, int), np.full(10_000, -4.2))
+    assert stats.kstest(found, stats.truncnorm(start, NORMAL_BOUND).cdf).pvalue > LEVEL
+    draws = iter([-np.expm1([-start * (x - start), -30]) for x in (9.43, 9.41)])
+    stream.uniform = lambda _: next(draws)
+    assert stream._from_tail(1)[0] == pytest.approx(9.41)
+
+
+def test_a_float32_vector_is_rounded_only_once_its_noise_is_in():
+    values = np.random.default_rng(0).normal(size=50_000).astype(np.float32)
+    expected = (values + 0.3 * Randomness.seeded(2).normal(len(values))).astype(np.float32)
+    Randomness.seeded(2).add_normal(values, 0.3)
+    assert np.array_equal(values, expected)
+
+
+@pytest.mark.parametrize(("shares", "kind"), [(1, np.float32), (3, np.float64)])
+def test_a_sums_type_does_not_tell_of_an_empty_draw(shares, kind):
+    mechanism, stream = Mechanism("train", 1, 1, 1, shares), Randomness.seeded(0)
+    for units in (0, 1):
+        total = mechanism.run(units, lambda _: np.ones(4, np.float32), 4, stream, stream, True)
+        assert total.dtype == kind
 
 
 def test_noise_is_standard_normal_far_into_the_tails():
@@ -56,7 +83,7 @@ def test_noise_is_standard_normal_far_into_the_tails():
     assert abs(values.var() - 1) < 4 * math.sqrt(2 / len(values))
 
 
-@pytest.mark.parametrize("lag", [1, 2, 8192, 16384])  # 8192 apart share a radius
+@pytest.mark.parametrize("lag", [1, 2, 32768])
 def test_noise_values_are_independent(lag):
     values = Randomness.seeded(4).normal(500_000)
     for series in (values, values**2):

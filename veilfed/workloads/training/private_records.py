@@ -51,7 +51,7 @@ class PrivateRecords:
         summed = self._gradient_sum(at, clip, seed)
         weighted = summed if weight >= 1 else lambda drawn: weight * summed(drawn)
         with self._held.pacer.working(self._step_allowance(clip)):
-            return spend.noisy_sum(len(self._held.train), weighted, at.size)
+            return spend.noisy_sum(len(self._held.train), weighted, at.size, in_place=True)
 
     def noisy_row_sum(
         self, spend: Spend, at: np.ndarray, rows: RowQuery, size: int, weight: float
@@ -93,7 +93,9 @@ class PrivateRecords:
         def gradient(at: np.ndarray) -> np.ndarray:
             summed = self._gradient_sum(at, clip, next(seeds))
             with self._held.pacer.working(seconds):
-                total = sampler.run(len(self._held.train), summed, at.size, randomness, randomness)
+                total = sampler.run(
+                    len(self._held.train), summed, at.size, randomness, randomness, in_place=True
+                )
             return self._mean(total)
 
         return gradient
@@ -148,4 +150,4 @@ class PrivateRecords:
 
     def _mean(self, total: np.ndarray) -> np.ndarray:
         total /= self.expected_batch
-        return total.astype(np.float32)
+        return total.astype(np.float32, copy=False)

@@ -8,6 +8,9 @@ import numpy as np
 from veilfed.plan.settings import TrainingPlan
 from veilfed.workloads.memory import Arrays
 
+# A step goes through a large model in parts, so that no intermediate result leaves the cache.
+CACHED_VALUES = 1 << 16
+
 
 @dataclass(frozen=True)
 class Work:
@@ -42,8 +45,14 @@ class Work:
         weights = start.copy()
         slots = fresh_slots(self.training, weights)
         for step in range(1, (self.steps if steps is None else steps) + 1):
-            move = direction(self.training, slots, weights, gradient(weights), step)
-            weights -= self.learning_rate * (move if only is None else move * only)
+            found = gradient(weights)
+            for first in range(0, len(weights), CACHED_VALUES):
+                part = slice(first, first + CACHED_VALUES)
+                own = {name: slot[part] for name, slot in slots.items()}
+                move = direction(self.training, own, weights[part], found[part], step)
+                weights[part] -= self.learning_rate * (move if only is None else move * only[part])
+                for name, slot in slots.items():
+                    slot[part] = own[name]
         return weights
 
 

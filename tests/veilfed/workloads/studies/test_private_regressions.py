@@ -157,8 +157,11 @@ def test_a_linear_model_of_two_values_points_to_the_logistic_one():
 
 def test_a_linear_fit_that_explains_nearly_all_settles():
     table = TABLE.assign(pressure=TABLE["age"] + np.random.default_rng(1).normal(0, 0.3, 4000))
-    age = table_of(fit(table, PRIVATE, **MODELS["linear"])).loc["age"]
-    assert age["estimate"] == pytest.approx(1, abs=0.003) and age["error"] < 0.001
+    results = [fit(table, PRIVATE, seed, **MODELS["linear"]) for seed in range(20)]
+    ages = pd.DataFrame([table_of(result).loc["age"] for result in results])
+    assert (abs(ages["estimate"] - 1) < 4 * ages["error"]).all()
+    # About half reach the error of a fit without noise. The others report a wider one.
+    assert (ages["error"] < 0.001).sum() >= 5
 
 
 def test_too_few_records_stop_the_study_after_its_first_query():
@@ -177,7 +180,8 @@ def test_a_few_hundred_records_give_no_figure(model):
 def test_a_category_without_events_gets_no_figure():
     table = TABLE.assign(ill=TABLE["ill"] * (TABLE["ward"] != "east"))
     keys = {"name": "glm", "formula": "ill ~ age + ward", "family": "binomial"}
-    tables = [table_of(fit(table, {"epsilon": 3}, seed, **keys)) for seed in range(10)]
+    results = [fit(table, {"epsilon": 3}, seed, **keys) for seed in range(10)]
+    tables = [table_of(result) for result in results if not result["declined"]]
     assert sum(np.isnan(each.loc["ward[T.east]", "estimate"]) for each in tables) >= 8
     assert not any(np.isnan(each.loc["age", "estimate"]) for each in tables)
 

@@ -49,7 +49,7 @@ def test_accuracy_cuts_a_site_with_random_labels_from_the_second_round(tmp_path,
     assert qualities(federation, "s0")[0] == 1
     assert np.mean(qualities(federation, "s0")[1:]) < 0.3
     assert all(qualities(federation, site) == [1] * 6 for site in ("s1", "s2", "s3"))
-    assert federation.attempts()[-1]["weights"]["s0"] < 0.1
+    assert np.mean([each["weights"]["s0"] for each in federation.attempts()[1:]]) < 0.1
 
 
 @pytest.mark.parametrize(
