@@ -78,8 +78,26 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    normalize = partial(F.group_norm, input, num_groups, eps=eps)
-    return _scaled_and_shifted(call, normalize(weight, bias), normalize, weight, bias, 1)
+    """Keeps the statistics, since normalising again would take two more passes over the input."""
+    rows, channels = input.shape[:2]
+    if not (input.is_cpu and input.is_contiguous(memory_format=torch.channels_last)):
+        input = input.contiguous()
+    output, means, scales = torch.native_group_norm(
+        input, weight, bias, rows, channels, input[0, 0].numel(), num_groups, eps
+    )
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.movedim(1, -1).reshape(rows, -1, channels).sum(1)
+
+    def found(gradient: Tensor) -> Found:
+        sums, grouped = by_row(gradient), (rows, num_groups, -1)
+        if weight is not None and call.trains(weight):
+            centred = by_row(gradient * input).view(grouped) - sums.view(grouped) * means[..., None]
+            yield weight, summed(by_position(call, centred * scales[..., None], channels))
+        if bias is not None and call.trains(bias):
+            yield bias, summed(by_position(call, sums, channels))
+
+    return call.watch(output, found)
 
 
 def batch_norm(

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from dp.sgd.batch import Batch, Chunk, map_inputs
 from dp.sgd.batch import Inputs as Tensors
 from dp.sgd.chunk_sizes import MADE_UP_ROWS, ChunkSizes
 from dp.sgd.gradients import checksums
+from dp.sgd.kernels import AlignedLinear
 from dp.sgd.objective import Objective, seeded_torch, stop_if_out_of_memory
 from dp.sgd.tracing import trace
 from veilfed.data.records import Inputs
@@ -166,9 +167,9 @@ class FixedFeatures:
             example.targets.device,
         )
         self._like, self._is_loaded = example.inputs, is_loaded
-        self.example = self._run(example.inputs)
         weights = sum(parameter.numel() for parameter in features.parameters())
         self.is_costly = is_loaded and weights >= LEAST_CACHED_WEIGHTS
+        self.example = self._run(example.inputs)
 
     @cached_property
     def key(self) -> str:
@@ -214,7 +215,9 @@ class FixedFeatures:
                 chunks = [
                     (part[first:last], size) for first, last, size in self._sizes.split(len(part))
                 ]
-                for (rows, _), _ in zip(chunks, pool.map(lambda c: fill(*c), chunks), strict=True):
+                # A new thread would first have to start torch's own threads.
+                done = (pool.map if threads > 1 else map)(lambda chunk: fill(*chunk), chunks)
+                for (rows, _), _ in zip(chunks, done, strict=True):
                     advance(len(rows))
                 if cache:
                     cache.add(keys, result, part[~failed[part]])
@@ -238,7 +241,8 @@ class FixedFeatures:
 
     @torch.no_grad()
     def _run(self, inputs: Tensors) -> dict[str, Tensor]:
-        found = call(self._features, map_inputs(torch.clone, inputs))
+        with AlignedLinear() if self.is_costly else nullcontext():
+            found = call(self._features, map_inputs(torch.clone, inputs))
         return found if isinstance(found, dict) else {"": found}
 
     def _checksums(self, chunk: Chunk, traced: bool) -> Tensor:
