@@ -14,10 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import tomli_w
+from torch import nn
 
 import veilfed
 from veilfed.deployment.loopback import VEILFED
@@ -33,13 +35,21 @@ SEGMENTATION = {
     "simulation": {"sites": 3},
 }
 CNN = {
+    "rounds": 150,
     "task": {"classes": 10},
-    "model": {"name": "cnn"},
-    "training": {"evaluate_every": 1000},
-    "privacy": {"noise": "shared", "epsilon": 8.0},
+    "training": {
+        "learning_rate": 0.3,
+        "momentum": 0.9,
+        "batch_size": 130,
+        "local_steps": 1,
+        "averaging": 0.9,
+        "evaluate_every": 150,
+    },
+    "privacy": {"noise": "shared", "epsilon": 8.0, "validation_share": 0},
     "aggregation": {"strategy": "fedavg"},
     "simulation": {"sites": 4},
 }
+CNN_IMAGES = 4000
 AUGMENTED = {"training.augment": ["flip"], "training.views": 2}
 
 
@@ -84,11 +94,25 @@ def memory(scratch, _):
     )
 
 
+def cnn():
+    layers = []
+    for inputs, outputs in pairwise((3, 16, 32, 64, 64)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs)]
+        layers += [nn.ReLU(), nn.AvgPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10))
+
+
 def augmentation(scratch, options):
-    files = {"data": options.data / "cifar10/train.npz", "test": options.data / "cifar10/test.npz"}
-    for name, overrides in {"plain": {}, "augmented": AUGMENTED}.items():
-        found = tested(CNN, scratch, options.seeds, "accuracy", overrides=overrides, **files)
-        print(f"{name}: accuracy {spread(found)}", flush=True)
+    """Settings were chosen on other images. Each seed gives both runs the same start and sites."""
+    with np.load(options.data / "cifar10/train.npz") as arrays:
+        data = arrays["x"][-CNN_IMAGES:], arrays["y"][-CNN_IMAGES:]
+    given = {"data": data, "test": options.data / "cifar10/test.npz", "model": cnn}
+    plain, augmented = (
+        np.array(tested(CNN, scratch, options.seeds, "accuracy", overrides=overrides, **given))
+        for overrides in ({}, AUGMENTED)
+    )
+    print(f"plain {spread(plain)}, augmented {spread(augmented)}, gain {spread(augmented - plain)}")
+    print(f"{sum(augmented > plain)} of {options.seeds} seeds gain")
 
 
 def main():

@@ -10,6 +10,7 @@ from dp.randomness import Randomness
 from veilfed.data.records import Records
 from veilfed.errors import VeilfedError
 
+WAYS = 4 * 2 * 2  # of turning and mirroring
 MOST_SHIFT = 1 / 8  # of a side
 MOST_BRIGHTNESS_CHANGE = 0.2
 
@@ -40,15 +41,20 @@ def views_of(records: Records, names: Sequence[str], views: int, stream: Randomn
     count, sides = len(images), images.shape[-2:]
     moving = [images, targets] if targets.ndim > 2 else [images]
     stacks = [each.reshape(count, math.prod(each.shape[1:-2]), *sides) for each in moving]
+    # A row's views go through the ways to turn and mirror it, from a random one on. Their mean
+    # then has less chance in it than that of independent draws, and so loses less to clipping.
+    ways = (WAYS * stream.uniform(len(records))).astype(int)[:, None] + np.arange(views)
+    if "rotate" in names:
+        ways, turns = np.divmod(ways, 4)
+        for planes, turn in product(stacks, (1, 2, 3)):
+            chosen = turns.ravel() == turn
+            planes[chosen] = np.rot90(planes[chosen], turn, (2, 3))
     for name, axis in (("flip", 3), ("flip_vertical", 2)):
         if name in names:
-            chosen = stream.uniform(count) < 0.5
+            ways, mirrored = np.divmod(ways, 2)
             for planes in stacks:
+                chosen = mirrored.ravel() == 1
                 planes[chosen] = np.flip(planes[chosen], axis)
-    if "rotate" in names:
-        turns = (4 * stream.uniform(count)).astype(int)
-        for planes, turn in product(stacks, (1, 2, 3)):
-            planes[turns == turn] = np.rot90(planes[turns == turn], turn, (2, 3))
     if "shift" in names:
         shares = stream.uniform(count), stream.uniform(count)
         stacks = [_shifted(planes, shares) for planes in stacks]

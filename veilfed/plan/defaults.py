@@ -70,7 +70,7 @@ PROFILES = {
     "scattering": Profile(0.2, 12.0, 1.0, 0.015, 0.01),
     "text": Profile(0.3, 6.0, 1.0, 0.1, 0.02),
     "backbone": Profile(0.2, 12.0, 1.0, 0.03, 0.01),
-    "unet": Profile(0.05, 1.0, 0.1, 0.02, 0.003),
+    "unet": Profile(0.3, 1.0, 0.1, 0.02, 0.003),
     "sequence": Profile(0.1, 0.8, 0.2, 0.05, 0.01),
     "module": Profile(0.1, 0.5, 0.1, 0.02, 0.003),
 }
