@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import tomli_w
-from torch import nn
+from torch import manual_seed, nn
 
 import veilfed
 from veilfed.deployment.loopback import VEILFED
@@ -95,6 +95,7 @@ def memory(scratch, _):
 
 
 def cnn():
+    manual_seed(0)
     layers = []
     for inputs, outputs in pairwise((3, 16, 32, 64, 64)):
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs)]
@@ -103,10 +104,10 @@ def cnn():
 
 
 def augmentation(scratch, options):
-    """Settings were chosen on other images. Each seed gives both runs the same start and sites."""
+    """Settings were chosen on other images. A seed gives both runs the same sites and noise."""
     with np.load(options.data / "cifar10/train.npz") as arrays:
         data = arrays["x"][-CNN_IMAGES:], arrays["y"][-CNN_IMAGES:]
-    given = {"data": data, "test": options.data / "cifar10/test.npz", "model": cnn}
+    given = {"data": data, "test": options.data / "cifar10/test.npz", "model": cnn()}
     plain, augmented = (
         np.array(tested(CNN, scratch, options.seeds, "accuracy", overrides=overrides, **given))
         for overrides in ({}, AUGMENTED)

@@ -1,5 +1,8 @@
 """A pretrained encoder on CIFAR-10: what a run and scoring cost beside the encoder's own forward
-pass, and the accuracy over seeds. `data` holds cifar10/train.npz and cifar10/test.npz."""
+pass, and the accuracy over seeds. `language` tunes a language model on a part of IMDB.
+
+`data` holds the folders cifar10 and imdb-part of docs/data-sets.md.
+"""
 
 import argparse
 import os
@@ -10,7 +13,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
+import transformers
 
 import veilfed
 from veilfed.data.records import Records
@@ -83,8 +88,27 @@ def accuracy(files, seeds):
         )
 
 
+def language(files, seeds):
+    """The base model's perplexity is the library's own, on the same tokens."""
+    folder = Path(files["simulation.data"]).parents[1] / "imdb-part"
+    plan = veilfed.load_plan(PLAN.with_name("imdb-next-token.toml"))
+    name, length = plan.model.lora.base, plan.task.columns["text"].length
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    texts = list(pd.read_csv(folder / "test.csv")["text"])
+    given = tokenizer(texts, truncation=True, max_length=length, padding=True, return_tensors="pt")
+    labels = given["input_ids"].masked_fill(given["attention_mask"] == 0, -100)
+    with torch.no_grad():
+        loss = transformers.AutoModelForCausalLM.from_pretrained(name)(**given, labels=labels).loss
+    print(f"base: perplexity {loss.exp():.1f}", flush=True)
+    found, data = [], {"data": folder / "train.csv", "test": folder / "test.csv"}
+    for seed in range(seeds):
+        with tempfile.TemporaryDirectory() as out:
+            found.append(veilfed.simulate(plan, out, seed=seed, **data)["test"]["perplexity"])
+    print(f"tuned: perplexity {np.mean(found):.1f} ± {np.std(found, ddof=1):.1f}")
+
+
 def main():
-    parts = {part.__name__: part for part in (cost, scoring, accuracy)}
+    parts = {part.__name__: part for part in (cost, scoring, accuracy, language)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", choices=parts, nargs="+")

@@ -180,9 +180,11 @@ def test_a_few_hundred_records_give_no_figure(model):
 def test_a_category_without_events_gets_no_figure():
     table = TABLE.assign(ill=TABLE["ill"] * (TABLE["ward"] != "east"))
     keys = {"name": "glm", "formula": "ill ~ age + ward", "family": "binomial"}
-    results = [fit(table, {"epsilon": 3}, seed, **keys) for seed in range(10)]
+    results = [fit(table, {"epsilon": 3}, seed, **keys) for seed in range(20)]
     tables = [table_of(result) for result in results if not result["declined"]]
-    assert sum(np.isnan(each.loc["ward[T.east]", "estimate"]) for each in tables) >= 8
+    east = np.array([each.loc["ward[T.east]", "estimate"] for each in tables])
+    # In one fit of eight the noise looks like a few events.
+    assert np.isnan(east).sum() >= 14 and not (east > -3.5).any()
     assert not any(np.isnan(each.loc["age", "estimate"]) for each in tables)
 
 
