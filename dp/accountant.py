@@ -63,6 +63,21 @@ def epsilon(releases: Iterable[Release], delta: float) -> float:
     return max((_composed(tuple(sorted(t.items())), delta) for t in totals.values()), default=0.0)
 
 
+def epsilon_range(releases: list[Release], delta: float) -> tuple[float, float]:
+    """The least and the most that `epsilon` may give on a machine that rounds otherwise.
+
+    They part only where delta is so small that the allowance for rounding takes much of it.
+    """
+    from dp.privacy_loss import rounding
+
+    error = rounding(sum(release.steps for release in releases))
+    if error >= delta or all(release.sampling_rate == 1 for release in releases):
+        error = 0  # no Fourier transform is used
+    # The figure is for delta less the allowance, give or take as much again.
+    more, less = min(delta + 2 * error, (1 + delta) / 2), max(delta - 2 * error, MIN_DELTA)
+    return epsilon(releases, more), epsilon(releases, less)
+
+
 @lru_cache(maxsize=4096)
 def calibrate(
     epsilon: float, delta: float, sampling_rate: float, steps: int, beside: tuple[Release, ...] = ()

@@ -54,6 +54,11 @@ def sampled_epsilon(steps: dict[Mechanism, int], delta: float) -> float:
     return worst
 
 
+def rounding(steps: float) -> float:
+    """The part of delta that is set aside for the Fourier transform's error."""
+    return _ROUNDING_PER_STEP * (steps + 16)
+
+
 @dataclass(frozen=True)
 class _Step:
     """One step's loss: `masses` at `nodes` times the grid's spacing, the rest at infinity."""
@@ -94,8 +99,7 @@ class _Composition:
 
     def epsilon(self, counts: Floats) -> float:
         """Epsilon by the Fourier transform; infinite where float64 or the grid cannot tell."""
-        rounding = _ROUNDING_PER_STEP * (counts.sum() + 16)
-        delta = self._delta - counts @ self._infinite - self._tail - rounding
+        delta = self._delta - counts @ self._infinite - self._tail - rounding(counts.sum())
         if delta <= 0 or self._size > _MAX_GRID_POINTS:
             return math.inf
         log_sizes, angles = self._spectra

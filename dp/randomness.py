@@ -100,7 +100,7 @@ class Randomness:
                 points[places] = 0
             points *= std
             points += block
-            block[:] = points
+            np.copyto(block, points, "same_kind")
         if doubtful:
             places, layers, points = map(np.concatenate, zip(*doubtful, strict=True))
             values[places] += std * self._settled(layers, points)

@@ -44,6 +44,10 @@ def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # With any other strides oneDNN falls back to a loop that is hundreds of times slower.
     if not weight.T.is_contiguous():
         weight = weight.contiguous()
+    if bias is not None and bias.shape != weight.shape[:1]:  # oneDNN does not broadcast
+        return _onednn_linear(rows, weight, None) + bias
+    # It also ignores a bias's strides.
+    bias = bias if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 

@@ -82,8 +82,9 @@ def group_norm(
     rows, channels = input.shape[:2]
     if not (input.is_cpu and input.is_contiguous(memory_format=torch.channels_last)):
         input = input.contiguous()
+    factor, shift = (each if each is None else each.contiguous() for each in (weight, bias))
     output, means, scales = torch.native_group_norm(
-        input, weight, bias, rows, channels, input[0, 0].numel(), num_groups, eps
+        input, factor, shift, rows, channels, input[0, 0].numel(), num_groups, eps
     )
 
     def by_row(values: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import safetensors
 
+from dp import accountant
+from dp.accountant import Release
 from veilfed.agreement.run_folder import (
     RunFolder,
     result_digest,
@@ -13,7 +15,7 @@ from veilfed.agreement.run_folder import (
 )
 from veilfed.audit.coordinator_log import CoordinatorLog
 from veilfed.audit.findings import Audit, Finding
-from veilfed.audit.site_ledger import SiteLedger, same_figure
+from veilfed.audit.site_ledger import SiteLedger, same_epsilon
 from veilfed.errors import VeilfedError
 from veilfed.workloads.studies.state import read_sums
 from veilfed.workloads.studies.workload import study_maker
@@ -91,15 +93,22 @@ def _check_summary(
     faults = []
     try:
         summary = folder.read_summary()
-        delta = result.agreement.plan.privacy.delta if result.private else None
+        delta = result.agreement.plan.privacy.delta
         for ledger in sound:
             claim, epsilon = summary["sites"][ledger.party], ledger.result.epsilon
-            if not same_figure(claim["epsilon"], epsilon, delta) or claim["delta"] != delta:
+            is_right = same_epsilon(claim["epsilon"], epsilon, ledger.result.releases, delta)
+            if not is_right or claim["delta"] != (delta if result.private else None):
                 reason = f"it gives {claim}, but the ledger's epsilon is {epsilon}."
                 faults.append((ledger.party, reason))
         if result.private and "guarantee" in summary and len(sound) == len(result.sites):
-            due = max((s.guarantee or 0 for s in result.sites.values() if s.spends), default=0)
-            if not same_figure(summary["guarantee"], due, delta):
+            caps = [
+                s.approval.terms.at_cap for s in result.sites.values() if s.approval and s.spends
+            ]
+            largest: list[Release] = max(
+                caps, key=lambda cap: accountant.epsilon(cap, delta), default=[]
+            )
+            due = accountant.epsilon(largest, delta)
+            if not same_epsilon(summary["guarantee"], due, largest, delta):
                 faults.append((log.party, f"it gives another guarantee than the ledgers' {due}."))
         if summary["rounds"] != log.close.rounds:
             reason = f"it gives {summary['rounds']} rounds, and the log {log.close.rounds}."

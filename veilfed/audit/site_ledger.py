@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dp.accountant import epsilon
+from dp.accountant import Release, epsilon, epsilon_range
 from dp.errors import DpError
 from dp.history import History
 from dp.ledger import Entry
@@ -27,8 +27,6 @@ from veilfed.workloads.weighting import read_signal
 
 # A recorded epsilon may differ from the recomputed one by this share: machines round differently.
 TOLERANCE = 1e-4
-# Below this delta, the accountant's rounding grows as delta falls, until a looser bound takes over.
-SMALL_DELTA, MOST_TOLERANCE = 1e-8, 0.02
 _MECHANISM_FIELDS = {
     "records": "records",
     "sensitivity": "sensitivity",
@@ -41,11 +39,21 @@ class _Breach(Exception):
     """A signed entry that the plan or the entries before it do not allow."""
 
 
-def same_figure(recorded: object, recomputed: float | None, delta: float | None = None) -> bool:
+def same_figure(recorded: object, recomputed: float | None) -> bool:
     if not isinstance(recorded, int | float) or recomputed is None:
         return recorded is recomputed
-    share = min(TOLERANCE * max(SMALL_DELTA / (delta or 1), 1), MOST_TOLERANCE)
-    return math.isclose(recorded, recomputed, rel_tol=share, abs_tol=1e-9)
+    return math.isclose(recorded, recomputed, rel_tol=TOLERANCE, abs_tol=1e-9)
+
+
+def same_epsilon(
+    recorded: object, recomputed: float | None, releases: list[Release], delta: float
+) -> bool:
+    if same_figure(recorded, recomputed):
+        return True
+    if not isinstance(recorded, int | float) or recomputed is None:
+        return False
+    least, most = epsilon_range(releases, delta)
+    return least <= recorded <= most
 
 
 class SiteLedger(SignedFile):
@@ -115,8 +123,9 @@ class SiteLedger(SignedFile):
             if approved != expected:
                 raise _Breach(f"the approval gives {name} as {approved!r}, not {expected!r}")
         history, guarantee = History(terms), terms.guarantee
-        rounded = terms.delta < SMALL_DELTA and same_figure(privacy.epsilon, guarantee, terms.delta)
-        if guarantee is not None and guarantee > privacy.epsilon and not rounded:
+        if (guarantee or 0) > privacy.epsilon and (
+            epsilon_range(terms.at_cap, terms.delta)[0] > privacy.epsilon
+        ):
             raise _Breach(
                 f"the approval allows epsilon {guarantee:.4f}, and the plan {privacy.epsilon:g}"
             )
@@ -160,13 +169,18 @@ class SiteLedger(SignedFile):
             for records in ("train", "validation")
         )
         spent = None if train is None or validation is None else max(train, validation)
+        at_cap = terms.at_cap
         figures = {
-            "epsilon": (entry.epsilon, spent),
-            "epsilon_guarantee": (entry.epsilon_guarantee, result.guarantee),
-            "fallback_epsilon": (entry.fallback_epsilon, result.fallback),
+            "epsilon": (entry.epsilon, spent, made),
+            "epsilon_guarantee": (entry.epsilon_guarantee, result.guarantee, at_cap),
+            "fallback_epsilon": (
+                entry.fallback_epsilon,
+                result.fallback,
+                at_cap and terms.alone(at_cap),
+            ),
         }
-        for name, (recorded, recomputed) in figures.items():
-            if not same_figure(recorded, recomputed, terms.delta):
+        for name, (recorded, recomputed, releases) in figures.items():
+            if not same_epsilon(recorded, recomputed, releases, terms.delta):
                 raise _Breach(
                     f"round {entry.round} records {name} {recorded}, but it comes to {recomputed}"
                 )

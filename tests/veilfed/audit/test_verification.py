@@ -18,7 +18,7 @@ from tests.support.damage import damage
 from tests.support.federation import Federation, blobs, site_data, small_plan
 from veilfed import audit_folder, simulate
 from veilfed.agreement.run_folder import RunFolder
-from veilfed.audit.site_ledger import same_figure
+from veilfed.audit.site_ledger import same_epsilon
 from veilfed.text import rounded_up
 
 
@@ -38,10 +38,28 @@ def test_a_sound_run_gives_the_ledgers_figures_for_each_round(troubled, run, com
     assert [site["failed_attempts"] for site in result["sites"].values()] == [1, 1, 1, 2]
 
 
-def test_at_a_tiny_delta_the_figure_that_0_1_0_recorded_still_holds():
-    found = epsilon([Release("train", 0.00041310255130692485, 0.5115064445414529, 1596)], 1e-12)
-    assert same_figure(7.67769, found, 1e-12) and not same_figure(7.5, found, 1e-12)
-    assert not same_figure(found * 1.0002, found, 1e-8)
+@pytest.mark.parametrize(
+    ("rate", "noise", "steps", "delta", "recorded", "holds"),
+    [
+        (0.00041310255130692485, 0.5115064445414529, 1596, 1e-12, 7.67769, True),
+        (0.00041310255130692485, 0.5115064445414529, 1596, 1e-12, 6.0, False),
+        (0.00012, 0.85, 1724, 1e-12, 0.4916, True),
+        (0.015, 0.46, 174, 1e-13, 30.94, True),
+        (0.0005779697290369167, 0.9615171729307924, 199, 1e-13, 1.508, True),
+    ],
+)
+def test_at_a_tiny_delta_a_figure_that_0_1_0_rounded_otherwise_holds(
+    rate, noise, steps, delta, recorded, holds
+):
+    releases = [Release("train", rate, noise, steps)]
+    assert same_epsilon(recorded, epsilon(releases, delta), releases, delta) == holds
+
+
+@pytest.mark.parametrize(("rate", "delta"), [(1, 1e-12), (0.01, 1e-5), (0.01, 1e-14)])
+def test_there_is_no_wider_margin_where_rounding_needs_none(rate, delta):
+    releases = [Release("train", rate, 2, 100)]
+    found = epsilon(releases, delta)
+    assert not any(same_epsilon(found * off, found, releases, delta) for off in (0.9998, 1.0002))
 
 
 def test_stock_dp_accounting_gets_the_same_split_from_the_ledger(troubled, run):

@@ -49,7 +49,7 @@ class PrivateRecords:
     ) -> np.ndarray:
         clip = spend.mechanism.sensitivity if spend.terms.private else None
         summed = self._gradient_sum(at, clip, seed)
-        weighted = summed if weight >= 1 else lambda drawn: weight * summed(drawn)
+        weighted = summed if weight >= 1 else lambda drawn: float(weight) * summed(drawn)
         with self._held.pacer.working(self._step_allowance(clip)):
             return spend.noisy_sum(len(self._held.train), weighted, at.size, in_place=True)
 
