@@ -2,7 +2,7 @@
 
     python benchmarks/imaging.py unet | memory | augmentation DATA
 
-DATA holds cifar10/train.npz and cifar10/test.npz.
+DATA holds the folders cifar10 and mnist.
 """
 
 import argparse
@@ -14,11 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import tomli_w
+from scipy import ndimage
 from torch import manual_seed, nn
 
 import veilfed
@@ -50,7 +52,6 @@ CNN = {
     "simulation": {"sites": 4},
 }
 CNN_IMAGES = 4000
-AUGMENTED = {"training.augment": ["flip"], "training.views": 2}
 
 
 def spread(values):
@@ -103,17 +104,35 @@ def cnn():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10))
 
 
+def read(path, last, turned):
+    with np.load(path) as arrays:
+        images, labels = arrays["x"][-last:], arrays["y"][-last:]
+    if turned:  # so that they have no upright, as a slide under a microscope has none
+        angles = np.random.default_rng(last).uniform(0, 360, last)
+        turn = partial(ndimage.rotate, axes=(1, 2), reshape=False, order=1)
+        images = np.stack(list(map(turn, images, angles)))
+    return images, labels
+
+
 def augmentation(scratch, options):
     """Settings were chosen on other images. A seed gives both runs the same sites and noise."""
-    with np.load(options.data / "cifar10/train.npz") as arrays:
-        data = arrays["x"][-CNN_IMAGES:], arrays["y"][-CNN_IMAGES:]
-    given = {"data": data, "test": options.data / "cifar10/test.npz", "model": cnn()}
-    plain, augmented = (
-        np.array(tested(CNN, scratch, options.seeds, "accuracy", overrides=overrides, **given))
-        for overrides in ({}, AUGMENTED)
-    )
-    print(f"plain {spread(plain)}, augmented {spread(augmented)}, gain {spread(augmented - plain)}")
-    print(f"{sum(augmented > plain)} of {options.seeds} seeds gain")
+    digits = CNN | {"model": {"name": "cnn"}}
+    digits["training"] = CNN["training"] | {"calibration_rounds": 0}
+    for name, plan, model, kind, views in (
+        ("mnist", digits, None, "rotate", 4),
+        ("cifar10", CNN, cnn(), "flip", 2),
+    ):
+        data, test = (
+            read(options.data / name / f"{part}.npz", count, turned=kind == "rotate")
+            for part, count in (("train", CNN_IMAGES), ("test", 10_000))
+        )
+        given = {"data": data, "test": test, "model": model}
+        plain, augmented = (
+            np.array(tested(plan, scratch, options.seeds, "accuracy", overrides=more, **given))
+            for more in ({}, {"training.augment": [kind], "training.views": views})
+        )
+        gain = spread(augmented - plain)
+        print(f"{name}: plain {spread(plain)}, {kind} {spread(augmented)}, gain {gain}", flush=True)
 
 
 def main():

@@ -76,7 +76,7 @@ def follow(page, folder):
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 def test_the_readme(tmp_path):
     printed = follow("README.md", tmp_path)
-    assert "pytest" in printed
+    assert "pytest" in printed and "Description by target" in printed
     (demo,) = tmp_path.glob("veilfed-demo*")
     assert veilfed.audit_folder(demo).ok
 

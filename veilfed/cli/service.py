@@ -63,7 +63,7 @@ def as_service(show_events: bool = True, stopped: str | None = None) -> Iterator
     for each in earlier:
         signal.signal(each, stop)
     try:
-        with events_to(_EventLines() if show_events else logging.NullHandler()):
+        with events_to(_EventLines() if show_events else logging.NullHandler(), show_events):
             yield
     except _Stopped as signalled:
         errors.print(
@@ -84,7 +84,8 @@ class _EventLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from veilfed.deployment.logs import fields_of
 
-        fields = "".join(f"  {key}={_short(value)}" for key, value in fields_of(record).items())
+        given = {key: value for key, value in fields_of(record).items() if value not in (None, "")}
+        fields = "".join(f"  {key}={_short(value)}" for key, value in given.items())
         line = f"{datetime.fromtimestamp(record.created):%H:%M:%S} {record.getMessage()}{fields}"
         style = "yellow" if record.levelno > logging.INFO else "dim"
         errors.print(text(line.replace("\n", " "), style))

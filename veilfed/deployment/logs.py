@@ -24,16 +24,19 @@ def fields_of(record: logging.LogRecord) -> dict[str, Any]:
 
 
 @contextmanager
-def events_to(handler: logging.Handler) -> Iterator[None]:
+def events_to(handler: logging.Handler, shows: bool = False) -> Iterator[None]:
+    """If the handler `shows` them, warnings go no further, where they would be shown again."""
     loggers = [logging.getLogger(source) for source in SOURCES]
-    levels = [logger.level for logger in loggers]
+    before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
+        logger.propagate &= not shows
     try:
         yield
     finally:
-        for logger, level in zip(loggers, levels, strict=True):
+        for logger, (level, propagates) in zip(loggers, before, strict=True):
+            logger.propagate = propagates
             logger.removeHandler(handler)
             logger.setLevel(level)
         with suppress(OSError):
