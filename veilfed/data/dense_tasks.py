@@ -72,12 +72,10 @@ class Segmentation(Task):
         misses = 1 - 2 * (chances * own).sum(2) / ((chances + own).sum(2) + 1)
         return (misses * own.amax(2)).mean(1) - (logs * truths).sum(1).mean(1)
 
-    def summary(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        import torch
-
+    def summary(self, outputs: "Tensor", targets: "Tensor") -> "list[Tensor]":
         answers, truths = (self._flags(each)[:, 1:] for each in (likeliest(outputs), targets))
-        parts = (answers & truths).sum(2), answers.sum(2) + truths.sum(2)
-        return torch.cat([*parts, self.loss(outputs, targets)[:, None]], 1)
+        shared, both = (answers & truths).sum(2), answers.sum(2) + truths.sum(2)
+        return [shared, both, self.loss(outputs, targets)[:, None]]
 
     def _flags(self, masks: "Tensor") -> "Tensor":
         return masks.flatten(1)[:, None] == masks.new_tensor(range(self.outputs))[:, None]
@@ -130,9 +128,9 @@ class _Masks(Segmentation):
     def width(self) -> int:
         return int(np.prod(self.output_shape[1:]))
 
-    def summary(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+    def summary(self, outputs: "Tensor", targets: "Tensor") -> "list[Tensor]":
         # Outputs that are not finite must not pass for a mask.
-        return likeliest(outputs).flatten(1) + 0 * outputs.flatten(1).sum(1, keepdim=True)
+        return [likeliest(outputs).flatten(1) + 0 * outputs.flatten(1).sum(1, keepdim=True)]
 
 
 def likeliest(outputs: "Tensor") -> "Tensor":
@@ -185,11 +183,9 @@ class NextToken(Task):
         logs = outputs.log_softmax(2).gather(2, targets.clamp(min=0)[..., None])[..., 0]
         return -(logs * follows).sum(1) / follows.sum(1).clamp(min=1)
 
-    def summary(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        import torch
-
+    def summary(self, outputs: "Tensor", targets: "Tensor") -> "list[Tensor]":
         counts = (targets != NO_TOKEN).sum(1), (outputs.argmax(2) == targets).sum(1)
-        return torch.stack([*(count.float() for count in counts), self.loss(outputs, targets)], 1)
+        return [column[:, None] for column in (*counts, self.loss(outputs, targets))]
 
     def score(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.nan_to_num(outputs[:, 1] / np.maximum(outputs[:, 0], 1)).clip(0, 1)

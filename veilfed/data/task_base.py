@@ -44,9 +44,9 @@ class Task(ABC):
         """Of a record's summary."""
         return self.outputs
 
-    def summary(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
-        """What scores and metrics need of the outputs: `width` numbers from each record alone."""
-        return outputs
+    def summary(self, outputs: "Tensor", targets: "Tensor") -> "list[Tensor]":
+        """What scores and metrics need of each record alone: blocks of `width` columns in all."""
+        return [outputs]
 
     def for_prediction(self) -> "Task":
         """The task whose summary `predictions` takes."""

@@ -52,7 +52,7 @@ def scores(outputs: Any, rows: int, task: Task) -> Tensor:
 
 
 def summary(task: Task, outputs: Any, targets: Tensor) -> Tensor:
-    return task.summary(scores(outputs, len(targets), task), targets)
+    return torch.cat(task.summary(scores(outputs, len(targets), task), targets), 1)
 
 
 def task_loss(task: Task, outputs: Any, targets: Tensor) -> Tensor:

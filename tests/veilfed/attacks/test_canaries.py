@@ -88,7 +88,11 @@ def noise_reused_each_round(patch):
 
 def noise_reused_each_step(patch):
     honest = Mechanism.run
-    patch(Mechanism, "run", lambda self, *args: honest(self, *args[:-1], args[-1].derive("same")))
+
+    def run(self, units, summed, size, sampling, noise, in_place):
+        return honest(self, units, summed, size, sampling, noise.derive("same"), in_place)
+
+    patch(Mechanism, "run", run)
 
 
 def noise_reused_at_each_site(patch):
