@@ -89,8 +89,8 @@ def noise_reused_each_round(patch):
 def noise_reused_each_step(patch):
     honest = Mechanism.run
 
-    def run(self, units, summed, size, sampling, noise, in_place):
-        return honest(self, units, summed, size, sampling, noise.derive("same"), in_place)
+    def run(self, units, summed, size, sampling, noise, *how):
+        return honest(self, units, summed, size, sampling, noise.derive("same"), *how)
 
     patch(Mechanism, "run", run)
 

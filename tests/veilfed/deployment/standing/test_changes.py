@@ -59,7 +59,8 @@ def test_a_new_rule_approves_what_waits_and_a_revoked_one_no_more(parties):
 
 def test_a_site_that_is_away_holds_nobody_up_and_settles_when_it_is_back(parties):
     parties.allow_all()
-    view = parties.serve().submit(TRAINING | {"rounds": 60})
+    # An attempt that would fail without the site waits for it, up to the deadline.
+    view = parties.serve(COORDINATOR, deadline=8).serve(*"abcd").submit(TRAINING | {"rounds": 60})
     eventually(lambda: parties.analyst.run(view.id).round)
     parties.stop("d")
     view = parties.ended(view)
