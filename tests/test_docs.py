@@ -1,5 +1,6 @@
 """The manual's commands and snippets are run as they stand, and its links lead somewhere."""
 
+import json
 import os
 import re
 import shutil
@@ -35,7 +36,9 @@ def run(command, folder, **variables):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == 0 and "Traceback" not in done.stderr, (
+        f"{command}\n{done.stdout}\n{done.stderr}"
+    )
     return done.stdout
 
 
@@ -74,11 +77,17 @@ def follow(page, folder):
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_the_readme(tmp_path):
-    printed = follow("README.md", tmp_path)
+def test_the_readme_and_its_demo_beside_an_earlier_result(tmp_path, monkeypatch):
+    (earlier := tmp_path / "veilfed-demo-1").mkdir()
+    monkeypatch.setitem(ENVIRONMENT, "VEILFED_HOME", str(tmp_path / "own-home"))
+    printed, demo = follow("README.md", tmp_path), tmp_path / "veilfed-demo-2"
     assert "pytest" in printed and "Description by target" in printed
-    (demo,) = tmp_path.glob("veilfed-demo*")
-    assert veilfed.audit_folder(demo).ok
+    assert "Round 20/20" in printed and "Results are in veilfed-demo-2" in printed
+    assert not any(earlier.iterdir()) and not (tmp_path / "own-home").exists()
+    audit = veilfed.audit_folder(demo)
+    assert audit.ok and not audit.agreement.simulated
+    # The noise is real and unseeded, so the bar is far below the usual result.
+    assert json.loads((demo / "summary.json").read_text())["test"]["auc"] > 0.8
 
 
 def test_the_quick_start(tmp_path):

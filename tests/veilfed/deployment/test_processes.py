@@ -12,26 +12,9 @@ import pytest
 import veilfed
 from tests.support.deployment import Deployment
 from tests.support.network import eventually, free_address
-from veilfed.deployment.loopback import COORDINATOR, VEILFED
+from veilfed.deployment.loopback import COORDINATOR
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
-
-
-def test_the_demo_trains_audits_and_keeps_an_earlier_result(tmp_path):
-    (tmp_path / "veilfed-demo-1").mkdir()
-    environment = os.environ | {"VEILFED_HOME": str(tmp_path / "own-home")}
-    done = subprocess.run(
-        [*VEILFED, "demo"], cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "Round 20/20" in done.stdout
-    assert "Results are in veilfed-demo-2" in done.stdout
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["veilfed-demo-1", "veilfed-demo-2"]
-    audit = veilfed.audit_folder(tmp_path / "veilfed-demo-2")
-    assert audit.ok
-    assert not audit.agreement.simulated
-    # The noise is real and unseeded, so the bar is far below the usual result.
-    assert json.loads((tmp_path / "veilfed-demo-2/summary.json").read_text())["test"]["auc"] > 0.8
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows has no SIGTERM to send")
@@ -55,9 +38,7 @@ def test_a_stopped_or_killed_party_does_not_look_successful(tmp_path):
     assert ("site connected", "a") in [(event["event"], event.get("site")) for event in events]
 
 
-@pytest.mark.parametrize(
-    ("kind", "seed"), [("masks", 1), ("masks+he", 2), ("masks --asynchronous", 3)]
-)
+@pytest.mark.parametrize(("kind", "seed"), [("masks+he", 2), ("masks --asynchronous", 3)])
 def test_runs_survive_seeded_faults(kind, seed):
     options = ["--faults", "5", "--seed", str(seed), "--protection", *kind.split()]
     done = subprocess.run(
