@@ -12,7 +12,7 @@ from dp.sgd.calls import Call, Found, by_position, summed
 from dp.sgd.gradients import Dense, Outer, UnitGradients, ghost_is_cheaper
 
 # With fewer output positions, copying patches beats a grouped convolution.
-FEW_POSITIONS = 36
+FEW_POSITIONS = 64
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:

@@ -31,7 +31,7 @@ from dp.sgd.tracing import trace
 # A chunk's watched outputs should fit the processor's caches, and each call should have enough
 # work to hide Python's share. A GPU wants far more at once.
 CHUNK_VALUES = 1_000_000
-CALL_VALUES = 100_000
+CALL_VALUES = 250_000
 GPU_FACTOR = 32
 MOST_CHUNK_ROWS = 512
 REUSED_BYTES = 31 * 2**20
