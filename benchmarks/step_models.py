@@ -102,6 +102,31 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.words(ids) + self.places(places)).mean(1))
 
 
+class Patches(nn.Module):
+    """A vision transformer on patches of 4 x 4 pixels."""
+
+    def __init__(self, width: int = 96) -> None:
+        super().__init__()
+        self.patches, self.places = nn.Conv2d(3, width, 4, 4), nn.Embedding(64, width)
+        self.blocks = nn.Sequential(Block(width, 3), Block(width, 3))
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.patches(images).flatten(2).transpose(1, 2)
+        places = torch.arange(64).repeat(len(images), 1)
+        return self.head(self.blocks(tokens + self.places(places)).mean(1))
+
+
+def signal_cnn() -> nn.Module:
+    """For twelve leads of an electrocardiogram."""
+    return nn.Sequential(
+        *(nn.Conv1d(12, 32, 7, 2, padding=3), nn.ReLU()),
+        *(nn.Conv1d(32, 64, 5, 2, padding=2), nn.ReLU()),
+        *(nn.Conv1d(64, 64, 5, 2, padding=2), nn.ReLU()),
+        *(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, CLASSES)),
+    )
+
+
 class Case(NamedTuple):
     build: Callable[[], nn.Module]
     inputs: Callable[[int], Tensor]
@@ -114,4 +139,6 @@ CASES = {
     "resnet-8": Case(resnet, lambda rows: torch.rand(rows, 3, 32, 32)),
     "embedding": Case(MeanOfWords, lambda rows: torch.randint(WORDS, (rows, 128))),
     "transformer": Case(Transformer, lambda rows: torch.randint(WORDS, (rows, 32))),
+    "vit": Case(Patches, lambda rows: torch.rand(rows, 3, 32, 32)),
+    "signal-cnn": Case(signal_cnn, lambda rows: torch.randn(rows, 12, 1000)),
 }

@@ -73,7 +73,7 @@ def test_a_run_learns_and_the_next_computes_no_features(tmp_path, monkeypatch):
     images, labels = tinted(20, 1)
     assert list(veilfed.predict(tmp_path / "first", images, plan)["prediction"]) == list(labels)
     evaluate = partial(veilfed.evaluate, plan, model=tmp_path / "first", seed=0, data=data)
-    assert evaluate()["overall"]["accuracy"]["value"] > 0.9
+    assert evaluate(tmp_path / "scored")["overall"]["accuracy"]["value"] > 0.9
     with pytest.raises(VeilfedError, match=r"trained with model\.resolution"):
         evaluate(overrides={"model.resolution": 32})
     save_image_encoder(tmp_path / "dinov2", seed=1)
