@@ -59,6 +59,11 @@ def convolution(
     outputs, channels, *kernel = weight.shape
     stride, dilation = _per_axis(stride, len(kernel)), _per_axis(dilation, len(kernel))
     margins = _margins(padding, kernel, dilation)
+    as_image = call.rearranges and len(kernel) == 1
+    if as_image:  # torch has no channels-last form for one axis, and would transpose at each call
+        function, input, kernel = F.conv2d, input.unsqueeze(2), [1, *kernel]
+        stride, dilation, margins = (1, *stride), (1, *dilation), [*margins, 0, 0]
+        padding = padding if isinstance(padding, str) else (0, margins[0])
     if call.rearranges and len(kernel) == 2:
         # `contiguous` leaves a single channel as it is, and the output would be channels-first.
         input = input.to(memory_format=torch.channels_last)
@@ -95,4 +100,6 @@ def convolution(
         if bias is not None and call.trains(bias):
             yield bias, summed(flat)
 
-    return call.watch(function(input, weight, bias, stride, padding, dilation, groups), found)
+    filters = weight.unsqueeze(2) if as_image else weight
+    output = call.watch(function(input, filters, bias, stride, padding, dilation, groups), found)
+    return output.squeeze(2) if as_image else output
