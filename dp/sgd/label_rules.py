@@ -35,7 +35,7 @@ _SHAPE_ONLY = _names(
 )
 # Beside those that torch tags as pointwise.
 _POINTWISE = _names(
-    "_prelu_kernel _to_copy bernoulli copy exponential fill floor_divide hardswish "
+    "_prelu_kernel _to_copy bernoulli copy exponential fill floor_divide hardswish leaky_relu "
     "log_sigmoid_forward masked_fill native_dropout normal rrelu_with_noise tril triu uniform zero"
 )
 _POINTWISE_LOSSES = _names(

@@ -8,6 +8,7 @@ from dp.accountant import Release
 from dp.lifetime import Budget
 from dp.terms import Terms
 from feddaaw.standing import Standing
+from protocol.roster import StandingRoster
 from veilfed.agreement.agreement import Agreement
 from veilfed.agreement.entries import FINISHED, ApprovalEntry, AttemptEntry
 from veilfed.agreement.request import RunRequest
@@ -101,6 +102,14 @@ class Audit(Shown):
     account: Balance | None = None
     withdrawals: dict[str, int] = field(default_factory=dict)  # by site, the rounds done by then
     request: RunRequest | None = None  # in a standing federation
+    federation: StandingRoster | None = None
+
+    @property
+    def known_roster(self) -> tuple[str, str]:
+        """The name and digest of the roster that the parties have seen."""
+        if self.federation:
+            return f"Roster {self.federation.number}", self.federation.digest
+        return "Roster", self.agreement.roster.digest
 
     @property
     def verdict(self) -> Verdict:
@@ -150,6 +159,8 @@ class Audit(Shown):
             )
         whose = f"The ledger of {self.own_site} is" if self.own_site else "All ledgers are"
         opening = f"Verified. {whose} intact."
+        if self.ended_early and self.own_site and not self.sites[self.own_site].spends:
+            return f"{opening} The run ended before this site had released anything."
         if self.ended_early:
             opening += " The run ended early."
         if self.ending is None:

@@ -78,7 +78,8 @@ def _audit_run(
     ledgers = [SiteLedger(agreement, terms, folder, site) for site in names]
     sites = {ledger.party: ledger.result for ledger in ledgers}
     result = Audit(agreement, terms, own_site, sites, [], None, [], [], account)
-    _check_digest(result, folder, roster_digest, _check_request(result, folder))
+    result.federation = _check_request(result, folder)
+    _check_digest(result, folder, roster_digest)
 
     if own_site is None and coordinator is not None:
         raise VeilfedError(
@@ -131,10 +132,8 @@ def _check_request(result: Audit, folder: RunFolder) -> StandingRoster | None:
     return federation
 
 
-def _check_digest(
-    result: Audit, folder: RunFolder, expected: str | None, federation: StandingRoster | None
-) -> None:
-    agreement = result.agreement
+def _check_digest(result: Audit, folder: RunFolder, expected: str | None) -> None:
+    agreement, federation = result.agreement, result.federation
     if expected is None:
         trusted = "the run digest from a source that you trust, such as the signed statement"
         if federation:
@@ -144,8 +143,7 @@ def _check_digest(
             f"was replaced, audit this run with --roster-digest and {trusted}."
         )
         return
-    digits = digest_digits(expected, agreement)
-    roster = (federation or agreement.roster).digest
+    digits, (_, roster) = digest_digits(expected, agreement), result.known_roster
     if not any(
         known.startswith(digits) for known in (agreement.roster.digest, roster, agreement.digest)
     ):

@@ -100,6 +100,8 @@ def init(
     names = [name.strip() for name in header.split(",")] if header else None
     draft = draft_plan(sample, label, kind, names, decimal, sheet, separator, encoding)
     write_or_print(draft, out)
+    if out:
+        console.print(text(f"Wrote {out}. Check its ranges, and read what its comments leave out."))
 
 
 def budget(

@@ -60,7 +60,8 @@ def join(
 
     change = RosterChange.proposed(Home.at(home), roster)
     console.print(text("\n".join(change.in_words())))
-    console.print(text(f"Digest: {spoken(change.new.digest)}", "bold"))
+    if digest is None:  # after a wrong one, the right one would invite pasting in place of a call
+        console.print(text(f"Digest: {spoken(change.new.digest)}", "bold"))
     if digest is None and not decline:
         console.print(text(change.whom_to_call()))
         if change.new_keys:

@@ -71,7 +71,8 @@ def _run_lines(run: dict[str, Any]) -> Iterator[str]:
     from veilfed.text import count, rounded_up
 
     progress = f", round {run['round']} of {run['rounds']}" if "round" in run else ""
-    yield f"Run {run['run'][:16]}: {run['state']}{progress}"
+    # A finished study may have needed fewer rounds than its plan allows.
+    yield f"Run {run['run'][:16]}: {run['state']}{progress * (run['state'] != 'finished')}"
     if run["state"] in ("running", "waiting"):
         yield f"  Connected: {', '.join(run.get('connected', ())) or 'nobody'}"
     for key, title in (("waiting_for", "Waiting for"), ("withdrawn", "Withdrawn")):

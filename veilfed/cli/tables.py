@@ -97,8 +97,8 @@ def _print_list(sentences: list[str]) -> None:
 
 
 def _print_run(audit: Audit, every_round: bool) -> None:
-    agreement = audit.agreement
-    console.print(f"Run     {agreement.digest}\nRoster  {agreement.roster.digest}\n")
+    name, roster = audit.known_roster
+    console.print(f"{'Run':{len(name)}}  {audit.agreement.digest}\n{name}  {roster}\n")
     widest = max(7, *map(len, audit.sites)) + 2
     width = max(1, (console.width - 8) // widest)
     for table in round_tables(audit, None if every_round else MOST_ROUNDS, width):

@@ -17,7 +17,7 @@ from veilfed.deployment.standing.membership import RosterChange, accepted_roster
 from veilfed.deployment.standing.rules import allow, revoke, usual_end
 from veilfed.errors import VeilfedError
 from veilfed.reports import site_report, tables
-from veilfed.reports.description import describe
+from veilfed.reports.description import describe, glossary
 from veilfed.reports.pages import report_on
 
 MENU = {
@@ -76,6 +76,7 @@ def _add_requests(pages: Blueprint) -> None:
             why=incoming.why_it_waits(decisions),
             cost=cost,
             description=description,
+            glossary=glossary(incoming.agreement.plan),
         )
 
     @pages.post("/requests/<digest>/approve")

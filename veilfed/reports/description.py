@@ -5,7 +5,6 @@ This reads the plan and never runs code that the plan names, so it is safe on a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from dp.terms import Terms
 from veilfed.agreement.terms import RunTerms
@@ -14,7 +13,7 @@ from veilfed.plan.plan import Plan
 from veilfed.plan.quorum import Quorum
 from veilfed.plan.studies import BuiltInStudyPlan
 from veilfed.reports.contribution import cuts_in
-from veilfed.reports.membership import at_most, most_found, site_guarantees
+from veilfed.reports.membership import at_most, best_accuracy, site_guarantees
 from veilfed.text import count, listed, rounded_up
 
 UNITS = {
@@ -153,8 +152,9 @@ def _work(plan: Plan) -> list[str]:
     for where in filter(None, (table and table.where for table in (plan.study, plan.filter))):
         sentences.append(f"Only the rows for which {where!r} holds are counted.")
     if task.columns:
-        read = [*plan.read_columns, *filter(None, [task.id])]
-        sentences.append(f"The run uses these columns: {listed(read, MOST_COLUMNS)}.")
+        sentences.append(f"The run uses these columns: {listed(plan.read_columns, MOST_COLUMNS)}.")
+    if task.id:
+        sentences.append(f"The column {task.id!r} only groups a person's rows, and never leaves.")
     return sentences
 
 
@@ -170,15 +170,15 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     sentences = [
         f"The whole run costs each site at most epsilon {privacy.epsilon:g}, with delta "
         f"{privacy.delta:g}, for {change} {unit}.",
-        "Epsilon limits how much that can change what others see: the smaller, the more private. "
-        f"Delta{odds} is a small allowance beyond that limit.",
+        f"Epsilon limits how much one {plan.unit} can affect the results: the smaller, the more "
+        f"private. Delta{odds} is a small allowance beyond that limit.",
     ]
     sites = site_guarantees(terms) or [[(privacy.epsilon, privacy.delta)]]
-    found = at_most(partial(most_found, false_alarms=0.01), sites)
-    if found != "100.0%":
+    if (right := at_most(best_accuracy, sites)) != "100.0%":
         sentences.append(
-            f"An attacker who tests whether a {plan.unit} was used, and wrongly flags 1.0% of "
-            f"those that were not, finds at most {found} of those that were."
+            f"Suppose that somebody guesses whether a certain {plan.unit} was used, and is right "
+            f"half the time by chance. With this run's results, they are right at most {right} of "
+            "the time."
         )
     else:
         sentences.append(
@@ -190,8 +190,8 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
             "then stops. A release counts even if its round fails and is tried again."
         )
     sentences.append(
-        "The guarantee is per site: someone with records at two sites pays twice, so for that "
-        "person the two epsilons add up."
+        "The guarantee is per site. Someone with records at two sites is protected less, because "
+        "the two epsilons add up."
     )
     if plan.unit == "person":
         sentences.append(f"Each computation reads at most {plan.most_rows} of a person's rows.")
@@ -208,30 +208,30 @@ def _leaves(run: RunTerms) -> list[str]:
         if plan.shares_noise:
             noised = "clipped and with the site's share of the noise"
     cover = {
-        "none": "in the clear",
-        "masks": "under masks that come off only in the sum",
-        "masks+he": "masked and then encrypted",
+        "none": "It is sent in the clear",
+        "masks": "It is scrambled by masks, so that only the total over the sites can be read",
+        "masks+he": "It is scrambled by masks, and then encrypted",
     }[plan.aggregation.protection]
     leaves = [
-        f"In each round that it joins: its update to the model, {noised}, {cover}. The same "
-        "vector holds its weight and any totals that the strategy needs."
+        f"In each round that it joins: its update, which is a suggested change to the model, "
+        f"{noised}. {cover}. The site's weight, and any totals that the training method needs, "
+        "travel with it."
     ]
     if plan.study:
-        leaves = [
-            f"For each query: one sum of what the study makes of each row, {noised}, {cover}."
-        ]
+        leaves = [f"For each query: one sum over its records, {noised}. {cover}."]
     elif plan.study_table:
         subject = "its columns' values" if plan.statistics else "how the model does on its records"
-        leaves = [f"One table of counts and sums of {subject}, {noised}, {cover}."]
+        leaves = [f"One table of counts and sums of {subject}, {noised}. {cover}."]
     elif plan.model.name == "additive":
         leaves = [
             "In each round that it joins: a histogram of its records, or of the model's errors on "
-            f"them, by each column's values, {noised}, {cover}."
+            f"them, by each column's values, {noised}. {cover}."
         ]
     if not plan.study_table and (last := plan.training.calibration_rounds):
         leaves.append(
-            f"In the last {count(last, 'round')}, in place of that: sums of the model's errors, "
-            "protected in the same way, which calibrate the risks that it predicts."
+            f"In the last {'round' if last == 1 else count(last, 'round')}, in place of that: sums "
+            "of the model's errors, protected in the same way. They correct the risks that it "
+            "predicts."
         )
     if "accuracy" in run.leaves:
         held_out, scored = run.demand.validation_share, f"all of its {plan.unit}s"
@@ -241,26 +241,29 @@ def _leaves(run: RunTerms) -> list[str]:
             f"{'Noised' if private else 'Exact'} counts of right and wrong answers on {scored}, "
             "and the accuracy and the weight that follow from them."
             + (
-                f" They take {100 * (plan.privacy.score_share or 0):.3g}% of the budget."
+                f" They take {100 * (plan.privacy.score_share or 0):.3g}% of this run's budget."
                 if private and not held_out
                 else ""
             )
         )
     if "centre" in run.leaves:
         leaves.append(
-            f"With some of those counts, the model's mean output on its {plan.unit}s"
-            f"{', noised with them' if private else ''} (a centre)."
+            f"With some of those counts, the model's average answer for its {plan.unit}s"
+            f"{', noised with them' if private else ''}. The ledger calls this a centre."
         )
     if "cosine" in run.leaves:
         leaves.append(
             f"One number for how {'private ' if private else ''}training changed the model's "
-            "first layer (a cosine)."
+            "first layer. The ledger calls this a cosine."
         )
     if "load" in run.leaves:
         leaves.append(
             "The load on its processor and memory, with no noise and outside any guarantee."
         )
-    leaves.append("Its signed ledger, with the approver's name and the purpose, and masking keys.")
+    leaves.append(
+        "Its signed ledger, with the approver's name and the purpose. Also the keys with which the "
+        "sites set up their masks, which tell nothing of any record."
+    )
     return leaves
 
 
@@ -269,22 +272,24 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
     allies = f" with {count(quorum.colluders, 'site')} on its side" if quorum.colluders else ""
     if plan.privacy.enabled and not plan.shares_noise:
         trust.append(
-            "For epsilon, nobody else: each site adds all of its own noise, so the guarantee holds "
-            "even if the coordinator and all other sites collude."
+            "Epsilon rests on nobody else. Each site adds all of its own noise, so the guarantee "
+            "holds even if the coordinator and all other sites collude."
         )
     elif plan.privacy.enabled:
         trust.append(
-            f"For epsilon, that no {quorum.colluders + 1} sites collude, with or without the "
-            f"coordinator. Each site sees the result, adds 1/{quorum.honest} of the noise's "
-            "variance and counts on the others for the rest."
+            f"Each site adds only 1/{quorum.honest} of the noise (by variance), and relies on the "
+            f"others for the rest. So epsilon holds only while no {quorum.colluders + 1} sites "
+            "collude, with or without the coordinator."
             + (f" If they do, the fallback epsilon is {rounded_up(fallback)}." if fallback else "")
         )
     if plan.aggregation.protection != "none":
         trust.append(
-            f"A cheating coordinator{allies} can put each upload into at most one sum, which has "
-            f"at least {count(quorum.honest, 'honest update')} in it. It can compare sums or send "
-            f"crafted {'queries' if plan.study_table else 'models'}, and masks do not protect "
-            "against that."
+            f"Even a cheating coordinator{allies} sees an update only in one sum, which has at "
+            f"least {count(quorum.honest, 'honest update')} in it. But it can compare sums, or "
+            f"send crafted {'queries' if plan.study_table else 'models'}, and so learn more about "
+            "one site. The masks do not prevent that."
+            + " Epsilon still holds."
+            * plan.privacy.enabled
         )
     if plan.aggregation.protection != "none" and plan.aggregation.asynchronous:
         trust.append(
@@ -307,7 +312,8 @@ def _trust(plan: Plan, quorum: Quorum, fallback: float) -> list[str]:
     if plan.model.name == "module":
         trust.append("The model that each party passes from Python. No digest covers its code.")
     trust.append(
-        "Each site's own machine. A ledger shows what the software recorded; no audit can prove "
+        "Each site's own machine is trusted. A ledger shows what the software recorded, and no "
+        "audit can prove "
         f"that {'the noise was really added' if plan.privacy.enabled else 'nothing else left'}."
     )
     return trust
@@ -327,8 +333,8 @@ def _unprotected(run: RunTerms) -> list[str]:
         f"{holders} {result}, and with it whatever holds for the population as a whole.",
         "Anyone on the network sees the sizes and timing of messages. "
         + (
-            "A site waits, so that the time of its answer follows from its declared size. An "
-            "answer that is late all the same can tell of its records; the site counts those."
+            "A site answers after a fixed delay, so that its speed reveals nothing about its "
+            "records. A late answer could reveal something, and the site counts those."
             if plan.privacy.enabled
             else "How long a site takes to answer depends on its records."
         ),
@@ -349,6 +355,10 @@ def glossary(plan: Plan) -> dict[str, str]:
         "Release": "All that a site sends about its records in one attempt.",
     }
     if plan.privacy.enabled:
+        words["Epsilon, delta"] = (
+            f"Epsilon limits how much one {plan.unit} can affect the results. The smaller it is, "
+            "the more private they are. Delta is a small allowance beyond that limit."
+        )
         words["Clipped, noised"] = (
             f"Each {plan.unit}'s effect is cut to a fixed size, and random numbers are added to "
             "hide it. Epsilon comes from this."

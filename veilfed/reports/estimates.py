@@ -21,7 +21,7 @@ def figure(estimate: Mapping[str, float] | None) -> str:
     """As many decimals as the interval's width warrants."""
     if estimate is None:
         return WITHHELD
-    precision = (estimate["high"] - estimate["low"]) or abs(estimate["value"]) / 100 or 1
+    precision = abs(estimate["high"] - estimate["low"]) or abs(estimate["value"]) / 100 or 1
     if max(abs(estimate["low"]), abs(estimate["high"])) >= 1e12:
         return "{value:.3g} [{low:.3g}, {high:.3g}]".format_map(estimate)
     return _with_interval(estimate, max(0, 1 - math.floor(math.log10(precision))))

@@ -35,7 +35,7 @@ def fallback_in_words(audit: HomeAudit) -> str:
     if audit.fallback is None:
         return "A ledger is faulty or missing, so the cost of a failure of shared noise is unknown."
     if audit.fallback == audit.account.spent():
-        return "No run that counts has used shared noise, so these figures rest on no other site."
+        return "This site added all of its own noise, so these figures hold whatever others do."
     return (
         "If shared noise should fail, because more sites collude than a plan allows for, the "
         f"lifetime epsilon is {rounded_up(audit.fallback.epsilon)} in place of "
@@ -78,7 +78,10 @@ def runs_table(audit: HomeAudit, decisions: Decisions) -> TextTable:
         "Approved by",
         "State",
     ]
-    caption = "The runs' epsilons do not simply add up: together they cost less than their sum."
+    caption = (
+        "The first few runs count in full, with all the epsilon that they were allowed. Later ones "
+        "add less and less to the lifetime figure."
+    )
     return TextTable("", headings, rows, caption, text_columns=3)
 
 

@@ -9,6 +9,7 @@ from veilfed.errors import VeilfedError, one_kind_of_error
 from veilfed.reports.estimates import closing_lines
 from veilfed.reports.study_tables import as_csv, as_latex, headings, outcome_of_test, readable_table
 from veilfed.reports.summary import RunResult
+from veilfed.text import listed
 from veilfed.workloads.study_results import read_results
 
 if TYPE_CHECKING:
@@ -81,6 +82,10 @@ class StudyResult(Shown, RunResult):
         sentences = [outcome_of_test(self.test)] if self.test else []
         if where := self["study"]["where"]:
             sentences.append(f"Of the rows where {where}.")
+        if ranges := [f"{n} {low:g} to {high:g}" for n, (low, high) in self["ranges"].items()]:
+            sentences.append(
+                f"A number outside its range counted as the nearest limit: {listed(ranges, 12)}."
+            )
         covered = "sampling" if self["epsilon"] is None else "sampling and noise together"
         return [*sentences, f"Brackets hold 95% intervals for {covered}.", *self.notes]
 

@@ -49,7 +49,8 @@ def interval(values: Sequence[float]) -> dict[str, float | None]:
     if len(values) < 2:
         return {"mean": fmean(values), "margin": None}
     quantile = float(stdtrit(len(values) - 1, (1 + CONFIDENCE) / 2))
-    return {"mean": fmean(values), "margin": quantile * stdev(values) / math.sqrt(len(values))}
+    spread = 0.0 if math.isclose(min(values), max(values)) else stdev(values)
+    return {"mean": fmean(values), "margin": quantile * spread / math.sqrt(len(values))}
 
 
 def mean_of(each: Sequence[Mapping[str, float]]) -> dict[str, float]:

@@ -12,8 +12,10 @@ from veilfed.agreement.run_folder import RunFolder
 from veilfed.agreement.terms import RunTerms
 from veilfed.errors import VeilfedError
 from veilfed.plan.loading import PlanSource, load_plan, plain
+from veilfed.plan.studies import BuiltInStudyPlan
 from veilfed.workloads.registry import terms_of
 from veilfed.workloads.studies.built_in import declined, same_sites
+from veilfed.workloads.studies.columns import Numbers, readable_columns
 from veilfed.workloads.studies.state import read_sums, sums_in
 from veilfed.workloads.studies.study import Study, Sum
 from veilfed.workloads.studies.workload import study_maker, users_code
@@ -68,8 +70,14 @@ def read_results(run: Path | str, plan: PlanSource | None = None) -> dict[str, A
         return found | dict(study.result(sums))
     assert stored.study
     found["name"] = stored.study.name
-    if not stored.own_study:
+    if isinstance(stored.study, BuiltInStudyPlan):
         found["study"] = stored.study.model_dump(mode="json")
+        named = stored.study.named_columns()
+        found["ranges"] = {
+            name: [column.low, column.high]
+            for name, column in readable_columns(stored.task).items()
+            if isinstance(column, Numbers) and (named is None or name in named)
+        }
     found["sums"] = [
         {"name": s.query.name, "values": s.values.tolist(), "noise": s.noise, "sites": [*s.sites]}
         for s in sums

@@ -54,7 +54,7 @@ def test_any_class_name_reaches_a_file_whatever_the_code_page(tmp_path, monkeypa
     rows = (f"{at % 2 + at / 1000},{['łagodny', 'złośliwy'][at % 2]}" for at in range(400))
     Path("sample.csv").write_text("\n".join(["x,y", *rows]), encoding="utf-8")
     init = ("init", "--from", "sample.csv", "--label", "y", "--out", "plan.toml")
-    assert command(*init)[:2] == (0, "")
+    assert command(*init)[1].startswith("Wrote plan.toml.")
     assert "already exists" in command(*init)[2]
     assert command("simulate", "plan.toml", "--out", "run", "--set", "rounds=2")[0] == 0
     assert command("audit", "run", "--csv", "--out", "audit.csv")[:2] == (0, "")

@@ -77,6 +77,16 @@ def test_sites_read_only_the_columns_that_a_question_names():
     assert result.table["count"].sum() == pytest.approx(len(TABLE) / 3, rel=0.05)
 
 
+def test_a_result_names_the_ranges_that_its_numbers_were_held_to(fed):
+    low, high = COLUMNS["age"]["range"]
+    result = fed.glm("died ~ age + arm", family="binomial")
+    assert result["ranges"] == {"age": [low, high]}
+    assert f"A number outside its range counted as the nearest limit: age {low} to {high}." in (
+        result.sentences()
+    )
+    assert "range" not in " ".join(fed.crosstab("arm", "died").sentences())
+
+
 def test_a_forecast_runs_nothing(fed):
     forecast = fed.glm(**STUDIES["glm"], epsilon=0.5, forecast=True)
     assert forecast.plan.privacy.epsilon == 0.5 and not Path("runs").exists()

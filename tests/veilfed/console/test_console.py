@@ -8,6 +8,7 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
+import veilfed
 from tests.support.network import eventually
 from tests.support.standing import DATA, Standing, question
 from veilfed.console import logins
@@ -120,6 +121,9 @@ def test_an_officer_withdraws_and_accepts_a_roster(parties, enter):
     )
     press(page, "Cancel the run")
     assert parties.ended(view).state == "cancelled"
+    parties.at_rest("a")
+    headline = veilfed.audit_folder(parties.home("a").run(view.id).path).headline
+    assert headline.endswith("before this site had released anything.")
 
 
 def test_another_page_in_the_browser_can_do_nothing(parties, enter):

@@ -86,7 +86,11 @@ def test_a_run_learns_and_the_next_computes_no_features(tmp_path, monkeypatch):
 def test_images_are_prepared_as_the_encoders_own_processor_does(folder):
     ramp = np.add.outer(np.arange(30) * 3, np.arange(45) * 2)
     image = np.stack([ramp, 200 - ramp, ramp // 2], -1).astype(np.uint8)
-    own = transformers.BitImageProcessorPil(**PREPROCESSING)(Image.fromarray(image))
+    # Early releases of transformers 5 have it under the shorter name.
+    processor = (
+        getattr(transformers, "BitImageProcessorPil", None) or transformers.BitImageProcessor
+    )
+    own = processor(**PREPROCESSING)(Image.fromarray(image))
     found = Preprocessing(folder / "dinov2", None)(torch.tensor(image).permute(2, 0, 1)[None] / 255)
     # Pillow rounds to bytes after each of its two passes.
     np.testing.assert_allclose(found[0], own["pixel_values"][0], atol=1.5 / 255 / 0.2)

@@ -33,10 +33,10 @@ def test_the_default_plan_trusts_nobody_and_warns_of_nothing():
 @pytest.mark.parametrize(
     ("options", "heading", "phrase"),
     [
-        ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "each upload into at most one"),
+        ({"sites": 6, "aggregation__cohort": 3}, "Who is trusted", "an update only in one sum"),
         ({}, "The guarantee", "Delta, 1 in 100,000,"),
         ({"privacy__delta": 5e-324}, "The guarantee", "Delta is a small allowance"),
-        ({}, "What is public or unprotected", "follows from its declared size"),
+        ({}, "What is public or unprotected", "after a fixed delay"),
         ({"privacy__noise": "shared"}, "Who is trusted", "no 2 sites collude, with or without"),
         ({"statistics": {}}, "What the run does", "add up statistics"),
         ({"privacy__enabled": False}, "Who is trusted", "that nothing else left"),
@@ -121,4 +121,4 @@ def test_every_column_that_a_site_reads_is_named():
     columns = {"age": {"range": [0, 99]}}
     work = said(task={"label": "ill", "classes": [0, 1], "id": "patient", "columns": columns})
     assert "predict 'ill'" in work["What the run does"]
-    assert "columns: age, ill, patient." in work["What the run does"]
+    assert "columns: age, ill. The column 'patient' only groups" in work["What the run does"]

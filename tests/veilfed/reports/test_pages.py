@@ -60,7 +60,9 @@ def test_the_report_opens_with_its_verdict_and_shows_the_run(troubled, run, comm
     assert rows(page, "Everything that left")[0][1].startswith("masked vector (5), accuracy (3)")
     assert "The attempt failed" in rows(page, "Dropouts")[-1][2]
     _, _, found = rows(page, "The best that any")[1]
-    assert 1 < float(found[:-1]) < 10 and f"finds at most {found} of" in page.inner_text("#meaning")
+    _, _, right = rows(page, "The best that any")[-1]
+    assert 1 < float(found[:-1]) < 10 and 55 < float(right[:-1]) < 65
+    assert f"right at most {right} of" in page.inner_text("#meaning")
     guarantee = max((row[2] for row in rows(page, "Sites")), key=float)
     assert f"epsilon {guarantee} of" in page.inner_text(".verdict")
     assert page.inner_text(".figures").startswith(f"Epsilon, if deployed\n{guarantee}")

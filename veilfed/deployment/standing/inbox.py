@@ -69,7 +69,10 @@ def find_waiting(home: Home, run: str) -> "Incoming":
     found = [each for each in runs if each.request.agreement.digest.startswith(prefix)]
     if len(prefix) < MIN_RUN_PREFIX or len(found) != 1:
         known = listed(each.request.id for each in runs)
-        raise VeilfedError(f"{run[:80]!r} names no run that waits here. What waits: {known}.")
+        raise VeilfedError(
+            f"{run[:80]!r} names no run that waits here. If this site has decided on it already, "
+            f"`veilfed status` and the console's Runs show it. What waits: {known}."
+        )
     return found[0]
 
 
@@ -173,6 +176,8 @@ class Incoming:
             "Asked on": f"{body.time:%Y-%m-%d %H:%M} UTC",
             "Data set": body.data,
             "Kind": self.request.kind,
+            "Protects": f"each {plan.unit}",
+            "Program code": listed(plan.own_code) if plan.own_code else "none",
             "Other sites": listed(others, 50),
             **{
                 f"Installed {name}": digest

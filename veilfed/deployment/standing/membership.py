@@ -14,7 +14,7 @@ from veilfed.agreement.decisions import Decisions
 from veilfed.agreement.files import read_text, write_atomically
 from veilfed.deployment.approval import member_name
 from veilfed.deployment.home import Home, Place, person
-from veilfed.deployment.rosters import is_heard, read_file, spoken
+from veilfed.deployment.rosters import is_heard, read_file
 from veilfed.errors import VeilfedError
 from veilfed.text import listed
 
@@ -179,8 +179,8 @@ class RosterChange:
             raise VeilfedError(f"Give the digest. {self.whom_to_call()}")
         if heard is not None and not is_heard(new.digest, heard):
             raise VeilfedError(
-                f"This roster has the digest {spoken(new.digest)}, not the one given. Unless that "
-                "was mistyped, the parties hold different rosters: ask the organiser."
+                "This roster's digest is not the one given. Unless that was mistyped, the parties "
+                "hold different rosters. Phone the organiser, and compare it again."
             )
         if new.digest == self.decisions.roster:
             return

@@ -66,7 +66,8 @@ def allow(
             if any(other.rule.applies_to(analyst, data, kind) for kind in rule.kinds):
                 raise VeilfedError(
                     f"Rule {other.number} covers some of these runs, and two totals would add up. "
-                    f"Edit that one (--replaces {other.number}), or choose other kinds."
+                    f"Leave out its kinds of run ({listed(other.rule.kinds)}), or edit it. On the "
+                    f"command line, that is --replaces {other.number}."
                 )
 
     terms = rule.model_dump(mode="json")

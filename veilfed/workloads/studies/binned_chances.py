@@ -67,7 +67,7 @@ class BinnedChances:
         if not each:
             return None
         usual, best = (estimate(areas, 0, 1) for areas in np.mean(each, axis=0))
-        return usual | {"high": best["high"]}
+        return usual | {"high": max(usual["high"], best["high"])}
 
     def _average_precision(self, outcome: int) -> np.ndarray:
         """The area under precision against recall, at the edges and the middles of the bins.

@@ -94,7 +94,8 @@ def column_named(
 ) -> Categories | Numbers:
     if name not in columns:
         raise VeilfedError(
-            f"{key} names {name!r:.80}, which is not a number or a category of the task. "
+            f"{key} names {name!r:.80}, which is not a number or a category of the task, "
+            "as `columns` describes it. "
             f"Choose from {listing(list(columns))}."
         )
     return columns[name]

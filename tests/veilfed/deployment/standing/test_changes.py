@@ -143,7 +143,7 @@ def test_a_removed_analyst_loses_the_queue_and_the_rules(parties):
     assert parties.spent() == [0] * 4
 
 
-def test_a_roster_must_follow_the_accepted_one(parties, tmp_path):
+def test_a_roster_must_follow_the_accepted_one(parties, command):
     cards = {"coordinator": parties.home(COORDINATOR).card, "analysts": []}
     for name, sites, previous in [("x", "abc", "roster"), ("y", "abd", "roster"), ("z", "ab", "y")]:
         members = [parties.home(site).card for site in sites]
@@ -154,8 +154,9 @@ def test_a_roster_must_follow_the_accepted_one(parties, tmp_path):
     for site, roster, cause in [("a", "z", "another roster 2"), ("d", "x", "no site named d")]:
         with pytest.raises(VeilfedError, match=cause):
             veilfed.join(f"{roster}.json", home=parties.home(site).path)
-    with pytest.raises(VeilfedError, match="not the one given"):
-        veilfed.join("x.json", digest="0" * 32, home=parties.home("b").path)
+    code, *said = command("join", "x.json", "--digest", "0" * 32, "--home", parties.home("b").path)
+    assert code == 1 and "not the one given" in said[1]
+    assert spoken(parties.home("a").decisions().roster)[:9] not in "".join(said)
 
 
 @pytest.mark.parametrize("forged", [{"divergence": 0.001}, {"rule": 7}, {"epsilon": 9}])

@@ -20,6 +20,7 @@ from veilfed.agreement.offer import Offer
 from veilfed.deployment.loopback import ANALYST, COORDINATOR
 from veilfed.deployment.standing.analyst import fitted
 from veilfed.errors import VeilfedError
+from veilfed.reports.pages import report_on
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,9 @@ def test_an_audit_takes_the_digest_that_the_sites_compared(ruled):
     run = veilfed.audit_folder(folder).agreement.digest
     for each in (folder, ruled.home("a").run(run).path):
         assert veilfed.audit_folder(each, roster.digest).ok
+        assert f"Roster 1 digest</dt><dd><code>{roster.digest}" in report_on(
+            veilfed.audit_folder(each), each
+        )
         assert "that of roster 1" in str(veilfed.audit_folder(each, "0" * 32).problems[0])
     other = replace(roster, sites={"a": roster.sites["a"]})
     (folder / "federation.json").write_text(other.to_json())

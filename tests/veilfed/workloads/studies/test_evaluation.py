@@ -89,8 +89,10 @@ def test_a_survival_model_is_held_to_the_events_that_it_expects(factor):
 def test_an_evaluation_takes_its_runs_threshold_and_shows_itself(tmp_path, command):
     data, plain = blobs(1000, features=1), small_plan(privacy__enabled=False)
     rule = {"task.decision_threshold": 0.1}
-    run = veilfed.simulate(plain, tmp_path / "run", data=data, overrides=rule)
+    run = veilfed.simulate(plain, tmp_path / "run", data=data, overrides=rule, seed=10)
     found = veilfed.evaluate(plain, tmp_path / "out", model=run, data=data)
+    auprc = found["overall"]["auprc"]  # with this seed, rounding could turn its interval round
+    assert auprc["low"] <= auprc["value"] <= auprc["high"]
     for name in "sensitivity", "specificity", "brier":
         assert found["overall"][name]["value"] == pytest.approx(run["test"][name], abs=1e-3)
     estimates = found.table.set_index("metric").estimate

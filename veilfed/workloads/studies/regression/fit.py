@@ -256,7 +256,7 @@ class RegressionStudy(BuiltInStudy, ABC):
         if hidden := [row["term"] for row in table if row["estimate"] is None]:
             notes.append(
                 f"No figure for {listing(hidden)}: too few {self.units} or events set it apart "
-                "from the other terms."
+                "from the other terms. If it is a category, check that the sites spell it that way."
             )
         return notes
 
