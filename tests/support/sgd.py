@@ -155,6 +155,14 @@ ORDINARY_MODELS = {
         (4, 5, 5),
     ),
     "conv1d": (lambda: then_head(nn.Conv1d(2, 4, 3, 2, 1), nn.BatchNorm1d(4)), (2, 9)),
+    "long conv1d": (
+        lambda: then_head(
+            nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 4, padding="same")),
+            nn.ReLU(inplace=True),
+            nn.Conv1d(3, 8, 3, padding="valid", dilation=2),
+        ),
+        (2, 80),
+    ),
     "conv3d": (lambda: then_head(nn.Conv3d(2, 3, 2)), (2, 3, 4, 3)),
     "in-place residual": (
         lambda: Net(

@@ -145,6 +145,9 @@ class SiteRun:
             except ProtocolError:
                 if not gate.closed:
                     raise
+            except ValueError:  # gRPC's answer once a stopping service has closed the connection
+                if not called_off():
+                    raise
             if not gate.closed:
                 self._stop_if_withdrawn()
                 if not self._site.misfit and (called_off() or dialer.shared):

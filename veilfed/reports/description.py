@@ -153,8 +153,8 @@ def _work(plan: Plan) -> list[str]:
         sentences.append(f"Only the rows for which {where!r} holds are counted.")
     if task.columns:
         sentences.append(f"The run uses these columns: {listed(plan.read_columns, MOST_COLUMNS)}.")
-    if task.id:
-        sentences.append(f"The column {task.id!r} only groups a person's rows, and never leaves.")
+    if task.columns and task.id:
+        sentences.append(f"The column {task.id!r} tells whose each row is, and never leaves.")
     return sentences
 
 
@@ -175,9 +175,11 @@ def _guarantee(plan: Plan, terms: Sequence[Terms]) -> list[str]:
     ]
     sites = site_guarantees(terms) or [[(privacy.epsilon, privacy.delta)]]
     if (right := at_most(best_accuracy, sites)) != "100.0%":
+        secret = f"whether a certain {plan.unit} was used"
+        secret = "which of two sets of records a site holds" if plan.unit == "site" else secret
         sentences.append(
-            f"Suppose that somebody guesses whether a certain {plan.unit} was used, and is right "
-            f"half the time by chance. With this run's results, they are right at most {right} of "
+            f"Suppose that somebody guesses {secret}, and is right half the time by chance. With "
+            f"this run's results, and while that epsilon holds, they are right at most {right} of "
             "the time."
         )
     else:
@@ -261,8 +263,9 @@ def _leaves(run: RunTerms) -> list[str]:
             "The load on its processor and memory, with no noise and outside any guarantee."
         )
     leaves.append(
-        "Its signed ledger, with the approver's name and the purpose. Also the keys with which the "
-        "sites set up their masks, which tell nothing of any record."
+        "Its signed ledger, with the approver's name and the purpose."
+        + " Also the keys with which the sites set up their masks, which tell nothing of a record."
+        * (plan.aggregation.protection != "none")
     )
     return leaves
 

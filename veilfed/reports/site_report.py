@@ -35,7 +35,11 @@ def fallback_in_words(audit: HomeAudit) -> str:
     if audit.fallback is None:
         return "A ledger is faulty or missing, so the cost of a failure of shared noise is unknown."
     if audit.fallback == audit.account.spent():
-        return "This site added all of its own noise, so these figures hold whatever others do."
+        lost = " Runs that were lost before the account was recovered cannot be checked for that."
+        return (
+            "This figure would be no higher if other sites failed to add their share of any noise."
+            + lost * bool(audit.account.recovered)
+        )
     return (
         "If shared noise should fail, because more sites collude than a plan allows for, the "
         f"lifetime epsilon is {rounded_up(audit.fallback.epsilon)} in place of "
@@ -79,8 +83,8 @@ def runs_table(audit: HomeAudit, decisions: Decisions) -> TextTable:
         "State",
     ]
     caption = (
-        "The first few runs count in full, with all the epsilon that they were allowed. Later ones "
-        "add less and less to the lifetime figure."
+        "The lifetime figure is at most the sum of the allowed epsilons, and after many runs it is "
+        "much less. A run that released nothing costs nothing."
     )
     return TextTable("", headings, rows, caption, text_columns=3)
 

@@ -82,7 +82,9 @@ class StudyResult(Shown, RunResult):
         sentences = [outcome_of_test(self.test)] if self.test else []
         if where := self["study"]["where"]:
             sentences.append(f"Of the rows where {where}.")
-        if ranges := [f"{n} {low:g} to {high:g}" for n, (low, high) in self["ranges"].items()]:
+        if ranges := [
+            f"{n} {low:.10g} to {high:.10g}" for n, (low, high) in self["ranges"].items()
+        ]:
             sentences.append(
                 f"A number outside its range counted as the nearest limit: {listed(ranges, 12)}."
             )

@@ -120,7 +120,7 @@ def lifetime_table(account: Balance) -> TextTable:
     amounts |= {f"Left for {group}": account.left(group) for group in account.groups}
     rows = [[name, f"{b.epsilon:g}", f"{b.delta:g}"] for name, b in amounts.items()]
     unbounded = " A run without privacy has released data, which no budget covers."
-    slower = " That is more than the epsilon left suggests, since each further run adds less."
+    slower = " That is more than the epsilon left suggests, since runs cost less than their sum."
     room = account.room(1)
     caption = room_in_words(room) + slower * (room > account.left().epsilon)
     caption += unbounded * account.unbounded

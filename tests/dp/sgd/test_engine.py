@@ -46,6 +46,7 @@ def prepared(name, kind="tuned"):
 def test_ordinary_models_take_the_tuned_path_and_match_the_reference(name):
     model, engine, shape = prepared(name)
     assert (engine.path, engine.notes) == (TUNED, [])
+    assert engine._path.rearranges, "it fell back to the slower layout"
     batch = records(shape, 9, seed=1)
     people = replace(batch, owners=OWNERS, weights=torch.linspace(0.2, 1, 9))
     for case, clip in ((batch, 0.05), (batch, 1e3), (people, 0.5), (batch.rows([3]), 0.5)):

@@ -121,4 +121,4 @@ def test_every_column_that_a_site_reads_is_named():
     columns = {"age": {"range": [0, 99]}}
     work = said(task={"label": "ill", "classes": [0, 1], "id": "patient", "columns": columns})
     assert "predict 'ill'" in work["What the run does"]
-    assert "columns: age, ill. The column 'patient' only groups" in work["What the run does"]
+    assert "columns: age, ill. The column 'patient' tells whose" in work["What the run does"]

@@ -176,7 +176,7 @@ class Incoming:
             "Asked on": f"{body.time:%Y-%m-%d %H:%M} UTC",
             "Data set": body.data,
             "Kind": self.request.kind,
-            "Protects": f"each {plan.unit}",
+            "Protects": f"each {plan.unit}" if plan.privacy.enabled else "nobody: it adds no noise",
             "Program code": listed(plan.own_code) if plan.own_code else "none",
             "Other sites": listed(others, 50),
             **{

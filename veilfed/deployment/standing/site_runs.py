@@ -112,12 +112,7 @@ class Participation:
             with self._turn:
                 site = SiteRun(home, agreement, load, turn=self._turn, features=features)
             dialer = replace(self._desk.dialer, settings=settings_for(agreement))
-            try:
-                site.serve(dialer, math.inf, self._called_off.is_set)
-            except ValueError:  # gRPC's answer when the service has closed the connection
-                if self._called_off.is_set():
-                    raise Interrupted from None
-                raise
+            site.serve(dialer, math.inf, self._called_off.is_set)
         if box := sealed_result(incoming.request, folder):
             self._deliver(box)
 

@@ -65,6 +65,7 @@ def test_a_site_that_is_away_holds_nobody_up_and_settles_when_it_is_back(parties
     parties.stop("d")
     view = parties.ended(view)
     assert (view.state, view.owed) == ("finished", ["d"])
+    assert veilfed.status(parties.home("d").run(view.id).path)["state"] == "stopped"
     assert parties.ended(parties.submit(question())).sites == ["a", "b", "c"]
     parties.serve("d").at_rest()
     own = parties.home("d").run(view.id)
