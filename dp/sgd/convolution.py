@@ -4,15 +4,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dp.sgd.batch import even_slices
 from dp.sgd.calls import Call, Found, by_position, summed
 from dp.sgd.gradients import Dense, Outer, UnitGradients, ghost_is_cheaper
+from dp.sgd.kernels import ALIGNED_VALUES, aligned
 
-# With fewer output positions, copying patches beats a grouped convolution.
-FEW_POSITIONS = 64
+# A grouped convolution beats products with copied patches only where there are many positions,
+# and few outputs share the copying of a wide patch.
+FEW_POSITIONS, MANY_OUTPUTS, WIDTH_AN_OUTPUT = 64, 64, 5
+# Patches are copied in blocks that stay in the cache, and not at all if one unit's are huge.
+BLOCK_VALUES, MOST_UNIT_VALUES = 150_000, 1_000_000
+SHORT_RUN = 16
 
 
 def _per_axis(value: int | Sequence[int], axes: int) -> tuple[int, ...]:
@@ -28,6 +35,29 @@ def _patches(
     for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
         windows = windows.unfold(1 + axis, gap * (size - 1) + 1, step)[..., ::gap]
     return windows.movedim(1 + len(kernel), -1)
+
+
+def _copied(patches: Tensor) -> Tensor:
+    """Torch copies short runs value by value. Numpy can take each run as one item."""
+    *outer, size, channels = patches.shape
+    run = size * channels
+    if run > SHORT_RUN or not patches.is_cpu or not patches[(0,) * len(outer)].is_contiguous():
+        return patches
+    runs = patches.detach().flatten(-2).numpy()
+    return torch.from_numpy(
+        np.array(runs.view(f"V{run * runs.itemsize}"), order="C").view(runs.dtype)
+    )
+
+
+def _products(flat: Tensor, patches: Tensor, width: int) -> Dense:
+    """Each unit's gradient, from its own outputs' gradients and patches."""
+    (units, positions, outputs), patches = flat.shape, patches.unflatten(0, (len(flat), -1))
+    values = flat.new_empty(units, outputs, width + -width % ALIGNED_VALUES)
+    most = max(BLOCK_VALUES // (positions * width), 1) if flat.is_cpu else units
+    for block in even_slices(units, most):
+        inputs = _copied(patches[block]).reshape(-1, positions, width).contiguous()
+        torch.bmm(flat[block].mT, aligned(inputs), out=values[block])
+    return Dense(values[..., :width].flatten(1), channels_last=True)
 
 
 def _margins(padding: Any, kernel: Sequence[int], dilation: Sequence[int]) -> list[int]:
@@ -70,12 +100,17 @@ def convolution(
 
     def weight_gradients(gradient: Tensor, flat: Tensor) -> UnitGradients:
         units, positions, width = call.units, flat.shape[1], channels * math.prod(kernel)
-        if groups == 1 and (
-            positions <= FEW_POSITIONS or ghost_is_cheaper(positions, outputs, width)
-        ):
+        is_ghost = ghost_is_cheaper(positions, outputs, width)
+        copies = positions <= FEW_POSITIONS or (
+            positions * width <= MOST_UNIT_VALUES
+            and (outputs >= MANY_OUTPUTS or width <= WIDTH_AN_OUTPUT * outputs)
+        )
+        if groups == 1 and (is_ghost or copies):
             padded = F.pad(input, margins) if any(margins) else input
-            patches = by_position(call, _patches(padded, kernel, stride, dilation), width)
-            return Outer(flat, patches, channels_last=True)
+            patches = _patches(padded, kernel, stride, dilation)
+            if is_ghost:
+                return Outer(flat, by_position(call, patches, width), channels_last=True)
+            return _products(flat, patches, width)
         # With one group for each unit, the ordinary weight gradient keeps the units apart.
         even = margins[::2] == margins[1::2]
         _, values, _ = torch.ops.aten.convolution_backward(

@@ -1,7 +1,6 @@
-"""Large matrix products and tanh through oneDNN.
+"""Large matrix products through oneDNN, and tanh through numpy.
 
-Torch hands both to MKL, which on AMD's AVX-512 processors runs at less than half the
-speed of the oneDNN kernels that torch also ships.
+Torch hands both to MKL, which on AMD's AVX-512 processors runs at less than half the speed.
 
 For the model's own layers the choice follows from the size of one record, and never from how many
 were drawn: kernels round differently, and weights can be crafted to magnify that.
@@ -10,6 +9,7 @@ were drawn: kernels round differently, and weights can be crafted to magnify tha
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -54,6 +54,9 @@ def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, outside autograd."""
     if left.numel() * right.shape[1] >= LEAST_MULTIPLICATIONS and _fits(left, right):
+        # oneDNN copies the left factor, which should be the smaller where both are long.
+        if left.shape[1] > len(left) > right.shape[1]:
+            total, left, right = total.T, right.T, left.T
         rows = max(PRODUCT_VALUES // right.shape[1], 1)
         for part, factor in zip(total.split(rows), left.split(rows), strict=True):
             part.add_(_onednn_linear(factor, right.T, None))
@@ -138,9 +141,8 @@ class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         output = torch.empty_like(values)
-        # Flat, in memory order, so that channels-last tensors need no transposing.
-        flat = output.copy_(values).as_strided((values.numel(),), (1,))
-        flat.copy_(flat.to_mkldnn().tanh_().to_dense())
+        with np.errstate(all="ignore"):
+            np.tanh(values.detach().numpy(), out=output.numpy())
         ctx.save_for_backward(output)
         return output
 
