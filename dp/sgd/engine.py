@@ -63,6 +63,7 @@ class Engine:
     """
 
     sizes: ChunkSizes
+    size_of_row: int  # the values in one row's gradient, and those that the model computes for it
     _path: Path
 
     def __init__(
@@ -171,6 +172,7 @@ class Engine:
         if objection:
             self.notes.append(f"Training one record at a time, because the model {objection}.")
         weights = sum(parameter.numel() for parameter in self._parameters)
+        self.size_of_row = weights + values_per_row
         extra = EXTRA_SECONDS_A_PARAMETER * weights + EXTRA_SECONDS_A_VALUE * values_per_row
         saving = 0 if objection else rows_a_round * extra
         prefers_opacus = kind == "opacus" or (kind == "auto" and saving <= WORTHWHILE_SECONDS)

@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 SKETCH_SIZE = 31
 # A step with more input values, over all its views, reads and augments them in parts.
 MOST_DRAWN_VALUES = 1 << 24
+# A smaller step is nearly all Python, so threads would only fight for the interpreter's lock.
+LIGHT_STEP_VALUES = 500_000
 _NORM = re.compile(r"Norm(\dd)?$")
 
 
@@ -291,6 +293,8 @@ class TorchLearner:
         self.has_features = self._features is not None
         # Such a model borrows torch's one generator, so its copies take turns.
         self.is_random = self._evaluator.draws
+        step_rows = training.views * training.batch_size * (self._plan.most_rows or 1)
+        self.is_light = step_rows * self._engine.size_of_row < LIGHT_STEP_VALUES
 
     def _count_left_out(self) -> None:
         self.left_out += self._engine.left_out

@@ -239,7 +239,7 @@ class Training(Workload):
             return
         torch.set_num_threads(1)
         try:
-            yield min(cores, cohort)
+            yield 1 if self.learner.is_light else min(cores, cohort)
         finally:
             torch.set_num_threads(cores)
 
