@@ -202,7 +202,8 @@ def plan_for(aggregation: dict, faults: int, chance: random.Random) -> dict:
     return demo.PLAN | {
         "rounds": rounds,
         "model": {"name": "mlp", "hidden": [256, 256]},  # large enough for an upload in chunks
-        "training": {"local_steps": 1, "batch_size": 8},
+        # Importing Opacus would double the time that a killed site takes to come back.
+        "training": {"local_steps": 1, "batch_size": 8, "engine": "tuned"},
         "privacy": {
             "epsilon": 3.0,
             "noise": chance.choice(["local", "shared"]) if may_share else "local",

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -8,6 +9,12 @@ from veilfed.cli import main
 # Tests run side by side on small inputs, where more threads only get in each other's way.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
+# The collector would walk torch's lasting objects, and those of the tests, again and again.
+gc.set_threshold(30_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -47,9 +47,14 @@ def make_environment(folder: Path) -> Path:
     return python
 
 
+def installer(python: Path) -> "list[object]":
+    """Most modules are never imported, so each is compiled on first use if Python may keep that."""
+    return [python, "-m", "pip", "install", *([] if sys.dont_write_bytecode else ["--no-compile"])]
+
+
 def install_torch(python: Path, tested: str, allowed: str) -> None:
     """The tested release where it has a wheel, or else any that veilfed allows."""
-    pip = [python, "-m", "pip", "install", "--only-binary=torch"]
+    pip = [*installer(python), "--only-binary=torch"]
     # Only on Linux does the usual wheel bring CUDA.
     if sys.platform == "linux" and not succeeds("nvidia-smi", "-L", quietly=True):
         say("No GPU is here, so looking for PyTorch's CPU build: about 200 MB")
@@ -101,7 +106,7 @@ def main() -> None:
     constraints.write_text("\n".join(pin for pin in pins if pin != tested), "utf-8")
     say(f"Installing veilfed and its libraries: about {450 if options.dev else 200} MB")
     project = f"{ROOT}[dev]" if options.dev else ROOT
-    sys.exit(not succeeds(python, "-m", "pip", "install", "-c", constraints, "-e", project))
+    sys.exit(not succeeds(*installer(python), "-c", constraints, "-e", project))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from dp.sgd.tuned import TunedPath
 # A ReLU or a maximum that rounds the other way moves a gradient by less than this.
 GRADIENT_TOLERANCE = 1e-2
 PLAIN_CHUNK_ROWS = 256
+REUSED_BYTES = 31 * 2**20
 # What Opacus takes beyond the tuned path for one row, on one core: for each trainable value, and
 # for each value that the model computes.
 EXTRA_SECONDS_A_PARAMETER, EXTRA_SECONDS_A_VALUE = 1e-9, 2e-9
@@ -80,6 +81,9 @@ class Engine:
         if not self._parameters:
             raise DpError("The model has no trainable parameter. Unfreeze at least one layer.")
         self._device = self._parameters[0].device
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise each
+        # chunk takes its memory from the system again, page by page.
+        torch.empty(REUSED_BYTES, dtype=torch.uint8)
         self._objective = Objective(model.train(), loss)
         self._reference = ReferencePath(self._objective)
         self._signature, self._usual_rows = _signature(example), usual_rows

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -91,7 +92,8 @@ class OpacusPath:
         values = values_per_row + sum(parameter.numel() for parameter in self.parameters)
         self.most_rows = min(max(CHUNK_VALUES // values, 2), MOST_CHUNK_ROWS)
         self._optimizer = DPOptimizer(
-            torch.optim.SGD(self._own),
+            # It only clips, and a real optimizer would import torch's compiler.
+            SimpleNamespace(param_groups=[]),
             noise_multiplier=0,
             max_grad_norm=1,
             expected_batch_size=None,

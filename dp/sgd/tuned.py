@@ -34,7 +34,6 @@ CHUNK_VALUES = 1_000_000
 CALL_VALUES = 250_000
 GPU_FACTOR = 32
 MOST_CHUNK_ROWS = 512
-REUSED_BYTES = 31 * 2**20
 
 Function = Callable[..., Any]
 # A call is known by its function, its first parameter and the number of axes of its input.
@@ -201,9 +200,6 @@ class TunedPath:
     def __init__(self, objective: Objective, probe: Batch, rearranges: bool) -> None:
         self.objective, self.rearranges = objective, rearranges
         self.parameters = trainable(objective.model)
-        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise each
-        # chunk takes its memory from the system again, page by page.
-        torch.empty(REUSED_BYTES, dtype=torch.uint8)
         with _Sizes() as sizes:
             objective.losses(probe.rows([0]))
         rows = next(

@@ -90,6 +90,23 @@ def test_opacus_follows_the_weights_and_leaves_nothing_on_the_model(name):
             (1, 28, 28),
             120,
         ),
+        # Patches in short runs and in dilated ones, and then a grouped convolution.
+        (
+            lambda: then_head(
+                nn.Conv2d(3, 8, (4, 5), padding="same"),
+                nn.Conv2d(8, 24, (2, 2), 2, dilation=2),
+                nn.Conv2d(24, 4, 3),
+            ),
+            (3, 26, 26),
+            40,
+        ),
+        (
+            lambda: then_head(nn.Conv1d(3, 24, 5, 2), nn.Tanh(), nn.Conv1d(24, 64, 7, padding=3)),
+            (3, 400),
+            40,
+        ),
+        # A ghost norm's sum over more positions than there are outputs.
+        (lambda: then_head(nn.Linear(64, 256), nn.Linear(256, 8)), (12, 64), 100),
     ],
 )
 def test_sizes_that_reach_the_fast_kernels_and_several_chunks(build, shape, rows):
@@ -98,7 +115,10 @@ def test_sizes_that_reach_the_fast_kernels_and_several_chunks(build, shape, rows
     engine = Engine(model, cross_entropy, records(shape, 4))
     batch = records(shape, rows, seed=1)
     batch.inputs[7] = torch.nan
-    assert_same_sum(engine.clipped_sum(batch, 1.0), reference_sum(model, cross_entropy, batch, 1.0))
+    assert engine.path == "the tuned path" or not torch.backends.mkl.is_available()
+    for each in (batch, replace(batch, owners=torch.arange(rows) // 2)):
+        expected = reference_sum(model, cross_entropy, each, 1.0)
+        assert_same_sum(engine.clipped_sum(each, 1.0), expected)
 
 
 def test_a_person_larger_than_a_chunk_is_clipped_once():

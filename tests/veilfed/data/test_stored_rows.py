@@ -110,6 +110,7 @@ def test_each_source_gives_the_same_records_on_disk(tmp_path, shrink, name):
 def test_a_run_gives_the_same_model(tmp_path, shrink, task, more, jobs):
     data = npz(tmp_path, y=MASKS if "kind" in task else LABELS)
     plan = {"rounds": 2, "task": task, "simulation": {"sites": 3}} | more
+    plan["training"] = {"local_steps": 2, "batch_size": 8} | plan.get("training", {})
     veilfed.simulate(plan, tmp_path / "held", seed=0, data=data)
     shrink()
     veilfed.simulate(plan, tmp_path / "stored", seed=0, data=data, jobs=jobs)
