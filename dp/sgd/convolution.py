@@ -18,7 +18,7 @@ from dp.sgd.kernels import ALIGNED_VALUES, aligned
 # and few outputs share the copying of a wide patch.
 FEW_POSITIONS, MANY_OUTPUTS, WIDTH_AN_OUTPUT = 64, 64, 5
 # Patches are copied in blocks that stay in the cache, and not at all if one unit's are huge.
-BLOCK_VALUES, MOST_UNIT_VALUES = 150_000, 1_000_000
+BLOCK_VALUES, GPU_BLOCK_VALUES, MOST_UNIT_VALUES = 150_000, 32_000_000, 1_000_000
 SHORT_RUN = 16
 
 
@@ -43,18 +43,19 @@ def _copied(patches: Tensor) -> Tensor:
     run = size * channels
     if run > SHORT_RUN or not patches.is_cpu or not patches[(0,) * len(outer)].is_contiguous():
         return patches
-    runs = patches.detach().flatten(-2).numpy()
-    return torch.from_numpy(
-        np.array(runs.view(f"V{run * runs.itemsize}"), order="C").view(runs.dtype)
-    )
+    runs, item = patches.detach().flatten(-2), f"V{run * patches.itemsize}"
+    # In torch's memory, which is always aligned alike: products may round by an address.
+    copy = runs.new_empty(runs.shape)
+    np.copyto(copy.numpy().view(item), runs.numpy().view(item))
+    return copy
 
 
 def _products(flat: Tensor, patches: Tensor, width: int) -> Dense:
     """Each unit's gradient, from its own outputs' gradients and patches."""
     (units, positions, outputs), patches = flat.shape, patches.unflatten(0, (len(flat), -1))
     values = flat.new_empty(units, outputs, width + -width % ALIGNED_VALUES)
-    most = max(BLOCK_VALUES // (positions * width), 1) if flat.is_cpu else units
-    for block in even_slices(units, most):
+    budget = BLOCK_VALUES if flat.is_cpu else GPU_BLOCK_VALUES
+    for block in even_slices(units, max(budget // (positions * width), 1)):
         inputs = _copied(patches[block]).reshape(-1, positions, width).contiguous()
         torch.bmm(flat[block].mT, aligned(inputs), out=values[block])
     return Dense(values[..., :width].flatten(1), channels_last=True)

@@ -43,7 +43,8 @@ log = logging.getLogger(__name__)
 SKETCH_SIZE = 31
 # A step with more input values, over all its views, reads and augments them in parts.
 MOST_DRAWN_VALUES = 1 << 24
-# A smaller step is nearly all Python, so threads would only fight for the interpreter's lock.
+# A smaller step is nearly all Python. Padding it costs less than checking another size of chunk,
+# and threads would only fight for the interpreter's lock.
 LIGHT_STEP_VALUES = 500_000
 _NORM = re.compile(r"Norm(\dd)?$")
 
@@ -277,13 +278,15 @@ class TorchLearner:
             self._loss,
             self._example,
             training.engine if training.engine != "auto" or (deployed and clips_units) else "tuned",
-            # Large enough that a deployed site's one size seldom needs a chunk more.
-            usual_rows=training.views
-            * (training.batch_size + deployed * 3 * math.isqrt(training.batch_size)),
+            # Large enough that a step seldom needs a chunk more, where this is the only size.
+            usual_rows=training.views * (training.batch_size + 3 * math.isqrt(training.batch_size)),
             rows_a_round=training.views * (self._rows_a_round or 0),
         )
         self._evaluator = Evaluator(self._trained, self._loss, self._example, self._task)
-        self._engine.sizes.usual_only = self._evaluator.sizes.usual_only = deployed
+        step_rows = training.views * training.batch_size * (self._plan.most_rows or 1)
+        self.is_light = step_rows * self._engine.size_of_row < LIGHT_STEP_VALUES
+        self._engine.sizes.usual_only = deployed or self.is_light
+        self._evaluator.sizes.usual_only = deployed
         self._measurer = None
         if name := self._plan.model.metric:
             self._measurer = self._evaluator.measuring(
@@ -293,8 +296,6 @@ class TorchLearner:
         self.has_features = self._features is not None
         # Such a model borrows torch's one generator, so its copies take turns.
         self.is_random = self._evaluator.draws
-        step_rows = training.views * training.batch_size * (self._plan.most_rows or 1)
-        self.is_light = step_rows * self._engine.size_of_row < LIGHT_STEP_VALUES
 
     def _count_left_out(self) -> None:
         self.left_out += self._engine.left_out
