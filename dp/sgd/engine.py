@@ -185,7 +185,7 @@ class Engine:
             # Opacus takes seconds to import, and a simulation seldom gets here.
             from dp.sgd.stock import OpacusPath
 
-            return OpacusPath(self._objective, values_per_row)
+            return OpacusPath(self._objective, self.size_of_row)
 
         candidates: list[tuple[str, Callable[[], Path]]] = [
             (TunedPath.name, partial(TunedPath, self._objective, self._probe, rearranges))

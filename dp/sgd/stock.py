@@ -73,7 +73,7 @@ class OpacusPath:
 
     kind, name = "opacus", "Opacus's per-sample gradients"
 
-    def __init__(self, objective: Objective, values_per_row: int) -> None:
+    def __init__(self, objective: Objective, size_of_row: int) -> None:
         # Opacus's hook on the first layer always causes this warning, and is right.
         warnings.filterwarnings("ignore", "Full backward hook is firing")
         warnings.filterwarnings("ignore", "There is a performance drop")
@@ -89,8 +89,7 @@ class OpacusPath:
             if AttentionOfLayers.fits(layer):
                 self._twin.set_submodule(name, AttentionOfLayers(layer))
         self._hooks = GradSampleModule(self._twin, loss_reduction="sum", strict=False)
-        values = values_per_row + sum(parameter.numel() for parameter in self.parameters)
-        self.most_rows = min(max(CHUNK_VALUES // values, 2), MOST_CHUNK_ROWS)
+        self.most_rows = min(max(CHUNK_VALUES // size_of_row, 2), MOST_CHUNK_ROWS)
         self._optimizer = DPOptimizer(
             # It only clips, and a real optimizer would import torch's compiler.
             SimpleNamespace(param_groups=[]),
